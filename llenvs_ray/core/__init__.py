@@ -1,0 +1,1 @@
+"""Frozen data types, the job file and errors. Imports nothing else of the engine."""

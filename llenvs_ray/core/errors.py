@@ -1,0 +1,102 @@
+"""Every failure that the engine names. The class decides who is blamed, and so what happens next."""
+
+
+class LlenvsError(Exception):
+    """A failure whose message is fit to show without a traceback."""
+
+
+class JobError(LlenvsError):
+    """The job or an argument is wrong, and the user must change it. Stops a run."""
+
+
+class MachineError(LlenvsError):
+    """This machine cannot go on. Stops a run, so that pending rollouts stay pending and do not become error rows."""
+
+
+class RolloutError(LlenvsError):
+    """One rollout failed. Stored as an error row with `code` as its cause, never as a reward."""
+
+    code = "internal"
+    retry = False
+    """Only a failure that the policy cannot have caused is retried. Sampling the others again would bias values."""
+
+
+class TaskError(RolloutError):
+    """The task cannot be loaded, or asks for something that the engine cannot give."""
+
+    code = "task_invalid"
+
+
+class BuildError(RolloutError):
+    code = "build_failed"
+
+
+class StartError(RolloutError):
+    """The container did not start, or did not become healthy."""
+
+    code = "start_failed"
+    retry = True
+
+
+class RuntimeCallError(RolloutError):
+    """The container runtime refused a request."""
+
+    code = "runtime_failed"
+    retry = True
+
+
+class ContainerLostError(RolloutError):
+    """The container was stopped or removed from outside."""
+
+    code = "container_lost"
+    retry = True
+
+
+class ContainerUnreachableError(RolloutError):
+    """The container runs but does not answer, and either side may be to blame."""
+
+    code = "container_unreachable"
+
+
+class ActorLostError(RolloutError):
+    code = "actor_lost"
+    retry = True
+
+
+class SnapshotError(RolloutError):
+    """A snapshot cannot be taken or used. Callers fall back to replay and record the message."""
+
+    code = "snapshot_failed"
+
+
+class RestoreError(RolloutError):
+    """A replay ended before it reached its state."""
+
+    code = "restore_failed"
+    retry = True
+
+
+class ModelError(RolloutError):
+    code = "model_failed"
+    retry = True
+
+
+class VerifierError(RolloutError):
+    """The verifier gave no usable reward. Carries whatever it did give."""
+
+    code = "verifier_failed"
+
+    def __init__(self, message: str, output: str | None = None, rewards: dict[str, float] | None = None) -> None:
+        super().__init__(message)
+        self.output = output
+        self.rewards = rewards
+
+
+class ContainerDestroyedError(RolloutError):
+    """The container can run nothing more. An episode turns this into reward 0 when an action caused it."""
+
+    code = "container_destroyed"
+
+
+class ContextOverflowError(LlenvsError):
+    """The conversation outgrew the model. An outcome of the policy: the episode ends and is graded."""

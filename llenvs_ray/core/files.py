@@ -1,0 +1,31 @@
+"""Atomic, durable writes: a reader sees a whole file or none, also after a power cut."""
+
+import os
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+
+@contextmanager
+def staged(staging: Path) -> Iterator[Path]:
+    """A fresh path in `staging` to write and then `publish`. Whatever is not published is removed."""
+    path = staging / uuid.uuid4().hex
+    try:
+        yield path
+    finally:
+        path.unlink(missing_ok=True)
+
+
+def publish(source: Path, target: Path) -> None:
+    _sync(source)
+    source.replace(target)
+    _sync(target.parent)
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

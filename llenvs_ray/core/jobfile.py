@@ -1,0 +1,117 @@
+"""From a job file and command-line overrides to a `Job`, or to a message that names the key at fault."""
+
+import difflib
+from collections.abc import Hashable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, get_args
+
+import yaml
+from pydantic import BaseModel, ValidationError
+from pydantic_core import ErrorDetails
+
+from llenvs_ray.core.config import Job
+from llenvs_ray.core.errors import JobError
+
+MAX_JOB_BYTES = 4 * 2**20
+
+
+class _Loader(yaml.SafeLoader):
+    """Refuses a repeated key, of which plain YAML loading keeps the last in silence."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode):
+                if key.value in seen:
+                    raise yaml.MarkedYAMLError(problem=f"`{key.value}` is given twice", problem_mark=key.start_mark)
+                seen.add(key.value)
+        return super().construct_mapping(node, deep)
+
+
+def load_job(path: Path, overrides: Sequence[str] = ()) -> Job:
+    try:
+        with path.open("rb") as file:
+            content = file.read(MAX_JOB_BYTES + 1)
+    except OSError as error:
+        raise JobError(f"Cannot read the job file {path}: {error.strerror}.") from None
+    if len(content) > MAX_JOB_BYTES:
+        raise JobError(f"{path} is over {MAX_JOB_BYTES // 2**20} MiB, the limit for a job file.")
+    data = _parse(content, str(path))
+    if not isinstance(data, dict):
+        raise JobError(f"{path} is not a job: it needs the keys `output`, `environment` and `policy`.")
+    for override in overrides:
+        key, equals, value = override.partition("=")
+        if not equals or not all(key.split(".")):
+            raise JobError(f"The override `{override}` should look like `branch.rollouts_per_state=16`.")
+        data = _with(data, key.split("."), _parse(value, f"The override of `{key}`"))
+    return validated(Job, data, str(path), path.parent)
+
+
+def validated[M: BaseModel](model: type[M], data: object, source: str, folder: Path = Path()) -> M:
+    """Validate `data`, with its relative paths taken from `folder`."""
+    try:
+        return model.model_validate(data, context={"folder": folder})
+    except ValidationError as error:
+        problems: dict[str, list[str]] = {}
+        for detail in error.errors():
+            key, problem = _explain(model, detail)
+            problems.setdefault(key, []).append(problem)
+        lines = [f"{key}: " * bool(key) + ", or ".join(dict.fromkeys(found)) for key, found in problems.items()]
+        raise JobError("\n  ".join([f"{source} is not valid:", *lines[:20]])) from None
+
+
+def _parse(text: str | bytes, source: str) -> object:
+    try:
+        return yaml.load(text, _Loader)
+    except yaml.MarkedYAMLError as error:
+        line = f" at line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise JobError(f"{source} is not valid YAML{line}: {error.problem}.") from None
+    except yaml.reader.ReaderError as error:
+        raise JobError(f"{source} is not UTF-8 text: {error.reason} at position {error.position}.") from None
+    except (ValueError, RecursionError) as error:
+        raise JobError(f"{source} is not valid YAML: {error}.") from None
+
+
+def _with(data: object, keys: list[str], value: object) -> object:
+    """A copy with one value set. Copying keeps an override out of the other users of a YAML anchor."""
+    if not keys:
+        return value
+    section = data if isinstance(data, dict) else {}
+    return {**section, keys[0]: _with(section.get(keys[0]), keys[1:], value)}
+
+
+def _explain(model: type[BaseModel], detail: ErrorDetails) -> tuple[str, str]:
+    known = sorted(set(_keys(model)))
+    names = {part for key in known for part in key.split(".")}
+    # Pydantic's locations also hold the labels of union members, which the user never wrote.
+    parts = [str(part) for part in detail["loc"] if isinstance(part, int) or part in names]
+    match detail["type"]:
+        case "extra_forbidden" | "invalid_key":
+            name = str(detail["loc"][-1])
+            key = ".".join([*(parts[:-1] if name in names else parts), name])
+            others = [other for other in known if other != key]
+            spelled = difflib.get_close_matches(name, names, 1)
+            close = difflib.get_close_matches(key, [k for k in others if k.rpartition(".")[2] in spelled], 1, 0)
+            return key, f"unknown key; did you mean `{close[0]}`?" if close else "unknown key; remove it"
+        case "missing":
+            problem = "is required"
+        case "union_tag_not_found":
+            problem = "needs a `type`"
+        case "union_tag_invalid":
+            problem = f"`type` should be one of {detail['ctx']['expected_tags']}, not {detail['ctx']['tag']!r}"
+        case "model_type" | "model_attributes_type":
+            problem = "should be a section of `key: value` lines"
+        case "string_type":
+            problem = "should be text; put it in quotes"
+        case _:
+            problem = detail["msg"].removeprefix("Value error, ").removeprefix("Input ")
+    return ".".join(parts), problem
+
+
+def _keys(annotation: object, prefix: str = "") -> Iterator[str]:
+    if isinstance(annotation, type) and issubclass(annotation, BaseModel):
+        for name, field in annotation.model_fields.items():
+            yield prefix + name
+            yield from _keys(field.annotation, f"{prefix}{name}.")
+    for member in get_args(annotation):
+        yield from _keys(member, prefix)
