@@ -1,0 +1,1 @@
+"""Container runtimes. A new one implements `base.Runtime` and gets a line in `registry.RUNTIMES`."""

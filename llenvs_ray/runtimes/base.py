@@ -1,0 +1,105 @@
+"""What the engine needs of a container runtime. It speaks of layers, never of a runtime's own images of a state."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal, Protocol
+
+from llenvs_ray.core.blobs import Blobs
+from llenvs_ray.tasks.task import ImageSource
+
+
+@dataclass(frozen=True)
+class Healthcheck:
+    command: str
+    interval: float
+    timeout: float
+    start_period: float
+    retries: int
+
+
+@dataclass(frozen=True)
+class Image:
+    id: str
+    env: dict[str, str]
+    user: str
+    workdir: str
+    entrypoint: tuple[str, ...]
+    healthcheck: Healthcheck | None
+
+
+@dataclass(frozen=True)
+class ContainerSpec:
+    image: Image
+    command: tuple[str, ...]
+    """The first process, run as the image's user in the image's directory."""
+    env: dict[str, str] = field(default_factory=dict)
+    network: bool = False
+    cpus: float | None = None
+    memory_mb: int | None = None
+
+
+@dataclass(frozen=True)
+class Capture:
+    """A container at one instant, as names of blobs."""
+
+    layers: tuple[str, ...]
+    """Changes to the image's files, oldest first."""
+    memory: str | None = None
+    """Its processes, which are only valid on exactly those layers."""
+
+
+class Pipe(Protocol):
+    """The standard streams of a process in a container."""
+
+    async def read(self) -> tuple[int, bytes]:
+        """The next chunk of output and its stream, 1 or 2. Raises `EOFError` once the process is gone."""
+
+    async def write(self, data: bytes) -> None:
+        """Raises `ConnectionError` once the process is gone."""
+
+    def close(self) -> None: ...
+
+
+class Container(Protocol):
+    async def attach(self, argv: Sequence[str]) -> Pipe:
+        """Start a process as root. It is no part of a capture."""
+
+    async def capture(self, blobs: Blobs, *, memory: bool, idle: bool) -> Capture:
+        """Store what changed since the last capture, and leave the container running as it was.
+
+        `idle` promises that no process can write meanwhile. Raises `SnapshotError` if nothing was captured.
+        """
+
+    async def fate(self) -> Literal["running", "exited", "lost"]:
+        """`exited` means ended from within, and `lost` means stopped or removed from outside."""
+
+    async def remove(self) -> None: ...
+
+
+class Runtime(Protocol):
+    """A handle that can be pickled, for use by any process on the node that opened it."""
+
+    @property
+    def why_no_layers(self) -> str | None:
+        """Why files cannot be captured here, or None if they can."""
+
+    @property
+    def why_no_memory(self) -> str | None:
+        """Why processes cannot be captured here, or None if that is worth trying."""
+
+    @property
+    def short_folder(self) -> Path:
+        """A private folder on this node that goes when the runtime does, with a path short enough for sockets."""
+
+    async def image(self, source: ImageSource) -> Image:
+        """Find, pull or build an image, once per content."""
+
+    async def start(self, spec: ContainerSpec, origin: tuple[Capture, Blobs] | None = None) -> Container:
+        """Start a container, on the image alone or as a copy of a capture."""
+
+    def owned_by(self, owner: str) -> "Runtime":
+        """A handle whose containers `reap(owner)` removes."""
+
+    async def reap(self, owner: str) -> None:
+        """Remove the containers of an owner that died."""

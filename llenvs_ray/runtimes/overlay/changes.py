@@ -1,0 +1,98 @@
+"""What changed in a mounted overlay between two moments.
+
+The upper directory only says where to look. Content is always read through the mount, so a layer holds plain files
+and none of one kernel's or one user's overlay markings.
+"""
+
+import os
+import stat
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import PurePath
+from typing import NamedTuple
+
+
+class Entry(NamedTuple):
+    kind: int
+    inode: int
+    changed_ns: int
+    cut_off: tuple[bytes, ...] = ()
+    """A directory's marks of being replaced or renamed, and so cut off from the lower one at its path."""
+
+
+WHITEOUT = Entry(-1, 0, 0)
+type Index = dict[str, Entry]
+"""An upper directory by path, parents first. Paths start with `.`."""
+
+
+@dataclass
+class Changes:
+    written: set[str] = field(default_factory=set)
+    """Paths to store, with all their parents."""
+    removed: list[str] = field(default_factory=list)
+    replaced: list[str] = field(default_factory=list)
+    """Directories that hide what earlier layers have at their path."""
+
+
+def index(upper: PurePath, xattr_prefix: str) -> Index:
+    marks = (f"{xattr_prefix}opaque", f"{xattr_prefix}redirect")
+    entries = {}
+    for path, status in _walk(upper, "."):
+        kind = stat.S_IFMT(status.st_mode)
+        if kind == stat.S_IFCHR and status.st_rdev == 0:
+            entries[path] = WHITEOUT
+        elif kind == stat.S_IFDIR:
+            with suppress(FileNotFoundError):
+                folder = f"{upper}/{path}"
+                cut_off = tuple(os.getxattr(folder, name) for name in sorted(os.listxattr(folder)) if name in marks)
+                entries[path] = Entry(kind, status.st_ino, status.st_ctime_ns, cut_off)
+        else:
+            entries[path] = Entry(kind, status.st_ino, status.st_ctime_ns)
+    return entries
+
+
+def compare(before: Index, after: Index, mount: PurePath) -> Changes:
+    changes = Changes()
+    whole: set[str] = set()
+    for path, entry in after.items():
+        old = before.get(path)
+        if os.path.dirname(path) in whole:
+            whole.add(path)
+        elif entry == old:
+            continue
+        elif entry == WHITEOUT:
+            changes.removed.append(path)
+        elif entry.kind == stat.S_IFDIR and _is_another_directory(old, entry):
+            whole.add(path)
+            changes.replaced.append(path)
+            changes.written.update(inner for inner, _ in _walk(mount, path))
+        else:
+            changes.written.add(path)
+    for path in before.keys() - after.keys():
+        parent = os.path.dirname(path)
+        if parent in after and after[parent].kind == stat.S_IFDIR and parent not in whole:
+            changes.removed.append(path)
+
+    # Hard links only stay linked within one layer.
+    inodes = {after[path].inode for path in changes.written if path in after}
+    changes.written.update(path for path, entry in after.items() if entry.inode in inodes)
+    for path in [*changes.written, *changes.removed]:
+        while (path := os.path.dirname(path)) and path not in changes.written:
+            changes.written.add(path)
+    return changes
+
+
+def _is_another_directory(old: Entry | None, new: Entry) -> bool:
+    return bool(new.cut_off) if old is None else old._replace(changed_ns=new.changed_ns) != new
+
+
+def _walk(root: PurePath, top: str) -> Iterator[tuple[str, os.stat_result]]:
+    pending = [top]
+    while pending:
+        path = pending.pop()
+        with suppress(FileNotFoundError, NotADirectoryError):  # Only where a running process got there first.
+            status = os.lstat(f"{root}/{path}")
+            yield path, status
+            if stat.S_ISDIR(status.st_mode):
+                pending += [f"{path}/{name}" for name in os.listdir(f"{root}/{path}")]

@@ -1,0 +1,1 @@
+"""Podman, as root or rootless, through a private API service."""

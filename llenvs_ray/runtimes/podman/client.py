@@ -1,0 +1,103 @@
+"""Async calls to a session's two processes: Podman's API service and the keeper."""
+
+import asyncio
+import json
+import struct
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache, partial
+from typing import Any
+
+from podman import PodmanClient
+from podman.errors import APIError
+
+from llenvs_ray.core.errors import MachineError, RuntimeCallError
+from llenvs_ray.runtimes.podman.names import SOCKETS
+
+_CALLS_AT_ONCE = 64
+_CALL_TIMEOUT = 900
+_threads = ThreadPoolExecutor(_CALLS_AT_ONCE, "podman")
+
+
+class NotFoundError(RuntimeCallError):
+    pass
+
+
+class ExecPipe:
+    """An exec's streams, in Podman's framing: a stream number, three zeros, a length and the bytes."""
+
+    def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        self._reader, self._writer = reader, writer
+
+    async def read(self) -> tuple[int, bytes]:
+        try:
+            stream, length = struct.unpack(">B3xI", await self._reader.readexactly(8))
+            return stream, await self._reader.readexactly(length)
+        except ConnectionError as error:
+            raise EOFError from error
+
+    async def write(self, data: bytes) -> None:
+        self._writer.write(data)
+        await self._writer.drain()
+
+    def close(self) -> None:
+        self._writer.transport.abort()
+
+
+class Client:
+    def __init__(self, session: str) -> None:
+        self._sockets = SOCKETS / session
+        self._api = PodmanClient(base_url=f"unix://{self._sockets}/podman.sock", max_pool_size=_CALLS_AT_ONCE).api
+        self._api.trust_env = False
+
+    async def podman(self, method: str, path: str, body: object = None, **params: object) -> Any:
+        options = {"data": json.dumps(body)} if body else {}
+        call = partial(getattr(self._api, method), path, params=params, timeout=_CALL_TIMEOUT, **options)
+        try:
+            response = await asyncio.get_running_loop().run_in_executor(_threads, call)
+        except APIError as error:
+            _, writer = await self._connect("podman")  # Tells a dead service from one failed call.
+            writer.close()
+            raise RuntimeCallError(f"Podman did not answer {path}: {error.__cause__ or error}") from error
+        if response.status_code >= 400:
+            is_json = response.content.startswith(b"{")
+            kind = NotFoundError if response.status_code == 404 else RuntimeCallError
+            raise kind(f"Podman: {response.json().get('message') if is_json else response.text}")
+        return response.json() if response.content else None
+
+    async def start_exec(self, exec_id: str) -> ExecPipe:
+        """podman-py has no standard input for an exec, so this one request is written by hand."""
+        reader, writer = await self._connect("podman")
+        writer.write(
+            f"POST /v4.0.0/libpod/exec/{exec_id}/start HTTP/1.1\r\nHost: podman\r\nConnection: Upgrade\r\n"
+            "Upgrade: tcp\r\nContent-Type: application/json\r\nContent-Length: 2\r\n\r\n{}".encode()
+        )
+        try:
+            status = (await reader.readuntil(b"\r\n\r\n")).partition(b"\r\n")[0].decode()
+        except (EOFError, ConnectionError):
+            status = "no answer"
+        if status.split()[1] not in ("101", "200"):
+            writer.close()
+            raise RuntimeCallError(f"Podman did not start a process in the container: {status}")
+        return ExecPipe(reader, writer)
+
+    async def keeper(self, method: str, **arguments: object) -> Any:
+        reader, writer = await self._connect("keeper")
+        try:
+            writer.write(json.dumps([method, arguments]).encode() + b"\n")
+            reply = json.loads(await reader.read() or '{"error": "the keeper process gave no answer"}')
+        except ConnectionError as error:
+            reply = {"error": f"the keeper process gave no answer: {error}"}
+        finally:
+            writer.close()
+        if "error" in reply:
+            raise RuntimeCallError(reply["error"])
+        return reply["result"]
+
+    async def _connect(self, peer: str) -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
+        try:
+            return await asyncio.open_unix_connection(self._sockets / f"{peer}.sock")
+        except OSError as error:
+            raise MachineError(f"The engine's {peer} process is gone ({error.strerror}). Run the job again.") from None
+
+
+client_for = cache(Client)

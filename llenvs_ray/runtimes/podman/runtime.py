@@ -1,0 +1,113 @@
+"""Podman as a `Runtime`. Containers run on roots that the keeper mounts, or on plain images where it cannot."""
+
+import os
+import secrets
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Self
+
+from llenvs_ray.core.blobs import Blobs
+from llenvs_ray.core.errors import RuntimeCallError, SnapshotError, StartError, TaskError
+from llenvs_ray.runtimes.base import Capture, Container, ContainerSpec, Image
+from llenvs_ray.runtimes.overlay.roots import HOSTNAME
+from llenvs_ray.runtimes.podman.client import Client, client_for
+from llenvs_ray.runtimes.podman.command import ulimits, which
+from llenvs_ray.runtimes.podman.container import PodmanContainer
+from llenvs_ray.runtimes.podman.images import ensure_image
+from llenvs_ray.runtimes.podman.limits import resource_limits
+from llenvs_ray.runtimes.podman.names import LABEL, SOCKETS
+from llenvs_ray.tasks.task import ImageSource
+
+
+@dataclass(frozen=True)
+class PodmanRuntime:
+    session: str
+    why_no_layers: str | None
+    owner: str = "main"
+
+    @property
+    def why_no_memory(self) -> str | None:
+        if os.geteuid():
+            return "CRIU needs root"
+        return self.why_no_layers or next((f"{x} is not installed" for x in ("criu", "runc") if not which(x)), None)
+
+    @property
+    def short_folder(self) -> Path:
+        return SOCKETS / self.session
+
+    async def image(self, source: ImageSource) -> Image:
+        return await ensure_image(self._client, source)
+
+    async def start(self, spec: ContainerSpec, origin: tuple[Capture, Blobs] | None = None) -> Container:
+        if spec.network and not os.access("/dev/net/tun", os.R_OK | os.W_OK) and os.geteuid():
+            raise TaskError(
+                "The task wants a network, and without root Podman needs access to /dev/net/tun to give it one. "
+                'Ask for that access, or set `network_mode = "no-network"` in task.toml.'
+            )
+        if origin and (why := self.why_no_memory if origin[0].memory else self.why_no_layers):
+            raise SnapshotError(why)
+        container = PodmanContainer(self._client, f"{self.session}-{self.owner}-{secrets.token_hex(4)}")
+        try:
+            root = None if self.why_no_layers else await self._mount(container.name, spec, origin)
+            await container.create(self._request(spec, root), root)
+            if origin and origin[0].memory:
+                await container.restore(origin[0].memory, origin[1])
+            else:
+                await container.start()
+        except BaseException as error:
+            await container.remove()
+            if isinstance(error, RuntimeCallError):
+                raise SnapshotError(str(error)) if origin else StartError(str(error)) from error
+            raise
+        return container
+
+    def owned_by(self, owner: str) -> Self:
+        return replace(self, owner=owner)
+
+    async def reap(self, owner: str) -> None:
+        await self._client.keeper("reap", prefix=f"{self.session}-{owner}-")
+
+    @property
+    def _client(self) -> Client:
+        return client_for(self.session)
+
+    def _has_own_loopback(self, spec: ContainerSpec) -> bool:
+        """Podman's empty network comes back from a dump with `lo` down. One that we made has it up beforehand."""
+        return not spec.network and not self.why_no_memory
+
+    async def _mount(self, name: str, spec: ContainerSpec, origin: tuple[Capture, Blobs] | None) -> Path:
+        layers, blobs = (origin[0].layers, str(origin[1].folder)) if origin else ((), None)
+        loopback = self._has_own_loopback(spec)
+        root = await self._client.keeper(
+            "mount", name=name, image=spec.image.id, layers=layers, blobs=blobs, loopback=loopback
+        )
+        return Path(root)
+
+    def _request(self, spec: ContainerSpec, root: Path | None) -> dict[str, Any]:
+        if root and self._has_own_loopback(spec):
+            network = {"nsmode": "path", "value": str(root.with_name("net"))}
+        elif not spec.network:
+            network = {"nsmode": "none"}
+        else:
+            # A user-mode network stack apiece: siblings cannot reach each other, and each copy keeps its address.
+            network = {"nsmode": "slirp4netns" if which("slirp4netns") else "private"}
+        if root:
+            files = {"rootfs": str(root), "use_image_hosts": True, "selinux_opts": ["disable"]}
+        else:
+            files = {"image": spec.image.id, "image_volume_mode": "ignore", "health_config": {"Test": ["NONE"]}}
+        return files | {
+            "labels": {LABEL: self.session},
+            "entrypoint": spec.command[:1],
+            "command": spec.command[1:],
+            "env": spec.image.env | spec.env,
+            "httpproxy": False,
+            "user": spec.image.user,
+            "work_dir": spec.image.workdir,
+            "create_working_dir": True,
+            "hostname": HOSTNAME,
+            "netns": network,
+            "systemd": "false",
+            "log_configuration": {"driver": "none"},
+            "r_limits": [{"type": name, "soft": value, "hard": value} for name, value in ulimits().items()],
+            "resource_limits": resource_limits(spec),
+        }

@@ -1,0 +1,38 @@
+"""Removing what a session made, and nothing else. Without root, this runs in Podman's user namespace."""
+
+import os
+import signal
+import subprocess
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+from llenvs_ray.runtimes.overlay import syscalls
+from llenvs_ray.runtimes.podman.command import ENV, podman
+from llenvs_ray.runtimes.podman.names import LABEL, SOCKETS
+
+
+def remove_containers(session: str, prefix: str) -> None:
+    listing = podman("ps", "--all", "--format={{.Names}}", f"--filter=label={LABEL}={session}")
+    found = subprocess.run(listing, env=ENV, capture_output=True, text=True).stdout.split()
+    if names := [name for name in found if name.startswith(prefix)]:
+        subprocess.run(podman("rm", "--force", "--ignore", "--time=0", *names), env=ENV, stdout=subprocess.DEVNULL)
+
+
+def end_monitors(is_removed: Callable[[str], bool]) -> None:
+    """End the conmon processes of removed containers. After an exec through the API, one lingers for five minutes."""
+    for pid in filter(str.isdigit, os.listdir("/proc")):
+        with suppress(OSError, ValueError):
+            if Path(f"/proc/{pid}/comm").read_bytes() == b"conmon\n":
+                argv = os.fsdecode(Path(f"/proc/{pid}/cmdline").read_bytes()).split("\0")
+                if is_removed(argv[argv.index("-n") + 1]):
+                    os.kill(int(pid), signal.SIGKILL)
+
+
+def remove_session(session: str, scratch: Path | None) -> None:
+    remove_containers(session, session)
+    end_monitors(lambda name: name.startswith(session))
+    folders = [scratch, SOCKETS / session] if scratch else [SOCKETS / session]
+    for mount in syscalls.mounts_under(scratch) if scratch else ():
+        syscalls.unmount(mount)
+    subprocess.run(["rm", "-rf", "--one-file-system", "--", *folders])
