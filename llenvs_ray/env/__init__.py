@@ -1,0 +1,1 @@
+"""The text environment: episodes, grading, and the synchronous API over them."""

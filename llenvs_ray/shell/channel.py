@@ -1,0 +1,193 @@
+"""The engine's end of the held channel: one exec per container, down which everything else goes.
+
+`channel.sh` states the protocol. Arguments travel as fields and are never parsed as shell. Use one request at a time.
+"""
+
+import asyncio
+import io
+import secrets
+import tarfile
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from functools import cache
+from importlib.resources import files
+from pathlib import Path
+from typing import Self
+
+from llenvs_ray.core.errors import ContainerDestroyedError, ContainerUnreachableError, RolloutError
+from llenvs_ray.runtimes.base import Container, Pipe
+from llenvs_ray.shell.output import MAX_CHARS, Clip
+
+ENGINE_DIR = "/dev/.llenvs"
+_BOOTSTRAP = ("bash", "-c", 'IFS= read -r -d "" _llenvs; eval "$_llenvs"', "llenvs-ray-channel")
+_REQUEST_TIMEOUT = 120
+
+
+class ChannelClosedError(RolloutError):
+    """The process at the other end is gone. `Sandbox` finds out why."""
+
+    code = "container_unreachable"
+
+
+@cache
+def script_text(package: str, name: str) -> str:
+    return files(package).joinpath(name).read_text(encoding="utf-8")
+
+
+class Reply:
+    """What a stream carries between the two marks of one nonce. All else in the stream is dropped."""
+
+    def __init__(self, output: Clip | None = None, *, begun: bool = False) -> None:
+        self.nonce = secrets.token_hex(8)
+        self.output = output or Clip(MAX_CHARS)
+        self._mark = f"\x1b]777;{self.nonce};".encode()
+        self._begun = begun
+        self._pending = b""
+        self._status: str | None = None
+        self._ended = asyncio.Event()
+
+    def feed(self, data: bytes) -> None:
+        self._pending += data
+        while not self._ended.is_set():
+            start = self._pending.find(self._mark)
+            self._take(max(len(self._pending) - len(self._mark), 0) if start < 0 else start)
+            word, bell, rest = self._pending[len(self._mark) :].partition(b"\a")
+            if start < 0 or not bell:
+                return
+            self._pending = rest
+            if word == b"begin":
+                self._begun = True
+            elif self._begun or word == b"gone":
+                self._status = word.decode(errors="replace")
+                self._ended.set()
+        self._pending = b""
+
+    def abort(self) -> None:
+        self._ended.set()
+
+    async def status(self, timeout: float) -> str | None:
+        """The end mark's word, or None after `timeout`. Waiting can be taken up again."""
+        with suppress(TimeoutError):
+            async with asyncio.timeout(timeout):
+                await self._ended.wait()
+        if self._ended.is_set() and self._status is None:
+            raise ChannelClosedError("The channel into the container closed.")
+        return self._status
+
+    def finish(self) -> Clip:
+        """The output so far, with the last bytes that were held back in case they began a mark."""
+        self._take(len(self._pending))
+        self._ended.set()
+        return self.output
+
+    def _take(self, count: int) -> None:
+        if self._begun:
+            self.output.add(self._pending[:count])
+        self._pending = self._pending[count:]
+
+
+class Channel:
+    def __init__(self, pipe: Pipe) -> None:
+        self._pipe = pipe
+        self._replies: dict[int, Reply] = {}
+        self._reader = asyncio.create_task(self._read())
+
+    @classmethod
+    async def open(cls, container: Container) -> Self:
+        channel = cls(await container.attach(_BOOTSTRAP))
+        try:
+            await channel._write(script_text(__package__, "channel.sh").encode() + b"\0")
+            status, missing = await channel.call("hello")
+            if status:
+                raise ContainerDestroyedError(f"the container has no `{missing.decode()}`")
+        except BaseException:
+            channel.close()
+            raise
+        return channel
+
+    async def call(self, *request: str | bytes, payload: bytes = b"") -> tuple[int, bytes]:
+        """Call a function of `channel.sh`, for its status and output."""
+        reply = await self._send(request, Reply(), payload)
+        return int(await self._answer(reply)), bytes(reply.output)
+
+    async def execute(
+        self,
+        argv: Sequence[str],
+        *,
+        timeout: float,
+        user: str = "0",
+        cwd: str = "/",
+        env: Mapping[str, str] | None = None,
+        output: Clip | None = None,
+    ) -> tuple[int | None, Clip]:
+        """Run a program with both its streams as one. At the timeout it is killed, and the status is None."""
+        assignments = [f"{name}={value}" for name, value in (env or {}).items()]
+        reply = await self._send(
+            ["run", f"{max(timeout, 0.001):.3f}", user, cwd, *assignments, "--", *argv], Reply(output)
+        )
+        status, _, unsettled = (await self._answer(reply, timeout)).partition(" ")
+        if unsettled or status == "destroyed":
+            await self.check_intact()  # Any request also takes the channel away from what was left running.
+        return int(status) if status.isdigit() else None, reply.output
+
+    async def check_intact(self) -> None:
+        if (await self.call("intact"))[0]:
+            raise ContainerDestroyedError("bash, or something that it takes to run a command, is gone")
+
+    async def upload(self, source: Path, target: str) -> tuple[int, bytes]:
+        archive = await asyncio.to_thread(_archive, source)
+        return await self.call("upload", target, str(len(archive)), payload=archive)
+
+    def watch_pane(self, reply: Reply) -> None:
+        self._expect(2, reply)
+
+    @property
+    def closed(self) -> bool:
+        return self._reader.done()
+
+    def close(self) -> None:
+        self._reader.cancel()
+        self._pipe.close()
+
+    async def _send(self, request: Sequence[str | bytes], reply: Reply, payload: bytes = b"") -> Reply:
+        fields = [f.encode(errors="replace") if isinstance(f, str) else f for f in (reply.nonce, *request)]
+        if any(b"\0" in field for field in fields):
+            raise ValueError("a command, path or variable cannot hold a NUL character")
+        self._expect(1, reply)
+        await self._write(b"\0".join([b"%d" % len(fields), *fields, payload]))
+        return reply
+
+    async def _answer(self, reply: Reply, work_seconds: float = 0) -> str:
+        if (word := await reply.status(work_seconds + _REQUEST_TIMEOUT)) is None:
+            raise ContainerUnreachableError(f"The container gave no answer in {_REQUEST_TIMEOUT} s.")
+        return word
+
+    def _expect(self, stream: int, reply: Reply) -> None:
+        self._replies[stream] = reply
+        if self.closed:
+            reply.abort()
+
+    async def _write(self, data: bytes) -> None:
+        try:
+            async with asyncio.timeout(_REQUEST_TIMEOUT):
+                await self._pipe.write(data)
+        except (ConnectionError, TimeoutError):
+            raise ChannelClosedError("The channel into the container closed.") from None
+
+    async def _read(self) -> None:
+        try:
+            while True:
+                stream, data = await self._pipe.read()
+                if reply := self._replies.get(stream):
+                    reply.feed(data)
+        except EOFError:
+            for reply in self._replies.values():
+                reply.abort()
+
+
+def _archive(folder: Path) -> bytes:
+    content = io.BytesIO()
+    with tarfile.open(fileobj=content, mode="w") as archive:
+        for path in sorted(folder.iterdir()):
+            archive.add(path, path.name)
+    return content.getvalue()

@@ -1,0 +1,237 @@
+# shellcheck shell=bash
+# The container's end of the held channel. It runs as root and serves one request at a time.
+#
+# A request is NUL-terminated fields: their count, a nonce, a function below, and its arguments. The reply is on
+# stdout, between two marks that carry the nonce; the second mark holds the status. Stderr relays the tmux pane.
+#
+# Starting a process costs more than all else here, so running a command starts no other: its helpers are long-lived.
+
+set +eu
+_environment=()
+while IFS= read -r -d '' _pair; do
+    [[ $_pair =~ ^[A-Za-z][A-Za-z0-9_]*= && ! $_pair =~ ^(HOME|PWD|OLDPWD|SHLVL)= ]] && _environment+=("$_pair")
+done </proc/$$/environ
+LC_ALL=C  # Requests are bytes.
+PATH=$PATH:/usr/sbin:/usr/bin:/sbin:/bin
+ENGINE_DIR=/dev/.llenvs  # A tmpfs, and so no part of any layer.
+exec {pane_output}>&2 2>/dev/null
+printf llenvs-ray >/proc/$$/comm  # Out of reach of `pkill bash`.
+relay_pid='' pane_relay_pid='' output_shared='' unsettled=''
+
+mark() { printf '\033]777;%s;%s\007' "$nonce" "$1"; }
+
+# Prints what the image lacks.
+hello() {
+    local tool path
+    for tool in cat head tail tar mkdir; do
+        hash "$tool" || { printf '%s' "$tool"; return 1; }
+    done
+    cat=${BASH_CMDS[cat]}
+    essentials=("$BASH" "$cat")
+    mapfile -t mappings </proc/$$/maps
+    for path in "${mappings[@]##* }"; do
+        [[ $path == /*.so* && -e $path && $path != "${essentials[-1]}" ]] && essentials+=("$path")
+    done
+    [[ -d $ENGINE_DIR ]] || mkdir -m 755 $ENGINE_DIR
+    cd $ENGINE_DIR && : >attached
+    exec {watchdog}> >(watch)
+}
+
+# Fails when the container can run no more commands.
+intact() {
+    local path
+    for path in "${essentials[@]}"; do
+        if [[ ! -e $path ]]; then
+            bash -c '"$0"' "$cat" </dev/null
+            return
+        fi
+    done
+}
+
+# Sets uid, gid, home and become (a command prefix) for a user given as Docker takes one: name or number, then :group.
+find_user() {
+    local wanted=${1%%:*} name id group folder groups=--clear-groups
+    uid=$wanted gid=0 home=/ become=()
+    while IFS=: read -r name _ id group _ folder _; do
+        if [[ $wanted == "$name" || $wanted == "$id" ]]; then
+            uid=$id gid=$group home=$folder groups=--init-groups
+            break
+        fi
+    done </etc/passwd
+    [[ $uid == root ]] && uid=0
+    [[ $1 == *:* ]] && gid=${1#*:} groups=--clear-groups
+    [[ $uid == *[!0-9]* ]] && { echo "the image has no user $wanted"; return 1; }
+    [[ $uid:$gid == 0:0 ]] && return
+    hash setpriv || { echo "the image needs setpriv (util-linux) to run commands as $1"; return 1; }
+    become=("${BASH_CMDS[setpriv]}" --reuid "$uid" --regid "$gid" "$groups" --)
+}
+
+# run SECONDS USER DIRECTORY [NAME=VALUE ...] -- PROGRAM ARGUMENT...
+# Ends its own reply, with the program's status, "timeout" or "destroyed", and "unsettled" if it left a process.
+# What it leaves is adopted by the container's first process, and so can be dumped.
+run() {
+    local before after leader status stopped
+    find_user "$2" || { mark 126; return; }
+    [[ $relay_pid ]] || open_output
+    # A program must be able to open its own /dev/stdout.
+    [[ $uid != 0 && ! $output_shared ]] && chmod 666 "/proc/self/fd/$output_end" && output_shared=1
+    before=(/proc/[0-9]*)
+    set -m  # For a process group of its own.
+    launch "${@:3}" </dev/null >&"$output_end" 2>&1 &
+    leader=$!
+    set +m
+    echo "$leader $1" >&"$watchdog"
+    wait "$leader"
+    status=$?
+    echo >&"$watchdog"
+    ((status == 137)) && read -r stopped <stopped.pid && [[ $stopped == "$leader" ]] && status=timeout
+    intact || { mark destroyed; return; }
+    kill -0 "$relay_pid" || relay
+    after=(/proc/[0-9]*)
+    [[ ${after[*]} == "${before[*]}" ]] || unsettled=' unsettled'
+    mark "$status$unsettled" >&"$output_end"
+}
+
+launch() {
+    exec {pane_output}>&- {watchdog}>&- {output_start}<&- {output_end}>&-
+    cd -- "$1" || cd /
+    unset OLDPWD
+    shift
+    _wanted=("HOME=$home" "${_environment[@]}")
+    while [[ $1 != -- ]]; do _wanted+=("$1"); shift; done
+    set -- "${become[@]}" "${@:2}"
+    # This also undoes what the channel did to a variable of the container's that shares a name with one of its own.
+    export SHLVL=1 "${_wanted[@]}"
+    exec "$@"
+}
+
+# Commands write to a pipe and not to the channel, which a background process could otherwise flood for good.
+open_output() {
+    exec {output_start}< <(:)
+    wait $!
+    exec {output_end}>"/proc/self/fd/$output_start"
+    output_shared=''
+    relay
+}
+
+relay() {
+    "$cat" <&"$output_start" {output_end}>&- {watchdog}>&- &
+    relay_pid=$!
+}
+
+# Leaves the pipe to whatever the last command left running, with a reader that discards.
+settle() {
+    kill -KILL "$relay_pid"
+    wait "$relay_pid"
+    exec {output_end}>&-
+    (set -m; "$cat" <&"$output_start" >/dev/null {output_start}<&- {pane_output}>&- {watchdog}>&- &)
+    exec {output_start}<&-
+    relay_pid='' unsettled=''
+}
+
+# Reads a process and its seconds, and kills it unless another line comes in time.
+watch() {
+    local leader seconds
+    while read -r leader seconds; do
+        read -r -t "$seconds" && continue
+        echo "$leader" >stopped.pid
+        kill_tree "$leader"
+        read -r
+    done
+}
+
+# Kills a process group and its descendants, whatever groups those made. Stopping them first keeps the family intact.
+kill_tree() {
+    local file line pid parent group grew=1
+    local -A doomed=()
+    kill -STOP -- "-$1"
+    while ((grew)); do
+        grew=0
+        for file in /proc/[0-9]*/stat; do
+            line=''
+            read -r -d '' line <"$file"
+            [[ $line =~ ^([0-9]+).*\)\ .\ ([0-9]+)\ ([0-9]+) ]] || continue
+            pid=${BASH_REMATCH[1]} parent=${BASH_REMATCH[2]} group=${BASH_REMATCH[3]}
+            if [[ ! ${doomed[$pid]} && ($group == "$1" || ${doomed[$parent]}) ]]; then
+                kill -STOP "$pid"
+                doomed[$pid]=1 grew=1
+            fi
+        done
+    done
+    kill -KILL -- "${!doomed[@]}" "-$1"
+}
+
+# write PATH CONTENT [PATH CONTENT ...]
+write() {
+    while (($#)); do
+        printf '%s' "$2" >"$1" || return
+        shift 2
+    done
+}
+
+# fetch PATH BYTES: the start of a regular file, or with a negative count its end.
+fetch() {
+    [[ -f $1 ]] || return 1
+    if (($2 < 0)); then tail -c "${2#-}" -- "$1"; else head -c "$2" -- "$1"; fi
+}
+
+# upload DIRECTORY BYTES: unpacks the tar archive that follows the request.
+upload() {
+    head -c "$2" | {
+        [[ -d $1 ]] || { rm -f -- "$1"; mkdir -p -- "$1"; }
+        tar -x -o -f - -C "$1" 2>&1
+        status=$?
+        cat >/dev/null
+        exit $status
+    }
+}
+
+# Evaluates one of the engine's own scripts, with arguments.
+script() {
+    local text=$1
+    shift
+    eval "$text" 2>&1
+} </dev/null
+
+# prepare_pane USER: makes the files of a tmux session, and starts relaying its pane.
+prepare_pane() {
+    hash tmux || { echo 'the image has no tmux'; return 1; }
+    find_user "$1" || return
+    if [[ ! -p pane ]]; then
+        mkdir -p shell && mkfifo -m 600 pane && chown "$uid" shell pane || return
+    fi 2>&1
+    [[ $pane_relay_pid ]] && return
+    relay_pane >&"$pane_output" </dev/null {watchdog}>&- &
+    pane_relay_pid=$!
+}
+
+# The pane's output ends when tmux does.
+relay_pane() {
+    [[ $relay_pid ]] && exec {output_start}<&- {output_end}>&-
+    while exec <pane; do
+        while "$cat"; (($? > 128)); do :; done
+        read -r nonce <./nonce
+        mark gone
+    done
+}
+
+# Kills the pane's foreground job, or its shell when that is in the foreground itself.
+kill_foreground() {
+    local pid line group
+    read -r pid <shell/pid && read -r line <"/proc/$pid/stat" || return
+    read -r _ _ _ _ _ group _ <<<"${line##*) }"
+    ((group > 1)) && kill -KILL -- "-$group"
+}
+
+while IFS= read -r -d '' count; do
+    request=()
+    while ((${#request[@]} < count)) && IFS= read -r -d '' field; do request+=("$field"); done
+    ((${#request[@]} == count)) || break
+    [[ $unsettled ]] && settle
+    nonce=${request[0]}
+    mark begin
+    "${request[@]:1}"
+    status=$?
+    [[ ${request[1]} == run ]] || mark $status
+done
+kill -KILL -- "-$$"  # The helpers. What commands left running is in other groups.

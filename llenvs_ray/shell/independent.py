@@ -1,0 +1,40 @@
+"""`independent_exec`: a fresh `bash -c` for every command."""
+
+import asyncio
+
+from llenvs_ray.shell.base import INCOMPLETE, Seat
+from llenvs_ray.shell.channel import ENGINE_DIR, Channel
+from llenvs_ray.shell.output import Outcome, clip_for
+from llenvs_ray.shell.syntax import is_incomplete
+
+_MAX_ARGUMENT_BYTES = 100_000
+"""The kernel takes 128 KiB in one argument."""
+
+
+class IndependentShell:
+    def __init__(self, seat: Seat) -> None:
+        self._seat = seat
+
+    async def open(self, channel: Channel, state: bytes | None = None) -> None:
+        self._channel = channel
+
+    async def run(self, command: str, timeout: float, max_chars: int) -> Outcome:
+        # Bash reports other incomplete input itself, but runs a heredoc that has no end.
+        if "<<" in command and await asyncio.to_thread(is_incomplete, command):
+            return INCOMPLETE
+        if len(command.encode()) > _MAX_ARGUMENT_BYTES:
+            await self._channel.call("write", "step", command)
+            command = f'eval "$(<{ENGINE_DIR}/step)"'
+        seat = self._seat
+        status, output = await self._channel.execute(
+            ["bash", "-c", "--", command, "bash"],
+            timeout=timeout,
+            user=seat.user,
+            cwd=seat.cwd,
+            env=seat.env,
+            output=clip_for(max_chars),
+        )
+        return Outcome(output.text(max_chars), status)
+
+    async def state(self) -> None:
+        return None

@@ -1,0 +1,40 @@
+"""Where shell commands end. Bash itself is asked, with `-n`, which runs nothing."""
+
+import re
+import subprocess
+from collections.abc import Iterator
+
+_CHECK = ("bash", "-O", "extglob", "-n")
+_INCOMPLETE = re.compile(r"unexpected EOF|unexpected end of file|delimited by end-of-file \(wanted `(?P<end>.*)'\)")
+
+
+def is_incomplete(text: str) -> bool:
+    """True where an interactive bash would wait for more: in a quote, a heredoc or a compound command."""
+    return _complaint(text) is not None
+
+
+def split_commands(script: str) -> Iterator[str]:
+    """A script's top-level commands, without the blank lines and comments between them."""
+    lines: list[str] = []
+    awaited = None
+    for line in script.split("\n"):
+        if not lines and line.lstrip()[:1] in ("", "#"):
+            continue
+        lines.append(line)
+        continued = (len(line) - len(line.rstrip("\\"))) % 2
+        if continued or (awaited is not None and line.lstrip("\t") != awaited):
+            continue
+        complaint = _complaint("\n".join(lines))
+        awaited = complaint["end"] if complaint else None
+        if not complaint:
+            yield "\n".join(lines)
+            lines = []
+    if lines:
+        yield "\n".join(lines)
+
+
+def _complaint(text: str) -> re.Match[str] | None:
+    checked = subprocess.run(
+        _CHECK, input=text + "\n", env={"LC_ALL": "C"}, capture_output=True, encoding="utf-8", errors="replace"
+    )
+    return _INCOMPLETE.search(checked.stderr)

@@ -1,0 +1,119 @@
+"""`tmux_session`: one interactive bash in a tmux pane, whose state lasts from step to step.
+
+A command is never typed. It is written to a file, and one fixed line that sources the file is typed. `pane.sh` is the
+other half of this module.
+"""
+
+import asyncio
+
+from llenvs_ray.core.errors import ContainerUnreachableError, SnapshotError, TaskError
+from llenvs_ray.shell.base import INCOMPLETE, Seat
+from llenvs_ray.shell.channel import ENGINE_DIR, Channel, Reply, script_text
+from llenvs_ray.shell.output import MAX_CHARS, Outcome, clip_for
+from llenvs_ray.shell.syntax import is_incomplete
+
+_PANE = f"{ENGINE_DIR}/pane.sh"
+_TMUX = ("-u", "-f", "/dev/null", "-S", f"{ENGINE_DIR}/shell/socket")
+# The redirections undo, after each step, an `exec >/dev/null` within it.
+_TYPED = f"\\builtin . {ENGINE_DIR}/step >&0 2>&0"
+_ENTER = f"{{ \\builtin . {_PANE} enter && :; }} 2>/dev/null\n"
+_LEAVE = f"\n\n{{ \\builtin . {_PANE} leave $?; }} 2>/dev/null\n"
+_WIRING = (
+    *(";", "pipe-pane", f"exec bash {_PANE} relay"),
+    *(";", "set-option", "-g", "remain-on-exit", "on"),
+    *(
+        ";",
+        "set-hook",
+        "-g",
+        "pane-died",
+        f"run-shell 'echo #{{pane_dead_status}} >{ENGINE_DIR}/shell/ending' ; kill-server",
+    ),
+)
+_INTERRUPTS = (("C-c",), ("C-\\",), ("Escape", "Escape", ":qa!", "Enter", "q"))
+_INTERRUPT_WAIT = 0.7
+_START_TIMEOUT = 60
+_KILLED = 137
+_RESTARTED = "The shell exited and a new one was started. Its variables and directory are reset; files are kept."
+
+
+class TmuxShell:
+    def __init__(self, seat: Seat) -> None:
+        self._seat = seat
+
+    async def open(self, channel: Channel, state: bytes | None = None) -> None:
+        self._channel = channel
+        status, problem = await channel.call("prepare_pane", self._seat.user)
+        if status:
+            raise TaskError(f"`tmux_session` cannot start: {problem.decode(errors='replace').strip()}.")
+        if not await self._tmux("has-session"):
+            await self._start(state)
+
+    async def run(self, command: str, timeout: float, max_chars: int) -> Outcome:
+        if await asyncio.to_thread(is_incomplete, command):
+            return INCOMPLETE
+        reply = await self._expect(Reply(clip_for(max_chars)), "step", _ENTER + command + _LEAVE)
+        typed = await self._tmux("send-keys", "C-u", _TYPED, "Enter")
+        word = await reply.status(timeout) if typed else "gone"
+        text = reply.finish().text(max_chars, terminal=True).replace(f"{ENGINE_DIR}/step: ", "")
+        timed_out = word is None
+        if word is None:
+            word = await self._interrupt()
+        await self._channel.check_intact()
+        if word != "gone":
+            return Outcome(text, None if timed_out else int(word))
+        _, ending = await self._channel.call("fetch", "shell/ending", "20")
+        status = int(ending) if ending.strip().isdigit() else _KILLED
+        await self._start(None)
+        return Outcome(text, None if timed_out else status, _RESTARTED)
+
+    async def state(self) -> bytes:
+        _, state = await self._channel.call("fetch", "shell/state", str(MAX_CHARS))
+        if not state.endswith(b"# complete\n"):
+            raise SnapshotError(f"the shell's state is unreadable or over {MAX_CHARS} bytes")
+        return state
+
+    async def _start(self, state: bytes | None) -> None:
+        await self._channel.call("write", "pane.sh", script_text(__package__, "pane.sh"), "restore", state or b"")
+        # The trailing "/." keeps tmux from reading a final ";" in the name as the end of its command.
+        pane = ("new-session", "-d", "-x", "200", "-y", "50", "bash", _PANE, "launch", f"{self._seat.cwd}/.")
+        for _ in range(2):  # The second start passes over a profile that ended or hung the first.
+            await self._channel.call("script", "rm -f shell/socket shell/ending")
+            reply = await self._expect(Reply(begun=True))
+            word = await reply.status(_START_TIMEOUT) if await self._tmux(*pane, *_WIRING) else "gone"
+            if word is None:
+                await self._stop(reply)
+            elif word != "gone":
+                return
+        shown = reply.finish().text(500, terminal=True)
+        raise ContainerUnreachableError(f"The tmux session did not reach a prompt. Its pane shows: {shown!r}")
+
+    async def _interrupt(self) -> str:
+        """Get back to a prompt, by the mildest means that works."""
+        reply = await self._expect(Reply(begun=True))
+        for keys in _INTERRUPTS:
+            await self._tmux("send-keys", *keys)
+            if word := await reply.status(_INTERRUPT_WAIT):
+                return word
+        for _ in range(5):
+            await self._channel.call("kill_foreground")
+            if word := await reply.status(_INTERRUPT_WAIT):
+                return word
+        await self._stop(reply)
+        return "gone"
+
+    async def _stop(self, reply: Reply) -> None:
+        await self._tmux("kill-server")
+        await reply.status(_INTERRUPT_WAIT)
+
+    async def _expect(self, reply: Reply, *files: str) -> Reply:
+        """Make `reply` the one that the pane's marks are for. `files` are names and contents to write as well."""
+        self._channel.watch_pane(reply)
+        await self._channel.call("write", "nonce", reply.nonce + "\n", *files)
+        return reply
+
+    async def _tmux(self, *arguments: str) -> bool:
+        seat = self._seat
+        status, _ = await self._channel.execute(
+            ["tmux", *_TMUX, *arguments], timeout=_START_TIMEOUT, user=seat.user, cwd=ENGINE_DIR, env=seat.env
+        )
+        return status == 0

@@ -1,0 +1,1 @@
+"""Taking snapshots, storing them, and probing for what one would miss."""
