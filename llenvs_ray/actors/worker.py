@@ -1,0 +1,51 @@
+"""The actor: long-lived and async, playing several rollouts at once, each in a container that it owns."""
+
+import asyncio
+import os
+from dataclasses import replace
+
+from llenvs_ray.actors.messages import Event, Fatal, Work
+from llenvs_ray.actors.rollout import Attempt
+from llenvs_ray.core.errors import LlenvsError
+from llenvs_ray.policies.base import Policy
+from llenvs_ray.policies.registry import make_policy
+from llenvs_ray.snapshots.store import SnapshotStore
+
+_RETRY_PAUSE = 1.0
+
+
+class Worker:
+    def __init__(self, name: str, store: SnapshotStore, environ: dict[str, str]) -> None:
+        os.environ.update(environ)
+        self._name, self._store = name, store
+        self._policies: dict[str, Policy] = {}
+        self._events: asyncio.Queue[Event | Exception] = asyncio.Queue()
+        self._running: set[asyncio.Task[None]] = set()
+
+    async def submit(self, batch: list[Work]) -> None:
+        for work in batch:
+            task = asyncio.create_task(self._run(work))
+            self._running.add(task)
+            task.add_done_callback(self._running.discard)
+
+    async def poll(self) -> list[Event]:
+        """Wait for an event, and return all that there are, in order."""
+        events: list[Event] = []
+        while not events or not self._events.empty():
+            if isinstance(event := await self._events.get(), Exception):
+                raise event
+            events.append(event)
+        return events
+
+    async def _run(self, work: Work) -> None:
+        await asyncio.sleep(_RETRY_PAUSE * (work.attempt - 1))
+        try:
+            if (policy_id := work.planned.policy_id) not in self._policies:
+                self._policies[policy_id] = make_policy(work.policy)
+            work = replace(work, stage=replace(work.stage, runtime=work.stage.runtime.owned_by(self._name)))
+            attempt = Attempt(work, self._policies[policy_id], self._store, self._events.put_nowait)
+            self._events.put_nowait(await attempt.run())
+        except LlenvsError as error:
+            self._events.put_nowait(Fatal(error))
+        except Exception as error:  # A fault of the engine. Unreported, it would leave the job waiting for ever.
+            self._events.put_nowait(error)

@@ -1,0 +1,68 @@
+"""`llenvs-ray doctor`: finds out what works here by trying it on the base image."""
+
+import asyncio
+import os
+from collections.abc import AsyncIterator
+
+import typer
+
+from llenvs_ray.cli.text import printable
+from llenvs_ray.core.errors import MachineError, RolloutError
+from llenvs_ray.restore.trial import why_no_snapshot
+from llenvs_ray.runtimes.base import ContainerSpec, Runtime
+from llenvs_ray.runtimes.podman.limits import unenforced
+from llenvs_ray.runtimes.podman.session import open_podman
+from llenvs_ray.shell.channel import Channel
+from llenvs_ray.shell.sandbox import IDLE
+from llenvs_ray.tasks.task import ImageSource
+
+BASE_IMAGE = "localhost/llenvs-ray-base"
+_WITHOUT = {
+    "containers": "No job can run.",
+    "network": 'Only tasks with network_mode = "no-network" can run.',
+    "limits": "One rollout can starve the others.",
+    "snapshot_fs": "Every state is restored by replay. LLENVS_RAY_SCRATCH picks another folder for overlays.",
+    "snapshot_exact": "`auto` restores states with running processes by replay.",
+}
+
+
+def examine(required: str | None) -> bool:
+    """Print one line a check. True if jobs can run, with the required kind of snapshot."""
+
+    async def show(runtime: Runtime) -> set[str]:
+        failed = set()
+        async for name, problem in _checks(runtime):
+            verdict = f"no: {printable(problem).rstrip('.')}. {_WITHOUT[name]}" if problem else "ok"
+            typer.echo(f"{name:<15} {verdict}")
+            failed |= {name} if problem else set()
+        return failed
+
+    with open_podman() as runtime:
+        typer.echo(f"{'podman':<15} ok ({'rootless' if os.geteuid() else 'as root'})")
+        return not asyncio.run(show(runtime)) & {"containers", required}
+
+
+async def _checks(runtime: Runtime) -> AsyncIterator[tuple[str, str | None]]:
+    try:
+        image = await runtime.image(ImageSource(BASE_IMAGE, BASE_IMAGE))
+    except RolloutError:
+        raise MachineError(f"The image {BASE_IMAGE} is missing. Run `make setup`.") from None
+    problem = await _why_no_start(runtime, ContainerSpec(image, IDLE, cpus=1, memory_mb=256))
+    yield "containers", problem
+    if not problem:
+        yield "network", await _why_no_start(runtime, ContainerSpec(image, IDLE, network=True))
+        yield "limits", f"cgroups do not enforce {', '.join(sorted(unenforced()))}" if unenforced() else None
+        yield "snapshot_fs", await why_no_snapshot(runtime, image, memory=False)
+        yield "snapshot_exact", await why_no_snapshot(runtime, image, memory=True)
+
+
+async def _why_no_start(runtime: Runtime, spec: ContainerSpec) -> str | None:
+    try:
+        container = await runtime.start(spec)
+        try:
+            (await Channel.open(container)).close()
+        finally:
+            await container.remove()
+    except RolloutError as error:
+        return str(error)
+    return None

@@ -1,0 +1,52 @@
+"""A live bar on a terminal, and plain lines anywhere else."""
+
+import time
+from typing import Self
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
+
+from llenvs_ray.cli.text import printable
+from llenvs_ray.core.records import Rollout
+
+_LINE_SECONDS = (2.0, 60.0)
+"""Plain lines come a tenth of the run so far apart, within these bounds."""
+
+
+class Display:
+    def __init__(self, console: Console) -> None:
+        self._console = console
+        columns = (SpinnerColumn(), BarColumn(), TextColumn("{task.description}"), TimeElapsedColumn())
+        self._bar = Progress(*columns, console=console, transient=True, refresh_per_second=4)
+        self._task = self._bar.add_task("starting", total=None)
+        self._began = self._last_line = time.monotonic()
+        self._finished = 0
+        self._causes_shown: set[str] = set()
+
+    def __enter__(self) -> Self:
+        if self._console.is_terminal:
+            self._bar.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._console.is_terminal:
+            self._bar.stop()
+
+    def note(self, message: str) -> None:
+        self._console.print(printable(message), soft_wrap=True)
+
+    def finished(self, rollout: Rollout) -> None:
+        self._finished += 1
+        if rollout.error and rollout.error not in self._causes_shown:
+            self._causes_shown.add(rollout.error)
+            self.note(f"First {rollout.error} error, in {rollout.planned.task.name}: {rollout.error_message}")
+
+    def progress(self, *, stored: int, known: int, running: int, errors: int) -> None:
+        now, (shortest, longest) = time.monotonic(), _LINE_SECONDS
+        elapsed = now - self._began
+        line = f"{stored}/{known} rollouts, {running} running, {errors} errors, {self._finished / elapsed:.1f}/s"
+        if self._console.is_terminal:
+            self._bar.update(self._task, description=line, completed=stored, total=known)
+        elif now - self._last_line >= min(max(elapsed / 10, shortest), longest):
+            self._last_line = now
+            self.note(f"[{elapsed:4.0f} s] {line}")

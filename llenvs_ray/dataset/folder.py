@@ -1,0 +1,126 @@
+"""The files of an output folder, and the order of writes that stores everything exactly once.
+
+A batch is a `steps` file and then, under the same name, a `states` or a `rollouts` file. The second one commits it.
+Every file is renamed into place whole, so readers need no lock.
+"""
+
+import shutil
+import time
+import uuid
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+from filelock import FileLock, Timeout
+
+from llenvs_ray.core.errors import JobError, MachineError
+from llenvs_ray.core.files import publish, staged
+from llenvs_ray.dataset import manifest
+from llenvs_ray.dataset.tables import SCHEMAS, Row
+
+UNSTARTED = "unstarted.parquet"
+"""Error rows for tasks that did not load or build. They stand for no work, and each run finds them afresh."""
+VALUES = "values.parquet"
+_SCHEMA_ONLY = "schema.parquet"
+_LOCK, _STAGING = ".lock", ".staging"
+
+
+class Folder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.snapshots = path / "snapshots"
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            if not self.has_manifest and {child.name for child in self.path.iterdir()} - {_LOCK, _STAGING}:
+                raise JobError(f"{self.path} holds other files, and no dataset. Choose a new or empty `output`.")
+            held = FileLock(self.path / _LOCK).acquire(blocking=False)
+        except Timeout:
+            raise JobError(f"Another run is writing to {self.path}. Wait for it, or choose another `output`.") from None
+        except OSError as error:
+            raise JobError(f"Cannot write to {self.path}: {error.strerror}. Choose another `output`.") from None
+        with held:
+            yield
+
+    @property
+    def has_manifest(self) -> bool:
+        return (self.path / manifest.NAME).exists()
+
+    def prepare(self, manifest_text: str) -> None:
+        """Lay the folder out, and remove what a killed run did not commit."""
+        with self._writing():
+            shutil.rmtree(self.path / _STAGING, ignore_errors=True)
+            (self.path / _STAGING).mkdir()
+        with self._replacing(self.path / manifest.NAME) as file:
+            file.write_text(manifest_text, encoding="utf-8")
+        with self._writing():
+            for name in (self.snapshots.name, *SCHEMAS):
+                (self.path / name).mkdir(exist_ok=True)
+            # With this, a table that has no rows yet still opens.
+            for table in ("states", "rollouts", "steps"):
+                if not (self.path / table / _SCHEMA_ONLY).exists():
+                    self.write(table, _SCHEMA_ONLY, [])
+            (self.path / "rollouts" / UNSTARTED).unlink(missing_ok=True)
+            committed = {file.name for table in ("states", "rollouts") for file in self._files(table)}
+            for file in self._files("steps"):
+                if file.name not in committed:
+                    file.unlink()
+
+    def write_batch(self, table: str, rows: Sequence[Row], steps: Sequence[Row]) -> None:
+        name = f"part-{time.strftime('%Y%m%dT%H%M%S', time.gmtime())}-{uuid.uuid4().hex[:12]}.parquet"
+        if steps:
+            self.write("steps", name, steps)
+        if rows:
+            self.write(table, name, rows)
+
+    def write(self, table: str, name: str, rows: Sequence[Row]) -> None:
+        schema = SCHEMAS[table]
+        with (
+            self._replacing(self.path / table / name) as file,
+            pq.ParquetWriter(file, schema, compression="zstd") as to,
+        ):
+            if rows:
+                to.write_table(pa.Table.from_pylist(rows, schema))
+
+    def read(self, table: str, columns: Sequence[str] | None = None, *, derived: bool = False) -> Iterator[Row]:
+        """The committed batches, and with `derived` also the files that every run writes anew."""
+        for file in self._files(table, "*" if derived else "part-*"):
+            yield from _read(file, columns).to_pylist()
+
+    def read_prefixes(self, rollout_ids: Collection[str]) -> Iterator[Row]:
+        """The steps that were stored with these trajectories' states."""
+        for states in self._files("states") if rollout_ids else ():
+            if (file := self.path / "steps" / states.name).exists():
+                ids = _read(file, ["rollout_id"])["rollout_id"].to_pylist()
+                if any(rollout_id in rollout_ids for rollout_id in ids):
+                    yield from (row for row in _read(file, None).to_pylist() if row["rollout_id"] in rollout_ids)
+
+    def _files(self, table: str, pattern: str = "part-*") -> list[Path]:
+        return sorted((self.path / table).glob(f"{pattern}.parquet"))
+
+    @contextmanager
+    def _replacing(self, target: Path) -> Iterator[Path]:
+        with self._writing(), staged(self.path / _STAGING) as file:
+            yield file
+            publish(file, target)
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            advice = "Stored rows are intact; mend that and run the job again."
+            raise MachineError(f"Cannot write to {self.path}: {error.strerror or error}. {advice}") from error
+
+
+def _read(file: Path, columns: Sequence[str] | None) -> Any:
+    try:
+        with pq.ParquetFile(file) as parquet:
+            return parquet.read(columns)
+    except (OSError, pa.ArrowException) as error:
+        raise JobError(f"{file} is damaged ({error}). Put back a good copy, or choose another `output`.") from None

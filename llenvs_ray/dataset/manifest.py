@@ -1,0 +1,80 @@
+"""The manifest says which job a folder holds, and so which jobs may go on writing to it."""
+
+import json
+from collections.abc import Collection, Iterator
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from llenvs_ray.core.config import Job
+from llenvs_ray.core.errors import JobError
+from llenvs_ray.core.records import TaskKey
+from llenvs_ray.dataset.tables import FORMAT_VERSION
+from llenvs_ray.tasks.catalog import Catalog
+
+NAME = "manifest.json"
+_PACKAGES = ("llenvs-ray", "harbor", "ray", "podman", "pyarrow")
+
+
+def manifest_text(job: Job, catalog: Catalog) -> str:
+    content = {
+        "format_version": FORMAT_VERSION,
+        "job": job.model_dump(mode="json"),
+        "policy_id": job.policy.policy_id,
+        "branch_policy_id": job.branch_policy.policy_id if job.branch else None,
+        "tasks": [task.key._asdict() | {"instruction": task.instruction} for task in catalog.tasks],
+        "versions": {name: version(name) for name in _PACKAGES},
+    }
+    return json.dumps(content, indent=2) + "\n"
+
+
+def read_job(folder: Path) -> Job:
+    try:
+        content = json.loads((folder / NAME).read_bytes())
+        if content["format_version"] > FORMAT_VERSION:
+            raise JobError(f"{folder} has format version {content['format_version']}. Upgrade llenvs-ray to open it.")
+        return Job.model_validate(content["job"])
+    except (ValueError, KeyError, TypeError):
+        raise JobError(f"{folder / NAME} is damaged, or is another program's. Choose another `output`.") from None
+
+
+def check_continues(job: Job, catalog: Catalog, stored: Job, worked_on: Collection[TaskKey]) -> None:
+    """Refuse a job whose rows could not stand beside the stored ones."""
+    before, after = dict(_identity(stored)), dict(_identity(job))
+    if bool(stored.branch) != bool(job.branch):
+        changes = [f"`branch` was {'added' if job.branch else 'removed'}"]
+    else:
+        changed = sorted(key for key in before.keys() | after.keys() if before.get(key) != after.get(key))
+        changes = [f"`{key}` was {before.get(key)!r:.60}, and is now {after.get(key)!r:.60}" for key in changed]
+    for (key, old), (_, new) in zip(_counts(stored), _counts(job), strict=False):
+        if new < old:
+            changes.append(f"`{key}` was {old}, and can only be raised")
+    current = {task.key for task in catalog.tasks}
+    changes += [f"task {key.name} was edited, removed or filtered out" for key in sorted(set(worked_on) - current)]
+    if changes:
+        lines = [f"{job.output} holds the results of a different job:", *changes[:10]]
+        raise JobError("\n  ".join(lines) + "\nUndo the change to resume it, or choose another `output`.")
+
+
+def _counts(job: Job) -> Iterator[tuple[str, int]]:
+    yield "collect.trajectories_per_task", job.collect.trajectories_per_task
+    if job.branch:
+        yield "branch.rollouts_per_state", job.branch.rollouts_per_state
+
+
+def _identity(job: Job) -> Iterator[tuple[str, object]]:
+    """Tasks count by their content, so where they were found is no part of this."""
+    params = job.environment.params.model_dump(exclude={"dataset_path", "registry_path", "registry_url"})
+    yield "seed", job.seed
+    yield "environment.reward_key", job.environment.reward_key
+    yield from _prefixed("environment.params", params)
+    yield from _prefixed("policy", job.policy.identity)
+    if job.branch:
+        yield "branch.states", job.branch.states if job.branch.states == "all" else sorted(set(job.branch.states))
+        yield "branch.restore", job.branch.restore
+        if job.branch_policy.policy_id != job.policy.policy_id:
+            yield from _prefixed("branch.policy", job.branch_policy.identity)
+
+
+def _prefixed(prefix: str, section: dict[str, Any]) -> Iterator[tuple[str, object]]:
+    return ((f"{prefix}.{key}", value) for key, value in section.items())

@@ -1,0 +1,128 @@
+"""The four tables' schemas, and the mapping between their rows and the engine's records."""
+
+import json
+from typing import Any
+
+import pyarrow as pa
+
+from llenvs_ray.core.records import Restore, Rollout, SavedState, TaskKey, Turn
+
+FORMAT_VERSION = 1
+type Row = dict[str, Any]
+
+
+def _schema(**columns: Any) -> Any:
+    return pa.schema(columns, metadata={"llenvs_ray.format_version": str(FORMAT_VERSION)})
+
+
+_TEXT, _INT, _REAL, _BOOL = pa.string(), pa.int64(), pa.float64(), pa.bool_()
+_TASK = {"task_name": _TEXT, "task_checksum": _TEXT}
+_RESTORE = {"restore_method": _TEXT, "restore_faithful": _BOOL, "restore_reason": _TEXT}
+
+SCHEMAS = {
+    "states": _schema(
+        state_id=_TEXT, **_TASK, rollout_id=_TEXT, step=_INT, parent_state_id=_TEXT, snapshot_id=_TEXT, **_RESTORE
+    ),
+    "rollouts": _schema(
+        rollout_id=_TEXT,
+        **_TASK,
+        policy_id=_TEXT,
+        kind=_TEXT,
+        rollout_index=_INT,
+        state_id=_TEXT,
+        status=_TEXT,
+        reward=_REAL,
+        rewards=_TEXT,
+        stop_reason=_TEXT,
+        error=_TEXT,
+        error_message=_TEXT,
+        attempts=_INT,
+        verifier_output=_TEXT,
+        **_RESTORE,
+        resume_method=_TEXT,
+        resume_faithful=_BOOL,
+        seconds=_REAL,
+    ),
+    "steps": _schema(
+        rollout_id=_TEXT, step=_INT, action=_TEXT, observation=_TEXT, exit_code=_INT, seconds=_REAL, reply=_TEXT
+    ),
+    "values": _schema(
+        state_id=_TEXT,
+        **_TASK,
+        rollout_id=_TEXT,
+        step=_INT,
+        policy_id=_TEXT,
+        n_planned=_INT,
+        n=_INT,
+        n_errors=_INT,
+        n_unfaithful=_INT,
+        value=_REAL,
+        ci_low=_REAL,
+        ci_high=_REAL,
+        value_low=_REAL,
+        value_high=_REAL,
+    ),
+}
+
+
+def place_columns(state: SavedState) -> Row:
+    return {"state_id": state.state_id, **_task_columns(state.task), "rollout_id": state.rollout_id, "step": state.step}
+
+
+def state_row(state: SavedState) -> Row:
+    links = {"parent_state_id": state.parent_state_id, "snapshot_id": state.snapshot_id}
+    return place_columns(state) | links | _restore_columns(state.restore)
+
+
+def state_from(row: Row) -> SavedState:
+    restore = Restore(row["restore_method"], row["restore_faithful"], row["restore_reason"])
+    task = TaskKey(row["task_name"], row["task_checksum"])
+    return SavedState(
+        row["state_id"], task, row["rollout_id"], row["step"], row["parent_state_id"], restore, row["snapshot_id"]
+    )
+
+
+def step_row(rollout_id: str, step: int, turn: Turn) -> Row:
+    return {"rollout_id": rollout_id, "step": step} | {name: getattr(turn, name) for name in Turn.__match_args__}
+
+
+def turn_from(row: Row) -> Turn:
+    return Turn(*(row[name] for name in Turn.__match_args__))
+
+
+def rollout_row(rollout: Rollout) -> Row:
+    planned, restore = rollout.planned, rollout.restore
+    row = {
+        "rollout_id": planned.rollout_id,
+        **_task_columns(planned.task),
+        "policy_id": planned.policy_id,
+        "kind": "branch" if planned.state else "collect",
+        "rollout_index": planned.index,
+        "state_id": planned.state.state_id if planned.state else None,
+        "status": "error" if rollout.error else "ok",
+        "reward": rollout.reward,
+        "rewards": None if rollout.rewards is None else json.dumps(rollout.rewards),
+        "stop_reason": rollout.stop_reason,
+        "error": rollout.error,
+        "error_message": _storable(rollout.error_message),
+        "attempts": rollout.attempts,
+        "verifier_output": rollout.verifier_output,
+        "seconds": rollout.seconds,
+    }
+    if restore and planned.state:
+        return row | _restore_columns(restore)
+    return row | ({"resume_method": restore.method, "resume_faithful": restore.faithful} if restore else {})
+
+
+def _task_columns(task: TaskKey) -> Row:
+    return {"task_name": task.name, "task_checksum": task.checksum}
+
+
+def _restore_columns(restore: Restore) -> Row:
+    reason = _storable(restore.reason)
+    return {"restore_method": restore.method, "restore_faithful": restore.faithful, "restore_reason": reason}
+
+
+def _storable(message: str | None) -> str | None:
+    """A message can quote a file name that is not UTF-8."""
+    return message and message.encode(errors="replace").decode()

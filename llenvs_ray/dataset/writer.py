@@ -1,0 +1,134 @@
+"""A job's open dataset: what earlier runs stored, and the rows of this one on their way to disk."""
+
+import time
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
+
+from llenvs_ray.core.config import Job
+from llenvs_ray.core.records import Rollout, SavedState, TaskKey, Turn
+from llenvs_ray.dataset import manifest, tables
+from llenvs_ray.dataset.folder import UNSTARTED, VALUES, Folder
+from llenvs_ray.dataset.tables import Row
+from llenvs_ray.dataset.values import Values
+from llenvs_ray.snapshots.store import SnapshotStore
+from llenvs_ray.tasks.catalog import Catalog
+
+_FLUSH_SECONDS = (0.5, 60.0)
+"""Batches cover a twentieth of the run so far, within these bounds: a crash loses little, and files stay few."""
+_FLUSH_CHARS = 64 * 2**20
+_OUTCOME = (
+    "rollout_id",
+    "task_name",
+    "task_checksum",
+    "state_id",
+    "rollout_index",
+    "reward",
+    "error",
+    "restore_faithful",
+)
+
+
+class Dataset:
+    def __init__(self, job: Job, catalog: Catalog, folder: Folder) -> None:
+        self._folder, self._branch = folder, job.branch
+        self.store = SnapshotStore(folder.snapshots)
+        self.values = Values(job.branch_policy.policy_id, job.branch.rollouts_per_state if job.branch else 0)
+        self.errors: Counter[str] = Counter()
+        """Error rows by cause."""
+        self.n_rollouts = 0
+        self.earlier_states: list[SavedState] = []
+        self.earlier_rollouts: set[str] = set()
+        self._pending: dict[str, tuple[list[Row], list[Row]]] = {"states": ([], []), "rollouts": ([], [])}
+        self._pending_chars = 0
+        self._unstarted: list[Row] = []
+        self._opened = self._flushed = time.monotonic()
+        if folder.has_manifest:
+            self._resume(job, catalog)
+        folder.prepare(manifest.manifest_text(job, catalog))
+        self.store.keep_only(state.snapshot_id for state in self.earlier_states if state.snapshot_id)
+        folder.write("values", VALUES, self.values.rows())
+
+    def prefixes(self, rollout_ids: Collection[str]) -> dict[str, list[Turn]]:
+        """Each trajectory's turns up to its last stored state."""
+        turns = defaultdict(list)
+        for row in sorted(self._folder.read_prefixes(rollout_ids), key=lambda row: row["step"]):
+            turns[row["rollout_id"]].append(tables.turn_from(row))
+        return turns
+
+    def add_state(self, state: SavedState, turn: Turn | None) -> None:
+        """`turn` led to the state. Step 0 has none."""
+        self._queue("states", tables.state_row(state), state.step - 1, [turn] if turn else [])
+        self._count_state(state)
+
+    def add_rollout(self, rollout: Rollout) -> None:
+        row = tables.rollout_row(rollout)
+        self._queue("rollouts", row, rollout.first_step, rollout.turns)
+        self._count_rollout(row)
+
+    def add_unstarted(self, rollouts: Sequence[Rollout]) -> None:
+        for row in map(tables.rollout_row, rollouts):
+            self._unstarted.append(row)
+            self._count_rollout(row)
+        if rollouts:
+            self._folder.write("rollouts", UNSTARTED, self._unstarted)
+
+    def flush_if_due(self) -> None:
+        now, (shortest, longest) = time.monotonic(), _FLUSH_SECONDS
+        period = min(max((now - self._opened) / 20, shortest), longest)
+        if now - self._flushed >= period or self._pending_chars >= _FLUSH_CHARS:
+            self.flush()
+
+    def flush(self) -> None:
+        # States go first, so that no stored branch lacks its start. Rows leave the queue before they are written:
+        # after a failure they are lost with all later ones, and the next run makes them again.
+        pending, self._pending = self._pending, {"states": ([], []), "rollouts": ([], [])}
+        self._pending_chars, self._flushed = 0, time.monotonic()
+        if any(rows for rows, _ in pending.values()):
+            for table, (rows, steps) in pending.items():
+                self._folder.write_batch(table, rows, steps)
+            self._folder.write("values", VALUES, self.values.rows())
+
+    def _resume(self, job: Job, catalog: Catalog) -> None:
+        stored = manifest.read_job(self._folder.path)
+        self.earlier_states = [tables.state_from(row) for row in self._folder.read("states")]
+        worked_on = {state.task for state in self.earlier_states}
+        outcomes = list(self._folder.read("rollouts", _OUTCOME))
+        worked_on |= {TaskKey(row["task_name"], row["task_checksum"]) for row in outcomes}
+        if worked_on:
+            manifest.check_continues(job, catalog, stored, worked_on)
+        for state in self.earlier_states:
+            self._count_state(state)
+        for row in outcomes:
+            self.earlier_rollouts.add(row["rollout_id"])
+            self._count_rollout(row)
+
+    def _queue(self, table: str, row: Row, first_step: int, turns: Sequence[Turn]) -> None:
+        rows, steps = self._pending[table]
+        rows.append(row)
+        steps += [tables.step_row(row["rollout_id"], step, turn) for step, turn in enumerate(turns, first_step)]
+        self._pending_chars += sum(len(turn.action) + len(turn.observation) + len(turn.reply or "") for turn in turns)
+        self._pending_chars += len(row.get("verifier_output") or "")
+
+    def _count_state(self, state: SavedState) -> None:
+        if self._branch and self._branch.covers(state.step):
+            self.values.add_state(state)
+
+    def _count_rollout(self, row: Row) -> None:
+        self.n_rollouts += 1
+        if row["error"]:
+            self.errors[row["error"]] += 1
+        if row["state_id"]:
+            self.values.add_outcome(row["state_id"], row["rollout_index"], row["reward"], row.get("restore_faithful"))
+
+
+@contextmanager
+def open_dataset(job: Job, catalog: Catalog) -> Iterator[Dataset]:
+    """Create or resume the job's dataset. However the block ends, what was added is stored."""
+    folder = Folder(job.output)
+    with folder.locked():
+        dataset = Dataset(job, catalog, folder)
+        try:
+            yield dataset
+        finally:
+            dataset.flush()

@@ -1,0 +1,84 @@
+"""Plays command t of the task's reference solution at step t. The solution travels as actions and stays in no state."""
+
+import asyncio
+import base64
+import gzip
+import io
+import random
+import re
+import shlex
+import tarfile
+
+from harbor.utils.env import get_required_host_vars
+
+from llenvs_ray.core.config import OracleConfig
+from llenvs_ray.core.errors import TaskError
+from llenvs_ray.core.records import TaskKey
+from llenvs_ray.env.episode import MAX_COMMAND_BYTES
+from llenvs_ray.policies.base import Decision, View
+from llenvs_ray.shell.channel import script_text
+from llenvs_ray.shell.syntax import split_commands
+from llenvs_ray.tasks.task import Task
+
+SKIP = ": skipped"
+"""A skipped command still takes its step, so that step t keeps meaning command t."""
+_NEEDS_ITS_FILE = re.compile(r"\A#!(?!\S*(env +|/)(ba)?sh *\n)|BASH_SOURCE|dirname +\"?\$\{?0|/solution/")
+
+
+class OraclePolicy:
+    def __init__(self, config: OracleConfig) -> None:
+        self._noise = config.noise
+        self._solutions: dict[TaskKey, asyncio.Task[list[str]]] = {}
+
+    async def act(self, view: View) -> Decision:
+        if view.task.key not in self._solutions:
+            split = view.params.text_exec_mode == "tmux_session"
+            self._solutions[view.task.key] = asyncio.create_task(asyncio.to_thread(_commands, view.task, split))
+        commands, step = await asyncio.shield(self._solutions[view.task.key]), len(view.turns)
+        if step >= len(commands):
+            return Decision(view.params.submit_keyword)
+        return Decision(SKIP if random.Random(view.seed).random() < self._noise else commands[step])
+
+
+def _commands(task: Task, split: bool) -> list[str]:
+    paths = task.harbor.paths
+    try:
+        script = paths.solve_path.read_text(encoding="utf-8-sig")
+    except (OSError, UnicodeDecodeError) as error:
+        raise TaskError(f"The oracle cannot read solution/solve.sh of {task.key.name}: {error}") from None
+    names = task.harbor.file_filter.select(paths.solution_dir).relative_paths
+    if len(names) > 1 or _NEEDS_ITS_FILE.search(script):
+        commands = [_packed(task, [str(name) for name in names], script)]
+    else:
+        commands = list(split_commands(script)) if split else [script]
+    commands[:1] = [_exports(task) + command for command in commands[:1]]
+    if any(len(command.encode()) > MAX_COMMAND_BYTES for command in commands):
+        raise TaskError(f"The solution of {task.key.name} is over {MAX_COMMAND_BYTES} bytes, the limit for one action.")
+    return commands
+
+
+def _exports(task: Task) -> str:
+    """Actions are stored, so a value never comes from the host's environment."""
+    lines = []
+    for name, value in task.harbor.config.solution.env.items():
+        for variable, default in get_required_host_vars({name: value}):
+            if default is None:
+                raise TaskError(f"The solution of {task.key.name} needs ${variable}, which would end up in the data.")
+            value = default
+        lines.append(f"export {shlex.quote(f'{name}={value}')}\n")
+    return "".join(lines)
+
+
+def _packed(task: Task, names: list[str], script: str) -> str:
+    """One command that unpacks the solution's folder, runs it and removes it."""
+    content = io.BytesIO()
+    with tarfile.open(fileobj=content, mode="w") as archive:
+        for name in sorted(names):
+            path = task.harbor.paths.solution_dir / name
+            if path.is_file():
+                data = script.encode() if name == "solve.sh" else path.read_bytes()
+                member = tarfile.TarInfo(name)
+                member.size, member.mode = len(data), 0o755
+                archive.addfile(member, io.BytesIO(data))
+    packed = base64.encodebytes(gzip.compress(content.getvalue(), mtime=0)).decode()
+    return f"bash -c {shlex.quote(script_text(__package__, 'solve.sh'))} <<'SOLUTION'\n{packed}SOLUTION"
