@@ -1,0 +1,22 @@
+BIN := .venv/bin
+
+.PHONY: demo test lint bench setup
+
+demo: setup
+	$(BIN)/llenvs-ray run configs/demo.yaml
+
+test: setup
+	$(BIN)/pytest
+
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/shellcheck .ci/run $$(find benchmarks configs llenvs_ray scripts tests -name '*.sh')
+
+bench: setup
+	$(BIN)/python -m benchmarks
+
+setup:
+	@scripts/setup.sh

@@ -1,0 +1,4 @@
+FROM localhost/llenvs-ray-base
+WORKDIR /app
+COPY activate tools/
+COPY widget widget/

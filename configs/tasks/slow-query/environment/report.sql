@@ -1,0 +1,1 @@
+SELECT sum(cents) FROM orders WHERE customer = 42

@@ -1,0 +1,3 @@
+FROM localhost/llenvs-ray-base
+COPY vault /usr/local/bin/
+WORKDIR /app

@@ -1,0 +1,144 @@
+#!/usr/bin/env bash
+# Makes .venv, Podman, CRIU and the base image ready. Each part is skipped when it is already in place.
+# It writes to .venv, .tools, Podman's image store and, for missing system packages, the package manager; never to
+# Podman's configuration.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+export PATH=$PATH:/usr/sbin:/sbin
+
+readonly BASE_IMAGE=localhost/llenvs-ray-base
+readonly BASE_PACKAGES=(bash tmux python3 procps curl ca-certificates)
+readonly UV_VERSION=0.13.15
+
+say() { printf 'setup: %s\n' "$*"; }
+fail() { say "$*" >&2; exit 1; }
+has() { command -v "$1" >/dev/null; }
+podman() { command podman --log-level=error "$@"; }
+
+# Runs a command, and shows its output only if it fails.
+quietly() {
+    "$@" >.tools/last.log 2>&1 || { tail -n 15 .tools/last.log >&2; return 1; }
+}
+
+# Fails where this user cannot install system packages.
+apt_install() {
+    local as_root=()
+    has apt-get || return 1
+    if ((EUID != 0)); then
+        has sudo && sudo -n true 2>/dev/null || return 1
+        as_root=(sudo)
+    fi
+    say "installing system packages: $*"
+    [[ ${apt_updated-} ]] || quietly "${as_root[@]}" apt-get update || say 'some package lists could not be updated'
+    apt_updated=1
+    quietly "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends "$@"
+}
+
+need() { has "$1" || apt_install "$1"; }
+
+# mmdebstrap runs an apt of its own, which needs this machine's proxy and date settings as well.
+debootstrap() {
+    apt-config dump 2>/dev/null | grep -E '^Acquire::(Check-|https?::)' >.tools/apt.conf || true
+    quietly mmdebstrap --aptopt=.tools/apt.conf "$@"
+}
+
+find_python() {
+    local candidate
+    for candidate in python3.12 python3.13 python3 "${PYENV_ROOT:-$HOME/.pyenv}"/versions/3.1[23]*/bin/python \
+        .tools/python/bin/python; do
+        "$candidate" -c 'import sys; print(sys.executable); sys.exit(sys.version_info < (3, 12))' \
+            >.tools/python-path 2>/dev/null && cat .tools/python-path && return
+    done
+    return 1
+}
+
+set_up_python() {
+    local uv python stamp
+    stamp=$(cat requirements.txt pyproject.toml <(pwd) | sha256sum)
+    [[ -x .venv/bin/python && $(cat .venv/stamp 2>/dev/null) == "$stamp" ]] && return
+    uv=$(command -v uv || echo .tools/uv/bin/uv)
+    if [[ ! -x $uv ]]; then
+        say "installing uv $UV_VERSION into .tools"
+        python3 -m pip --version >/dev/null 2>&1 || apt_install python3-pip ||
+            fail 'set-up needs uv, or python3 with pip. Install either and run it again.'
+        quietly python3 -m pip install --upgrade --target .tools/uv "uv==$UV_VERSION"
+    fi
+    if [[ ! -x .venv/bin/python ]]; then
+        if ! python=$(find_python); then
+            say 'installing Python 3.12 into .tools'
+            if has micromamba && quietly micromamba create -y -p "$PWD/.tools/python" -c conda-forge python=3.12; then
+                python=.tools/python/bin/python
+            else
+                python=3.12  # uv downloads it.
+            fi
+        fi
+        UV_PYTHON_INSTALL_DIR=$PWD/.tools/uv-python quietly "$uv" venv --clear --python "$python" .venv ||
+            fail 'Python 3.12 or newer is needed. Put one on PATH and run set-up again.'
+    fi
+    say 'installing the packages of requirements.txt into .venv'
+    quietly "$uv" pip install --python .venv --compile-bytecode -r requirements.txt -e .
+    .venv/bin/python -m compileall -q llenvs_ray
+    echo "$stamp" >.venv/stamp
+}
+
+set_up_podman() {
+    if ! has podman; then
+        apt_install podman runc netavark aardvark-dns iptables iproute2 uidmap slirp4netns ||
+            fail 'Podman is missing, and this user cannot install it. Ask for the packages podman, runc and uidmap.'
+    fi
+    need runc || say 'runc is missing, so there will be no exact snapshots'
+    quietly podman ps || fail 'Podman does not work for this user. Its message is above.'
+}
+
+set_up_image() {
+    podman image exists $BASE_IMAGE && return
+    local archive
+    archive=$(mktemp)
+    if need mmdebstrap && say "building $BASE_IMAGE with mmdebstrap" &&
+        debootstrap --variant=minbase --format=tar --include="${BASE_PACKAGES[*]}" bookworm "$archive"; then
+        quietly podman import --change 'ENV PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin' \
+            --change 'ENV LANG=C.UTF-8' "$archive" $BASE_IMAGE
+    else
+        say "building $BASE_IMAGE from Docker Hub's Debian image"
+        quietly podman build --layers=false --network=host --build-arg "PACKAGES=${BASE_PACKAGES[*]}" \
+            --ulimit "nofile=$(ulimit -Hn):$(ulimit -Hn)" --tag $BASE_IMAGE --file scripts/base.Dockerfile scripts
+    fi
+    rm -f "$archive"
+}
+
+criu_dumps() { .venv/bin/llenvs-ray doctor --require snapshot_exact >.tools/doctor.log 2>&1; }
+
+# Debian's testing suite has a CRIU that knows new kernels. It runs on the loader and libraries that come with it.
+install_private_criu() {
+    local home=$PWD/.venv/criu loader
+    need mmdebstrap && need patchelf || return 1
+    say 'installing a newer CRIU into .venv/criu'
+    rm -rf "$home" && mkdir -p "$home/bin"
+    debootstrap --variant=extract --include=criu forky "$home/root" || return 1
+    loader=$(find "$home"/root/usr/lib/*-linux-gnu -maxdepth 1 -name 'ld-linux*' | head -n 1)
+    cp "$home/root/usr/sbin/criu" "$home/bin/criu" &&
+        patchelf --set-interpreter "$loader" --force-rpath --set-rpath "${loader%/*}" "$home/bin/criu"
+}
+
+set_up_criu() {
+    if ((EUID != 0)); then
+        say 'CRIU needs root, so states with running processes will be restored by replay'
+        return
+    fi
+    local stamp
+    stamp="$(uname -r) $PWD"
+    [[ $(cat .venv/criu-stamp 2>/dev/null) == "$stamp" ]] && return
+    if criu_dumps || { install_private_criu && criu_dumps; }; then
+        echo "$stamp" >.venv/criu-stamp
+    else
+        rm -rf .venv/criu
+        say 'no CRIU can dump here (see .tools/doctor.log), so states with running processes will be restored by replay'
+    fi
+}
+
+mkdir -p .tools
+set_up_python
+set_up_podman
+set_up_image
+set_up_criu
+say 'ready: .venv/bin/llenvs-ray'
