@@ -108,7 +108,7 @@ launch() {
 # Commands write to a pipe and not to the channel, which a background process could otherwise flood for good.
 open_output() {
     exec {output_start}< <(:)
-    wait $!
+    read -r -u "$output_start"  # Not `wait $!`, which can mistake one process substitution for another, and hang.
     exec {output_end}>"/proc/self/fd/$output_start"
     output_shared=''
     relay

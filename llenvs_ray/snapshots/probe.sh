@@ -15,6 +15,11 @@ for folder in /proc/[0-9]*; do
     [[ $state == Z* ]] && argv=("$folder"/task/*) && ((${#argv[@]} <= 1)) && continue
     [[ $folder == "/proc/$$" ]] && continue
     if [[ $folder == "/proc/$shell_pid" && $name == bash ]]; then
+        # The prompt hook has descriptors of its own, and may not have returned yet.
+        for ((tries = 0; tries < 5000; tries++)); do
+            read -r line <"$folder/stat"
+            [[ ${line##*) } == [RD]* ]] || break
+        done
         for file in "$folder"/fd/*; do
             case ${file##*/} in 0 | 1 | 2 | 255 | '*') ;; *) echo "shell the shell holds descriptor ${file##*/}" ;; esac
         done

@@ -1,0 +1,65 @@
+"""What the benchmarks share: a trivial task, plain Podman calls, and the form of a result."""
+
+import subprocess
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from llenvs_ray.runtimes.podman.command import ENV, podman, ulimits
+
+IMAGE = "localhost/llenvs-ray-base"
+
+
+@dataclass(frozen=True)
+class Result:
+    name: str
+    detail: str
+    ratio: float
+    target: float
+    higher_is_better: bool = True
+
+    @property
+    def met(self) -> bool:
+        return self.ratio >= self.target if self.higher_is_better else self.ratio <= self.target
+
+    def __str__(self) -> str:
+        bound = "at least" if self.higher_is_better else "at most"
+        verdict = "met" if self.met else "MISSED"
+        return f"{self.name}: {self.ratio:.2f}x ({bound} {self.target:g}x: {verdict})\n  {self.detail}"
+
+
+def write_task(folder: Path) -> Path:
+    files = {
+        "task.toml": f'[environment]\ndocker_image = "{IMAGE}"\nnetwork_mode = "no-network"\n',
+        "instruction.md": "Run the commands.\n",
+        "tests/test.sh": "#!/bin/bash\necho 1 >/logs/verifier/reward.txt\n",
+    }
+    for name, content in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(content)
+    return folder
+
+
+def plain(*arguments: str) -> str:
+    return subprocess.run(podman(*arguments), env=ENV, check=True, capture_output=True, text=True).stdout.strip()
+
+
+def plain_start() -> str:
+    limits = [f"--ulimit={name}={value}:{value}" for name, value in ulimits().items()]
+    return plain("run", "--detach", "--network=none", *limits, IMAGE, "sleep", "infinity")
+
+
+@contextmanager
+def removing(container: str) -> Iterator[str]:
+    try:
+        yield container
+    finally:
+        plain("rm", "--force", "--time=0", container)
+
+
+def seconds(work: Callable[..., object], *arguments: object) -> float:
+    began = time.perf_counter()
+    work(*arguments)
+    return time.perf_counter() - began
