@@ -40,6 +40,12 @@ Seconds = Annotated[float, Field(strict=True, gt=0)]
 class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True)
 
+    @model_validator(mode="before")
+    @classmethod
+    def _may_be_empty(cls, data: object) -> object:
+        """YAML reads a section whose keys are all commented out as null."""
+        return {} if data is None else data
+
 
 class EnvParams(Section):
     """The parameters of `HarborAdapter.get_environment()`."""

@@ -87,6 +87,10 @@ class Folder:
             if rows:
                 to.write_table(pa.Table.from_pylist(rows, schema))
 
+    def discard(self, table: str) -> None:
+        for file in self._files(table):
+            file.unlink()
+
     def read(self, table: str, columns: Sequence[str] | None = None, *, derived: bool = False) -> Iterator[Row]:
         """The committed batches, and with `derived` also the files that every run writes anew."""
         for file in self._files(table, "*" if derived else "part-*"):

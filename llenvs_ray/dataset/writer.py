@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 
 from llenvs_ray.core.config import Job
+from llenvs_ray.core.errors import JobError
 from llenvs_ray.core.records import Rollout, SavedState, TaskKey, Turn
 from llenvs_ray.dataset import manifest, tables
 from llenvs_ray.dataset.folder import UNSTARTED, VALUES, Folder
@@ -95,8 +96,14 @@ class Dataset:
         worked_on = {state.task for state in self.earlier_states}
         outcomes = list(self._folder.read("rollouts", _OUTCOME))
         worked_on |= {TaskKey(row["task_name"], row["task_checksum"]) for row in outcomes}
-        if worked_on:
+        try:
             manifest.check_continues(job, catalog, stored, worked_on)
+        except JobError:
+            if outcomes or any(state.step for state in self.earlier_states):
+                raise
+            # No action was ever taken, as when the model's name was wrong, so the corrected job may start over.
+            self._folder.discard("states")
+            self.earlier_states = []
         for state in self.earlier_states:
             self._count_state(state)
         for row in outcomes:

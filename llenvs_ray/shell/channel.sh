@@ -215,6 +215,14 @@ relay_pane() {
     done
 }
 
+# tmux can miss its pane's exit, because libutempter takes the signal away from it for a moment.
+wake_tmux() {
+    local pid line parent
+    read -r pid <shell/pid && read -r line <"/proc/$pid/stat" || return
+    read -r _ parent _ <<<"${line##*) }"
+    kill -CHLD "$parent"
+}
+
 # Kills the pane's foreground job, or its shell when that is in the foreground itself.
 kill_foreground() {
     local pid line group

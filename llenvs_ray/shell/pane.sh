@@ -49,7 +49,7 @@ case ${1-start} in
         ;;
     hook)  # Exported, so that a step which starts another bash ends at that one's prompt.
         builtin unset PROMPT_COMMAND
-        builtin export PROMPT_COMMAND='{ . /dev/.llenvs/pane.sh prompt $?; } 2>/dev/null'
+        builtin export PROMPT_COMMAND='{ . /dev/.llenvs/pane.sh prompt $? "$@"; } 2>/dev/null'
         ;;
     enter)
         IFS= builtin read -r __llenvs_nonce </dev/.llenvs/nonce
@@ -64,7 +64,7 @@ case ${1-start} in
         __llenvs_last=${__llenvs_status-$2}
         IFS= builtin read -r __llenvs_pid </dev/.llenvs/shell/pid || :
         if [[ $__llenvs_pid == "$$" ]]; then
-            { . /dev/.llenvs/pane.sh state >|/dev/.llenvs/shell/state; } || :
+            { . /dev/.llenvs/pane.sh state "${@:3}" >|/dev/.llenvs/shell/state; } || :
         fi
         IFS= builtin read -r __llenvs_nonce </dev/.llenvs/nonce
         builtin printf '\033]777;%s;%s\007' "$__llenvs_nonce" "$__llenvs_last" >|/dev/tty
@@ -89,6 +89,9 @@ case ${1-start} in
             builtin printf 'pushd -n -- %q >/dev/null\n' "${DIRSTACK[__llenvs_index]}"
         done
         builtin printf 'cd -- %q\nunset OLDPWD\nshopt -s extglob\n' "${PWD-}"
+        builtin printf 'set --'
+        (($# == 1)) || builtin printf ' %q' "${@:2}"
+        builtin printf '\n'
         builtin umask -p
         . /dev/.llenvs/pane.sh variables
         builtin declare -p -- "${__llenvs_names[@]}"

@@ -5,6 +5,7 @@ other half of this module.
 """
 
 import asyncio
+import time
 
 from llenvs_ray.core.errors import ContainerUnreachableError, SnapshotError, TaskError
 from llenvs_ray.shell.base import INCOMPLETE, Seat
@@ -53,7 +54,7 @@ class TmuxShell:
             return INCOMPLETE
         reply = await self._expect(Reply(clip_for(max_chars)), "step", _ENTER + command + _LEAVE)
         typed = await self._tmux("send-keys", "C-u", _TYPED, "Enter")
-        word = await reply.status(timeout) if typed else "gone"
+        word = await self._wait(reply, timeout) if typed else "gone"
         text = reply.finish().text(max_chars, terminal=True).replace(f"{ENGINE_DIR}/step: ", "")
         timed_out = word is None
         if word is None:
@@ -79,7 +80,7 @@ class TmuxShell:
         for _ in range(2):  # The second start passes over a profile that ended or hung the first.
             await self._channel.call("script", "rm -f shell/socket shell/ending")
             reply = await self._expect(Reply(begun=True))
-            word = await reply.status(_START_TIMEOUT) if await self._tmux(*pane, *_WIRING) else "gone"
+            word = await self._wait(reply, _START_TIMEOUT) if await self._tmux(*pane, *_WIRING) else "gone"
             if word is None:
                 await self._stop(reply)
             elif word != "gone":
@@ -92,18 +93,27 @@ class TmuxShell:
         reply = await self._expect(Reply(begun=True))
         for keys in _INTERRUPTS:
             await self._tmux("send-keys", *keys)
-            if word := await reply.status(_INTERRUPT_WAIT):
+            if word := await self._wait(reply, _INTERRUPT_WAIT):
                 return word
         for _ in range(5):
             await self._channel.call("kill_foreground")
-            if word := await reply.status(_INTERRUPT_WAIT):
+            if word := await self._wait(reply, _INTERRUPT_WAIT):
                 return word
         await self._stop(reply)
         return "gone"
 
     async def _stop(self, reply: Reply) -> None:
         await self._tmux("kill-server")
-        await reply.status(_INTERRUPT_WAIT)
+        await self._wait(reply, _INTERRUPT_WAIT)
+
+    async def _wait(self, reply: Reply, timeout: float) -> str | None:
+        deadline, pause = time.monotonic() + timeout, 0.05
+        while (word := await reply.status(min(pause, deadline - time.monotonic()))) is None:
+            if time.monotonic() >= deadline:
+                break
+            await self._channel.call("wake_tmux")
+            pause = min(2 * pause, 1)
+        return word
 
     async def _expect(self, reply: Reply, *files: str) -> Reply:
         """Make `reply` the one that the pane's marks are for. `files` are names and contents to write as well."""

@@ -34,7 +34,7 @@ def pack_layer(root: Path, changes: Changes, blobs: Blobs, sockets: Iterable[str
     header = {
         "removed": sorted(changes.removed),
         "replaced": sorted(changes.replaced),
-        "sockets": {path: (status.st_mode, status.st_uid, status.st_gid) for path, status in owners.items()},
+        "sockets": {path: (s.st_mode, s.st_uid, s.st_gid, s.st_mtime_ns) for path, s in owners.items()},
     }
     return pack(root, changes.written - owners.keys(), header, blobs)
 
@@ -56,10 +56,11 @@ def unpack_layer(archive: Path, folder: Path, xattr_prefix: str) -> None:
         os.setxattr(place(path), f"{xattr_prefix}opaque", b"y")
     for path in header["removed"]:
         os.mknod(place(path), stat.S_IFCHR, 0)
-    for path, (mode, uid, gid) in header["sockets"].items():
+    for path, (mode, uid, gid, modified) in header["sockets"].items():
         os.mknod(place(path), stat.S_IFSOCK)
         os.chown(place(path), uid, gid)
         os.chmod(place(path), stat.S_IMODE(mode))
+        os.utime(place(path), ns=(modified, modified))
     unpack(archive, folder)
 
 

@@ -16,6 +16,7 @@ from llenvs_ray.runtimes.podman.command import ENV, which
 
 # `keep` stops Podman from deleting a dump that other copies share, and keeps the log of a failure.
 _CRIU_OPTIONS = {"tcpEstablished": True, "fileLocks": True, "keep": True}
+_CRIU_ERROR = re.compile(r"Error \(.*?\): (?!rlimit: Can't setup)(.*)")  # CRIU logs that one, and carries on.
 _KILLED = 137
 
 
@@ -89,7 +90,7 @@ class PodmanContainer:
         try:
             await self._client.podman("post", f"{self._path}/{action}", None, **_CRIU_OPTIONS, **options)
         except RuntimeCallError as error:
-            causes = re.findall(r"Error \(.*?\): (.*)", log.read_text(errors="replace")) if log.exists() else []
+            causes = _CRIU_ERROR.findall(log.read_text(errors="replace")) if log.exists() else []
             raise RuntimeCallError(f"CRIU {action} failed: {'; '.join(causes[:2]) or error}") from error
 
     @asynccontextmanager
