@@ -1,0 +1,15 @@
+#!/usr/bin/env bash
+# as-user.sh USER COMMAND...: runs the command as an ordinary user, in that user's own copy of this checkout.
+# Run it as root. It creates the user if there is none.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+user=$1
+shift
+
+id "$user" >/dev/null 2>&1 || useradd --create-home "$user"
+copy=$(getent passwd "$user" | cut -d : -f 6)/llenvs-ray
+runuser -u "$user" -- mkdir -p "$copy"
+runuser -u "$user" -- find "$copy" -mindepth 1 -maxdepth 1 ! -name .venv ! -name .tools -exec rm -rf {} +
+git ls-files -z --cached --others --exclude-standard | tar -c --null -T - | runuser -u "$user" -- tar -x -C "$copy"
+cd "$copy"
+exec runuser -u "$user" -- env -u PYENV_ROOT -u XDG_RUNTIME_DIR PATH=/usr/local/bin:/usr/bin:/bin "$@"

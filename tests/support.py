@@ -1,0 +1,159 @@
+"""Builders of tasks and jobs, and readers of what a job leaves."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pyarrow.dataset
+
+from llenvs_ray import Action
+
+BASE = "localhost/llenvs-ray-base"
+CLI = str(Path(sys.executable).with_name("llenvs-ray"))
+EXAMPLES = Path(__file__).parent.parent / "configs" / "tasks"
+MODES = ["independent_exec", "tmux_session"]
+IS_ROOT = os.geteuid() == 0
+PASS = "echo 1 >/logs/verifier/reward.txt"
+SILENT = "[Command completed successfully with no output]"
+
+
+def write_files(folder, files):
+    for name, content in files.items():
+        path = folder / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(content if isinstance(content, bytes) else content.encode())
+    return folder
+
+
+def write_task(folder, test=PASS, *, dockerfile=None, solution=None, environment="", toml="", files=None):
+    """A task with no network, on the base image or on `dockerfile`'s additions to it."""
+    image = "" if dockerfile is not None else f'docker_image = "{BASE}"'
+    content = {
+        "task.toml": f'{toml}\n[environment]\nnetwork_mode = "no-network"\n{image}\n{environment}\n',
+        "instruction.md": "Do the task.\n",
+        "tests/test.sh": f"#!/bin/bash\n{test}\n",
+    }
+    if dockerfile is not None:
+        content["environment/Dockerfile"] = f"FROM {BASE}\n{dockerfile}\n"
+    if solution is not None:
+        content["solution/solve.sh"] = f"#!/bin/bash\n{solution}\n"
+    return write_files(folder, content | (files or {}))
+
+
+def passes_if(condition):
+    return f"if {condition}; then echo 1; else echo 0; fi >/logs/verifier/reward.txt"
+
+
+def scripted(*commands, **settings):
+    return {"type": "scripted", "commands": list(commands), **settings}
+
+
+class Player:
+    """Steps an environment, and remembers the newest state."""
+
+    def __init__(self, env):
+        self.env = env
+        self.state, self.info = env.reset()
+
+    def step(self, text):
+        self.result = self.env.step(self.state, Action(text=text))
+        self.state = self.result.next_state
+        return self.result
+
+    def __call__(self, text):
+        return self.step(text).next_state.observation.state.text
+
+    @property
+    def exit_code(self):
+        return self.result.info["exit_code"]
+
+
+class JobRun:
+    """A job file, run through the real command line."""
+
+    def __init__(self, folder, tasks, policy, params=None, **sections):
+        self.output, self.path = folder / "out", folder / "job.yaml"
+        paths = [str(task) for task in tasks] if isinstance(tasks, list) else str(tasks)
+        environment = {"params": {"dataset_path": paths, **(params or {})}}
+        self.path.write_text(json.dumps({"output": "out", "environment": environment, "policy": policy, **sections}))
+
+    def start(self, *overrides, env=None, prefix=()):
+        self.process = subprocess.Popen(
+            [*prefix, CLI, "run", self.path, *overrides],
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+            env=os.environ | (env or {}),
+            start_new_session=True,
+        )
+        return self.process
+
+    def finish(self, expect=0):
+        try:
+            text, _ = self.process.communicate(timeout=600)
+        finally:
+            self.process.kill()
+        assert self.process.returncode == expect, text
+        assert "Traceback" not in text, text
+        return text
+
+    def run(self, *overrides, expect=0, **options):
+        self.start(*overrides, **options)
+        return self.finish(expect)
+
+    def table(self, name, **where):
+        if not (self.output / name).exists():
+            return []
+        rows = pyarrow.dataset.dataset(self.output / name).to_table().to_pylist()
+        rows = [row for row in rows if all(row[key] == value for key, value in where.items())]
+        return sorted(rows, key=lambda row: row.get("step", 0))
+
+    def files(self):
+        return {path: path.read_bytes() for path in self.output.rglob("*") if path.is_file()}
+
+    def containers(self, *flags):
+        return containers(self.process.pid, *flags)
+
+    def leftovers(self):
+        return leftovers(self.process.pid)
+
+
+def podman(*arguments):
+    return subprocess.run(["podman", *arguments], check=True, capture_output=True, text=True).stdout
+
+
+def containers(pid, *flags):
+    names = podman("ps", *flags, "--format={{.Names}}").split()
+    return [name for name in names if name.startswith(f"llenvs-ray-{pid}-")]
+
+
+def processes_naming(text):
+    found = {}
+    for path in Path("/proc").glob("[0-9]*/cmdline"):
+        try:
+            command = path.read_bytes().replace(b"\0", b" ").decode(errors="replace")
+        except OSError:
+            continue
+        if text in command:
+            found[int(path.parent.name)] = command
+    return found
+
+
+def leftovers(pid):
+    """Every container, mount, process and folder that carries the name of this process's sessions."""
+    mark = f"llenvs-ray-{pid}-"
+    mounts = [line for line in Path("/proc/mounts").read_text().splitlines() if mark in line]
+    parents = {"/tmp", "/var/tmp", os.environ.get("TMPDIR", "/tmp")}
+    folders = [path for parent in parents for path in Path(parent).glob(f"{mark}*")]
+    return [*containers(pid, "--all"), *mounts, *processes_naming(mark).values(), *folders]
+
+
+def wait_for(condition, timeout=120):
+    deadline = time.monotonic() + timeout
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "the condition never held"
+        time.sleep(0.1)
+    return result

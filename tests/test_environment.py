@@ -1,0 +1,183 @@
+"""The Python API on real containers: episodes, and all that a task can ask of its container."""
+
+import os
+import subprocess
+import sys
+import time
+
+import pytest
+from support import BASE, MODES, SILENT, containers, leftovers, passes_if, podman, wait_for, write_files, write_task
+
+from llenvs_ray import Action, HarborAdapter, LlenvsError
+
+
+@pytest.mark.portable
+@pytest.mark.parametrize("mode", MODES)
+def test_an_episode_from_reset_to_reward(play, tmp_path, mode):
+    task = write_task(tmp_path / "greet", passes_if("grep -q hello /out"), toml="[agent]\ntimeout_sec = 77")
+    player = play(task, text_exec_mode=mode)
+    assert player.state.observation.prompt == "Do the task.\n"
+    assert player.info == {"task_index": 0, "task_name": "greet", "difficulty": "n/a", "recommended_timeout_sec": 77}
+    assert player("echo hello | tee /out") == "hello"
+    assert (player.result.terminated, player.result.truncated, player.result.rewards.total) == (False, False, 0)
+    result = player.step("SUBMIT")
+    assert (result.terminated, result.truncated, result.rewards.total) == (True, False, 1)
+    assert result.next_state.metadata.info["reward"] == 1
+    assert result.next_state.hidden.trajectory == ("echo hello | tee /out", "SUBMIT")
+    player.env.close()
+    assert leftovers(os.getpid()) == []
+
+
+@pytest.mark.parametrize(("verify", "reward"), [(True, 1), (False, 0)])
+def test_truncation_at_max_steps(play, verify, reward):
+    player = play(max_steps=2, verify_on_truncation=verify)
+    assert not player.step("true").truncated
+    result = player.step("true")
+    assert (result.terminated, result.truncated, result.rewards.total) == (False, True, reward)
+
+
+def test_the_time_budget_counts_commands_and_not_thinking(play):
+    player = play(trajectory_timeout=2)
+    time.sleep(2.1)
+    assert not player.step("true").truncated
+    result = player.step("sleep 60")
+    assert (result.truncated, result.info["stop_reason"], result.rewards.total) == (True, "trajectory_timeout", 1)
+
+
+def test_only_the_keyword_on_its_own_line_submits(play, tmp_path):
+    player = play(write_task(tmp_path / "t", passes_if("[ -f /last ]")))
+    assert player("echo SUBMIT") == "SUBMIT"
+    assert player("cat <<EOF\nSUBMIT\nEOF") == "SUBMIT"
+    assert player("echo 'a\nSUBMIT\n'") == "a\nSUBMIT"
+    assert player.step("touch /last\n SUBMIT\r\n").rewards.total == 1
+
+
+def test_misuse_gets_a_clear_error_and_the_container_stays_usable(play):
+    player = play()
+    first = player.state
+    player("touch /kept")
+    with pytest.raises(LlenvsError, match="newest state"):
+        player.env.step(first, Action(text="true"))
+    with pytest.raises(LlenvsError, match="from 0 to 0"):
+        player.env.reset(options={"task_index": 1})
+    with pytest.raises(LlenvsError, match="looks like"):
+        player.env.step(player.state, "ls")
+    assert player("ls /kept") == "/kept"
+    player("SUBMIT")
+    with pytest.raises(LlenvsError, match="reset"):
+        player("true")
+    with pytest.raises(LlenvsError, match=r"did you mean `params\.max_steps`"):
+        HarborAdapter().get_environment(max_step=3)
+
+
+@pytest.mark.portable
+@pytest.mark.parametrize("mode", MODES)
+def test_user_workdir_and_env_are_honoured(play, tmp_path, monkeypatch, mode):
+    monkeypatch.setenv("FROM_HOST", "host")
+    task = write_task(
+        tmp_path / "t",
+        passes_if('[ "$(id -un) $PWD $ONLY_TESTS $FROM_IMAGE" = "root /work here yes image" ]'),
+        dockerfile="RUN useradd -m -G adm ann\nENV FROM_IMAGE=image PATH=/opt/tools:$PATH status=mine\nUSER ann",
+        environment="""workdir = "/work here"\nenv = {ODD = 'a "b" $c', COPIED = "${FROM_HOST}"}""",
+        toml='[verifier]\nuser = "root"\nenv = {ONLY_TESTS = "yes"}',
+    )
+    player = play(task, text_exec_mode=mode)
+    assert player('echo "$(id -Gn) $HOME $PWD" >/dev/stderr') == "ann adm /home/ann /work here"
+    assert player('echo "$FROM_IMAGE|$ODD|$COPIED|$ONLY_TESTS|$status|${PATH%%:*}"') == (
+        'image|a "b" $c|host||mine|/opt/tools'
+    )
+    assert player("touch file") == SILENT
+    assert player.step("SUBMIT").rewards.total == 1
+
+
+def test_a_user_that_the_image_lacks_is_named(play, tmp_path):
+    with pytest.raises(LlenvsError, match="no user nosuch"):
+        play(write_task(tmp_path / "t", toml='[agent]\nuser = "nosuch"'))
+
+
+def test_a_prebuilt_image_gets_the_environment_folder(play, tmp_path):
+    task = write_task(tmp_path / "t", environment='workdir = "/app"', files={"environment/data.txt": "given"})
+    assert play(task)("cat data.txt") == "given"
+
+
+SERVICE = """RUN printf '#!/bin/sh\\n(sleep 1; exec python3 -m http.server 8000) &\\nexec "$@"\\n' >/init && chmod +x /init
+ENTRYPOINT ["/init"]
+"""
+
+
+@pytest.mark.parametrize(
+    ("dockerfile", "environment"),
+    [
+        (SERVICE, 'healthcheck = {command = "curl -s 127.0.0.1:8000"}'),
+        (SERVICE + 'HEALTHCHECK CMD ["curl", "-s", "127.0.0.1:8000"]', ""),
+    ],
+    ids=["in task.toml", "in the image"],
+)
+def test_g10_the_entrypoint_runs_and_the_first_step_waits_for_health(play, tmp_path, dockerfile, environment):
+    player = play(write_task(tmp_path / "t", dockerfile=dockerfile, environment=environment))
+    assert player("curl -s -o /dev/null -w '%{http_code}' 127.0.0.1:8000") == "200"
+
+
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [
+        ({"environment": 'healthcheck = {command = "false", interval_sec = 0.1}'}, "never passed its healthcheck"),
+        ({"dockerfile": 'ENTRYPOINT ["false"]'}, "first process exited"),
+    ],
+)
+def test_a_container_that_does_not_come_up_is_named_and_removed(play, tmp_path, settings, cause):
+    with pytest.raises(LlenvsError, match=cause):
+        play(write_task(tmp_path / "t", **settings))
+    assert containers(os.getpid(), "--all") == []
+
+
+@pytest.mark.portable
+def test_g11_old_keys_load_and_no_network_means_no_network(play, tmp_path):
+    toml = f'[environment]\ndocker_image = "{BASE}"\nmemory = "2G"\nallow_internet = false\n'
+    player = play(write_task(tmp_path / "t", files={"task.toml": toml}))
+    assert player("awk -F: 'NR > 2 {print $1}' /proc/net/dev | xargs; tail -n +2 /proc/net/route") == "lo"
+    assert player("getent hosts localhost sandbox | wc -l") == "2"
+
+
+@pytest.mark.root
+def test_g11_a_task_with_no_environment_table_has_a_network(play, tmp_path):
+    task = write_task(tmp_path / "t", dockerfile="", files={"task.toml": ""})
+    assert play(task)("grep -cP '^\\w+\\t00000000' /proc/net/route") == "1"
+
+
+@pytest.mark.root
+def test_cpu_and_memory_limits_bind(play, tmp_path):
+    player = play(write_task(tmp_path / "t", environment="cpus = 0.5\nmemory_mb = 100"))
+    assert player("cd /sys/fs/cgroup; cut -d ' ' -f 1 cpu.max cpu/cpu.cfs_quota_us 2>/dev/null") == "50000"
+    assert player("python3 -c 'print(len(b\"x\" * 20 * 2**20))'") == "20971520"
+    player("python3 -c 'b\"x\" * 300 * 2**20'")
+    assert player.exit_code == 137
+    assert player.step("SUBMIT").rewards.total == 1
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("command", ["rm /usr/bin/bash", "rm -rf /usr/lib"])
+def test_a_policy_that_destroys_its_container_scores_zero(play, mode, command):
+    result = play(text_exec_mode=mode).step(command)
+    assert (result.terminated, result.rewards.total, result.info["stop_reason"]) == (True, 0, "container_destroyed")
+
+
+def test_a_container_removed_from_outside_is_an_error_and_no_reward(play):
+    player = play()
+    podman("rm", "--force", "--time=0", *containers(os.getpid()))
+    with pytest.raises(LlenvsError, match="from outside"):
+        player("SUBMIT")
+
+
+@pytest.mark.portable
+def test_a_program_that_never_closes_its_environment_leaves_nothing_and_loads_no_ray(tmp_path):
+    program = f"""
+import sys
+from llenvs_ray import HarborAdapter
+env = HarborAdapter().get_environment(dataset_path={str(write_task(tmp_path / "t"))!r})
+env.reset()
+assert "ray" not in sys.modules and "litellm" not in sys.modules
+"""
+    process = subprocess.Popen([sys.executable, write_files(tmp_path, {"main.py": program}) / "main.py"])
+    assert process.wait(60) == 0
+    wait_for(lambda: not leftovers(process.pid), 30)

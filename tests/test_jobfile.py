@@ -1,0 +1,112 @@
+"""Job files as people write them, and the messages for wrong ones."""
+
+import re
+import subprocess
+from pathlib import Path
+
+import pytest
+from support import CLI, write_files, write_task
+
+from llenvs_ray.core import config
+from llenvs_ray.core.errors import JobError
+from llenvs_ray.core.jobfile import load_job
+
+JOB = """output: runs/a
+environment:
+  params:
+    dataset_path: tâches
+policy:
+  type: scripted
+  commands:
+    - |
+      echo один
+      ls
+"""
+
+
+def load(folder, content=JOB, *overrides):
+    return load_job(write_files(folder, {"job.yaml": content}) / "job.yaml", overrides)
+
+
+def test_paths_start_from_the_job_file_and_overrides_are_yaml(tmp_path):
+    job = load(tmp_path, JOB, "branch.states=[0, 2]", "environment.params.max_steps=5")
+    assert (job.output, job.environment.params.dataset_path) == (tmp_path / "runs/a", [tmp_path / "tâches"])
+    assert (job.branch.states, job.branch.rollouts_per_state, job.environment.params.max_steps) == ([0, 2], 8, 5)
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [JOB.replace("\n", "\r\n").encode(), JOB.encode("utf-8-sig"), JOB.encode("utf-16"), f"\n\n---\n{JOB}\ncluster:\n"],
+)
+def test_the_editor_makes_no_difference(tmp_path, saved):
+    assert load(tmp_path, saved) == load(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("content", "overrides", "message"),
+    [
+        (JOB, ["branch.rollout_per_state=2"], "unknown key; did you mean `branch.rollouts_per_state`"),
+        (JOB + "max_steps: 3", [], "max_steps: unknown key; did you mean `environment.params.max_steps`"),
+        (JOB, ["branch.rollouts_per_state=many"], "branch.rollouts_per_state: should be a valid integer"),
+        (JOB, ["branch.rollouts_per_state=yes"], "should be a valid integer"),
+        (JOB, ["branch.rollouts_per_state=0"], "greater than or equal to 1"),
+        (JOB, ["branch.rollouts_per_state=2000000"], "less than or equal to 1000000"),
+        (JOB, ["branch.restore=criu"], "'snapshot_fs' or 'snapshot_exact'"),
+        (JOB, ["branch.states=some"], "branch.states: should be a valid list, or should be 'all'"),
+        (JOB, ["branch.states=[30]"], "max_steps is 30"),
+        (JOB, ["policy.type=orakel"], "'oracle'"),
+        (JOB, ["policy.commands=[true]"], "policy.commands.0: should be text; put it in quotes"),
+        (JOB, ["policy={type: openai, model: m, base_url: 'http://me:pw@localhost'}"], "no credentials"),
+        (JOB, ["environment.params={}"], "needs `name`"),
+        (JOB, ["seed"], "should look like"),
+        (JOB + "output: b", [], "line 11: `output` is given twice"),
+        (JOB.replace("  params", "\tparams"), [], "not valid YAML at line 3"),
+        (JOB.encode("cp1252", "replace"), [], "not UTF-8"),
+        ("output: a", [], "environment: is required"),
+        ("", [], "is not a job"),
+        pytest.param("#" * 5_000_000, [], "over 4 MiB", id="huge"),
+    ],
+)
+def test_a_bad_job_names_its_cause(tmp_path, content, overrides, message):
+    with pytest.raises(JobError, match=re.escape(message)):
+        load(tmp_path, content, *overrides)
+
+
+def test_policy_ids_cover_what_shapes_actions_and_nothing_else():
+    def policy_id(**changes):
+        return config.OpenAIConfig(**{"type": "openai", "model": "m", "base_url": "http://a/v1"} | changes).policy_id
+
+    assert policy_id() == policy_id(base_url="http://b/v1", timeout_sec=5, api_key_env="K", temperature=1)
+    changes = [{}, {"model": "n"}, {"revision": "2"}, {"system_prompt": "Go."}, {"temperature": 0}, {"max_tokens": 9}]
+    assert len({policy_id(**change) for change in changes}) == len(changes)
+
+
+@pytest.mark.parametrize(
+    ("files", "message"),
+    [
+        ({}, "Cannot read the job file"),
+        ({"job.yaml": JOB + "sede: 1"}, "did you mean `seed`"),
+        ({"job.yaml": JOB.replace("tâches", "nowhere")}, "Check `dataset_path`"),
+        ({"job.yaml": JOB, "tâches/task.toml": "x"}, "not valid TOML"),
+        ({"job.yaml": JOB, "runs/a/thesis.txt": "mine"}, "holds other files"),
+        ({"job.yaml": JOB, "runs/a/manifest.json": "{}"}, "another program's"),
+        ({"job.yaml": JOB, "runs/a/manifest.json": '{"format_version": 99}'}, "Upgrade llenvs-ray"),
+        ({"job.yaml": JOB, "runs": "a file"}, "Cannot write to"),
+    ],
+)
+def test_the_command_exits_with_2_and_a_short_message_and_overwrites_nothing(tmp_path, files, message):
+    write_task(tmp_path / "tâches")
+    write_files(tmp_path, files)
+    before = {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
+    done = subprocess.run([CLI, "run", tmp_path / "job.yaml"], capture_output=True, text=True)
+    assert done.returncode == 2 and message in done.stderr and len(done.stderr.splitlines()) <= 3
+    assert {path: path.read_bytes() for path in tmp_path.rglob("[!.]*") if path.is_file()} == before
+
+
+def test_the_manual_names_every_key():
+    page = (Path(__file__).parent.parent / "docs/jobs.md").read_text()
+    sections = [
+        model for model in vars(config).values() if isinstance(model, type) and issubclass(model, config.Section)
+    ]
+    keys = {key for model in sections for key in model.model_fields}
+    assert len(keys) > 30 and {key for key in keys if not re.search(rf"[`.]{key}[`.:]", page)} == set()

@@ -1,0 +1,336 @@
+"""Saving and restoring real containers, by every method."""
+
+import asyncio
+import random
+from dataclasses import replace
+
+import pytest
+from support import IS_ROOT, MODES, write_task
+
+from llenvs_ray.core.config import EnvParams
+from llenvs_ray.core.records import SavedState
+from llenvs_ray.env.episode import Episode
+from llenvs_ray.restore.planner import save
+from llenvs_ray.restore.restorer import restore
+from llenvs_ray.runtimes.overlay import syscalls
+from llenvs_ray.runtimes.overlay.roots import MAX_OWN_LAYERS
+from llenvs_ray.runtimes.podman.session import open_podman
+from llenvs_ray.shell.sandbox import Sandbox, Stage
+from llenvs_ray.snapshots.store import SnapshotStore
+from llenvs_ray.tasks.task import load_task
+
+pytestmark = pytest.mark.portable
+EXACT = pytest.param("snapshot_exact", marks=pytest.mark.root)
+SERVER = """cat >/server.py <<'END'
+import random, socket
+number, listener = random.getrandbits(64), socket.create_server(("127.0.0.1", 7000))
+while True:
+    print("waiting", flush=True)
+    with listener.accept()[0] as client:
+        client.sendall(b"%d" % number)
+END
+python3 /server.py &
+until (cat </dev/tcp/127.0.0.1/7000) &>/dev/null; do sleep .05; done"""
+
+
+class Lab:
+    def __init__(self, runtime, folder):
+        self.runtime, self.folder = runtime, folder
+        (folder / "store").mkdir()
+        self.store = SnapshotStore(folder / "store")
+
+    async def start(self, mode="independent_exec", **task_settings):
+        task = load_task(write_task(self.folder / "task", **task_settings))
+        params = EnvParams(text_exec_mode=mode, max_steps=1000, exec_timeout=30)
+        self.stage = Stage(self.runtime, task, await self.runtime.image(task.image), params)
+        return Episode(await Sandbox.start(self.stage))
+
+    async def save(self, episode, choice):
+        way, snapshot_id = await save(episode.sandbox, self.store, choice)
+        return SavedState("", self.stage.task.key, "", len(episode.turns), None, way, snapshot_id), tuple(episode.turns)
+
+    async def restore(self, saved):
+        return await restore(self.stage, *saved, self.store)
+
+    async def copy(self, episode, method):
+        copy, way = await self.restore(await self.save(episode, method))
+        assert (way.method, way.faithful) == (method, None if method == "replay" else True), way
+        return copy
+
+    def stored_bytes(self):
+        return sum(path.stat().st_size for path in self.store.blobs.folder.iterdir())
+
+
+@pytest.fixture
+def lab(runtime, tmp_path):
+    return Lab(runtime, tmp_path)
+
+
+async def do(episode, command):
+    turn = await episode.step(command)
+    assert turn.exit_code == 0, turn
+    return turn.observation
+
+
+async def ask(episode):
+    await do(episode, "cat </dev/tcp/127.0.0.1/7000 >/answer; sleep .1")
+    return int(await do(episode, "cat /answer"))
+
+
+@pytest.mark.parametrize("method", ["replay", "snapshot_fs", EXACT])
+async def test_r1_files_and_deletions_last_over_generations(lab, method):
+    first = await lab.start()
+    await do(first, "touch /a")
+    second = await lab.copy(first, method)
+    await do(second, "touch /b; rm /etc/debian_version")
+    third = await lab.copy(second, method)
+    assert await do(third, "ls /a /b; [ ! -e /etc/debian_version ]") == "/a\n/b"
+    await do(first, "[ ! -e /b -a -e /etc/debian_version ]")
+
+
+@pytest.mark.root
+@pytest.mark.parametrize("mode", MODES)
+async def test_r2_every_copy_answers_with_the_number_in_memory(lab, mode):
+    live = await lab.start(mode)
+    await do(live, SERVER)
+    saved = await lab.save(live, "auto")
+    assert (saved[0].restore.method, saved[0].restore.reason) == ("snapshot_exact", "running: python3")
+    number = await ask(live)
+    copies = [copy for copy, _ in await asyncio.gather(*(lab.restore(saved) for _ in range(3)))]
+    copies.append(await lab.copy(copies[0], "snapshot_exact"))
+    assert [await ask(copy) for copy in copies] == [number] * 4
+
+
+@pytest.mark.root
+async def test_r4_a_log_that_grows_during_the_save_goes_on_without_a_gap(lab):
+    episode = await lab.start()
+    await do(episode, "(n=0; while :; do echo $((++n)); sleep .01; done >>/log) & sleep .1")
+    for _ in range(3):
+        live, episode = episode, await lab.copy(episode, "snapshot_exact")
+        for each in (live, episode):
+            await do(each, "n=$(wc -l </log); until (($(wc -l </log) > n + 3)); do sleep .02; done")
+            await do(each, "awk '$1 != NR {exit 1}' /log")
+
+
+@pytest.mark.root
+async def test_an_exact_copy_keeps_shared_memory_mapped_files_and_its_limits(lab):
+    live = await lab.start(environment="memory_mb = 100")
+    writer = """import mmap, os, signal
+memory = mmap.mmap(os.open("/mapped", os.O_RDWR), 1)
+signal.signal(signal.SIGUSR1, lambda *_: memory.__setitem__(0, memory[0] + 1))
+open("/ready", "w")
+while True: signal.pause()"""
+    await do(live, f"printf 0 >/mapped; echo kept >/dev/shm/x; python3 -c '{writer}' &")
+    for _ in range(2):
+        await do(live, "until [ -e /ready ]; do sleep .02; done; pkill -USR1 python3; sleep .2")
+        copy = await lab.copy(live, "snapshot_exact")
+    assert await do(copy, "cat /mapped /dev/shm/x") == "2kept"
+    assert (await copy.step("python3 -c 'b\"x\" * 300 * 2**20'")).exit_code == 137
+
+
+@pytest.mark.parametrize("method", ["snapshot_fs", EXACT])
+async def test_r8_shell_state_comes_back(lab, method):
+    live = await lab.start("tmux_session")
+    for command in [
+        "python3 -m venv --without-pip '/my env' && source '/my env/bin/activate'",
+        "cd /usr; pushd /var; pushd /etc; umask 027; unset LANG; trap 'echo hup' USR1",
+        "export A=$'two\\nlines \\xff'; plain=1; declare -A map=([k]='v w'); declare -ri fixed=3; IFS=:",
+        "shopt -s extglob",
+        'greet() { case $1 in +(a)) echo "hi $1";; esac; }; alias ll="ls -l"',
+        "set -o pipefail -o noclobber -u; shopt -s nullglob; set -- one 'two words'",
+    ]:
+        await do(live, command)
+    await live.step("(exit 5)")
+    copy = await lab.copy(live, method)
+    show = (
+        "echo $? $-; command -v python; greet aa; dirs; umask; echo $2; alias; trap; set +o; shopt -p;"
+        "env | sort | od -c | cksum; declare -p plain map fixed IFS OLDPWD; deactivate; echo $PATH"
+    )
+    shown = await do(copy, show)
+    assert shown == await do(live, show)
+    assert shown.startswith("5 ") and "/my env/bin/python\nhi aa\n/etc /var /usr\n0027\ntwo words\n" in shown
+
+
+@pytest.mark.parametrize("method", ["replay", "snapshot_fs", EXACT])
+async def test_r11_siblings_share_neither_files_nor_ports(lab, method):
+    live = await lab.start()
+    await do(live, "echo parent >/file")
+    saved = await lab.save(live, method)
+    siblings = [(await lab.restore(saved))[0] for _ in range(3)]
+    for number, sibling in enumerate(siblings):
+        await do(sibling, f"echo {number} >>/file\n{SERVER}")
+    assert [await do(sibling, "xargs </file") for sibling in siblings] == ["parent 0", "parent 1", "parent 2"]
+    assert len({await ask(sibling) for sibling in siblings}) == 3
+    assert await do(live, "cat /file") == "parent"
+
+
+@pytest.mark.root
+async def test_r11_siblings_with_a_network_have_one_each(lab):
+    live = await lab.start(dockerfile="", files={"task.toml": ""})
+    await do(live, SERVER.replace('("127.0.0.1", 7000)', '("", 7000)'))
+    copy = await lab.copy(live, "snapshot_exact")
+    assert await ask(copy) == await ask(live)
+    await do(copy, "pkill python3; sleep .2")
+    address = await do(live, "hostname -I | cut -d ' ' -f 1")
+    assert address == await do(copy, "hostname -I | cut -d ' ' -f 1")
+    assert "refused" in (await copy.step(f"cat </dev/tcp/{address}/7000")).observation
+
+
+@pytest.mark.parametrize("mode", MODES)
+async def test_auto_takes_files_only_while_nothing_else_is_there(lab, mode):
+    live = await lab.start(mode)
+    heavy = "snapshot_exact" if IS_ROOT else "replay"
+    for command, method, reason in [
+        ("touch /file; echo 127.0.0.9 db >>/etc/hosts", "snapshot_fs", ""),
+        ("sleep 1000 & sleep .1", heavy, "running: sleep"),
+        ("pkill sleep; sleep .2", "snapshot_fs", ""),
+        ("touch /dev/shm/.hidden", heavy, "/dev/shm"),
+        ("rm /dev/shm/.hidden", "snapshot_fs", ""),
+        *[("exec 3>/file", heavy, "descriptor 3")] * (mode == "tmux_session"),
+        ("echo renamed >/etc/hostname", "replay", "/etc/hostname"),
+    ]:
+        await do(live, command)
+        copy, way = await lab.restore(await lab.save(live, "auto"))
+        assert way.method == method and reason in (way.reason or ""), (command, way)
+        await do(copy, "getent ahostsv4 db || grep db /etc/hosts")
+
+
+async def test_auto_counts_a_process_of_the_entrypoint_and_does_not_run_that_again(lab):
+    live = await lab.start(dockerfile='ENTRYPOINT ["sh", "-c", "echo ran >>/runs; sleep 999 & exec \\"$@\\"", "sh"]')
+    assert (await lab.save(live, "auto"))[0].restore.method != "snapshot_fs"
+    await do(live, "pkill sleep; sleep .2")
+    assert await do(await lab.copy(live, "snapshot_fs"), "cat /runs") == "ran"
+
+
+async def test_files_only_on_request_is_marked_when_it_loses_a_process(lab):
+    live = await lab.start()
+    await do(live, "sleep 1000 & sleep .1")
+    _, way = await lab.restore(await lab.save(live, "snapshot_fs"))
+    assert (way.method, way.faithful, way.reason) == ("snapshot_fs", False, "running: sleep")
+
+
+async def test_a_replay_that_ends_differently_is_marked(lab):
+    live = await lab.start()
+    await do(live, "true")
+    state, (turn,) = await lab.save(live, "replay")
+    _, way = await lab.restore((state, (replace(turn, action="false"),)))
+    assert (way.faithful, way.reason) == (False, "step 0 ended with exit code 1 in the replay, not exit code 0")
+
+
+@pytest.mark.root
+async def test_a_refused_dump_falls_back_and_spares_the_live_container(lab):
+    live = await lab.start()
+    await do(live, "touch /before; unshare --user sleep 99 & sleep .2")  # CRIU cannot dump a nested namespace.
+    way = (await lab.save(live, "auto"))[0].restore
+    assert way.method == "replay" and "CRIU checkpoint failed" in way.reason
+    await do(live, "pkill sleep; sleep .2")
+    await do(await lab.copy(live, "snapshot_fs"), "ls /before")
+
+
+@pytest.mark.parametrize(
+    ("damage", "reason"), [(lambda file: file.write_bytes(b"x"), "checksum"), (lambda file: file.unlink(), "missing")]
+)
+async def test_a_damaged_snapshot_falls_back_to_replay(lab, damage, reason):
+    live = await lab.start()
+    await do(live, "touch /a")
+    saved = await lab.save(live, "snapshot_fs")
+    damage(next(lab.store.blobs.folder.glob("*.tar")))
+    copy, way = await lab.restore(saved)
+    assert way.method == "replay" and reason in way.reason
+    await do(copy, "ls /a")
+
+
+async def test_a_snapshot_is_not_laid_on_another_image(lab):
+    saved = await lab.save(await lab.start(), "snapshot_fs")
+    await lab.start(dockerfile="RUN touch /other")
+    _, way = await lab.restore(saved)
+    assert way.method == "replay" and "rebuilt" in way.reason
+
+
+@pytest.mark.parametrize("method", ["snapshot_fs", EXACT])
+async def test_a_snapshot_stores_only_what_its_step_changed(lab, method):
+    live = await lab.start()
+    await do(live, "head -c 30M /dev/urandom >/big")
+    await lab.save(live, method)
+    before = lab.stored_bytes()
+    await do(live, "echo x >/small")
+    copy = await lab.copy(live, method)
+    assert before > 30 * 2**20 and lab.stored_bytes() - before < 5 * 2**20
+    assert await do(copy, "cksum /big /small") == await do(live, "cksum /big /small")
+
+
+async def test_a_step_that_changed_nothing_reuses_the_snapshot(lab):
+    live = await lab.start()
+    first, _ = await lab.save(live, "auto")
+    await do(live, "cat /etc/passwd")
+    assert (await lab.save(live, "auto"))[0].snapshot_id == first.snapshot_id
+
+
+async def test_a_long_chain_of_layers_is_folded(lab):
+    live = await lab.start()
+    for number in range(MAX_OWN_LAYERS + 2):
+        await do(live, f"touch /tmp/{number}")
+        saved = await lab.save(live, "snapshot_fs")
+    assert len(lab.store.get(saved[0].snapshot_id).capture.layers) == 2
+    assert await do((await lab.restore(saved))[0], "ls /tmp | wc -l") == str(MAX_OWN_LAYERS + 2)
+
+
+CHANGES = [
+    "mkdir -p {a}/{n}",
+    "echo {r} >{a}",
+    "echo {r} >{a}/{n}",
+    "echo {r} >>{a}",
+    "rm -rf {a}",
+    "rm -rf {a}; mkdir {a}",
+    "mv -T {a} {b}",
+    "mv {a} {b}/",
+    "ln -sfn {b} {a}",
+    "touch {a}.1; ln -f {a}.1 {b}.2",
+    "chmod 751 {a}",
+    "chown -h 12:34 {a}",
+    "truncate -s 50M {a}.sparse",
+    "mkfifo {a}.fifo",
+    "touch -hd 2001-02-03 {a}",
+    "python3 -c 'import socket; socket.socket(socket.AF_UNIX).bind(\"{a}.sock\")'",
+    "touch {a}/$'-odd\\n\\xff\\\\n {r}'",
+]
+LISTING = (
+    r"find /w \( -type d -printf '%p %m %U:%G %T@\n' \) -o -printf '%p %y %m %U:%G %s %n %l %T@\n' | sort;"
+    "find /w -type f -size -1000 -exec cksum {} + | sort; du -sm /w"
+)
+
+
+@pytest.mark.parametrize("seed", range(3))
+async def test_random_histories_restore_to_what_find_sees_in_the_live_container(lab, seed):
+    rng = random.Random(seed)
+    paths = [f"/w/{top}{rest}" for top in "abc" for rest in ("", "/a", "/b", "/a/a")]
+    live = await lab.start(dockerfile="RUN mkdir -p /w/a/a /w/a/b /w/b/a && touch /w/a/a/a /w/a/b/x /w/b/a/y /w/b/b")
+    for step in range(1, 61):
+        for change in rng.choices(CHANGES, k=4):
+            await live.run(change.format(a=rng.choice(paths), b=rng.choice(paths), n=rng.choice("ab"), r=rng.random()))
+        saved = await lab.save(live, "snapshot_fs")
+        if step % 10 == 0:
+            copy, way = await lab.restore(saved)
+            assert way.method == "snapshot_fs"
+            assert (await do(copy, LISTING)).split("\n") == (await do(live, LISTING)).split("\n")
+            live, old = (copy, live) if step == 30 else (live, copy)
+            await old.sandbox.close()
+
+
+@pytest.mark.root
+async def test_where_no_overlay_can_be_mounted_auto_replays(tmp_path, monkeypatch):
+    for name in ("lower", "upper", "work", "nested"):
+        (tmp_path / name).mkdir()
+    options = f"lowerdir={tmp_path}/lower,upperdir={tmp_path}/upper,workdir={tmp_path}/work"
+    syscalls.mount_overlay(tmp_path / "nested", options)
+    monkeypatch.setenv("LLENVS_RAY_SCRATCH", str(tmp_path / "nested"))
+    try:
+        with open_podman() as runtime:
+            lab = Lab(runtime, tmp_path)
+            live = await lab.start()
+            await do(live, "touch /a")
+            copy, way = await lab.restore(await lab.save(live, "auto"))
+            assert way.method == "replay" and "overlay cannot be mounted" in way.reason
+            await do(copy, "ls /a")
+    finally:
+        syscalls.unmount(tmp_path / "nested")

@@ -1,0 +1,126 @@
+"""Stopping a job in every way, and running it again."""
+
+import os
+import signal
+import subprocess
+import uuid
+from collections import Counter
+
+import pytest
+from model_server import steps_taken
+from support import CLI, JobRun, containers, podman, processes_naming, scripted, wait_for, write_files, write_task
+
+
+@pytest.mark.portable
+@pytest.mark.parametrize("method", ["auto", "replay"])
+def test_after_kill_9_every_branch_hangs_on_the_history_that_it_started_from(tmp_path, model_server, method):
+    model_server.respond = lambda r: f"sleep .2; echo {uuid.uuid4().hex} >>/log" if steps_taken(r) < 10 else "SUBMIT"
+    branch = {"rollouts_per_state": 2, "restore": method, "policy": scripted("touch /log; echo log $(cat /log)")}
+    job = JobRun(tmp_path, write_task(tmp_path / "t"), model_server.policy, branch=branch)
+    kept = []
+    for states in (3, 6):
+        process = job.start()
+        wait_for(lambda states=states: len(job.table("states")) >= states and job.table("rollouts"))
+        process.kill()
+        job.finish(expect=-9)
+        assert job.table("rollouts", kind="collect") == []
+        kept += job.table("rollouts") + job.table("states")
+        wait_for(lambda: not job.leftovers(), 60)
+    job.run()
+
+    rollouts, states = job.table("rollouts"), job.table("states")
+    assert all(row in rollouts + states for row in kept)
+    assert len(rollouts) == len({row["rollout_id"] for row in rollouts}) == 1 + 11 * 2
+    assert [state["step"] for state in states] == list(range(11))
+    assert [state["parent_state_id"] for state in states[1:]] == [state["state_id"] for state in states[:-1]]
+    history = job.table("steps", rollout_id=states[0]["rollout_id"])
+    assert [step["step"] for step in history] == list(range(11))
+    tokens = [step["action"].split()[3] for step in history[:10]]
+    for state in states:
+        for row in job.table("rollouts", state_id=state["state_id"]):
+            first, _ = job.table("steps", rollout_id=row["rollout_id"])
+            assert first["observation"].split() == ["log", *tokens[: state["step"]]]
+    assert len(job.table("steps")) == 11 + 22 * 2
+    assert [value["n"] for value in job.table("values")] == [2] * 11
+
+
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
+def test_ctrl_c_stores_what_has_finished_and_removes_the_containers(tmp_path, model_server, stop):
+    answers = iter(["SUBMIT"] * 3)
+    model_server.respond = lambda _: next(answers, "sleep 100")
+    sections = {"collect": {"trajectories_per_task": 5}, "cluster": {"max_containers": 2}}
+    job = JobRun(tmp_path, write_task(tmp_path / "t"), model_server.policy, **sections)
+    process = job.start()
+    wait_for(lambda: len(model_server.requests) == 5)
+    os.killpg(process.pid, stop)
+    assert "the same command resumes" in job.finish(expect=130)
+    assert [row["status"] for row in job.table("rollouts")] == ["ok"] * 3
+    assert job.leftovers() == []
+
+    model_server.respond = lambda _: "SUBMIT"
+    job.run()
+    assert len(job.table("rollouts", status="ok")) == 5 and len(model_server.requests) == 7
+
+
+def test_a_finished_job_can_grow_and_cannot_change(tmp_path):
+    task = write_task(tmp_path / "t")
+    job = JobRun(tmp_path, task, scripted("touch /a"), branch={"rollouts_per_state": 2})
+    job.run()
+    before, rows = job.files(), job.table("rollouts")
+
+    for override, cause in [
+        ("seed=1", "`seed` was 0, and is now 1"),
+        ("policy.commands=[ls]", "`policy.commands`"),
+        ("environment.params.max_steps=9", "max_steps` was 30"),
+        ("branch.policy={type: oracle}", "`branch.policy.type`"),
+        ("branch.rollouts_per_state=1", "can only be raised"),
+        ("branch=null", "`branch` was removed"),
+    ]:
+        text = job.run(override, expect=2)
+        assert cause in text and "another `output`" in text
+    write_files(task, {"instruction.md": "Do something else."})
+    assert "task t was edited" in job.run(expect=2)
+    write_task(task)
+    assert job.files() == before
+
+    job.run("cluster.max_containers=1", "policy.latency_sec=0.1")
+    assert job.table("rollouts") == rows
+
+    job.run("branch.rollouts_per_state=3")
+    added = [row for row in job.table("rollouts") if row not in rows]
+    assert [(row["rollout_index"], row["restore_method"]) for row in added] == [(2, "snapshot_fs")] * 2
+    assert len(job.table("rollouts")) == 7
+    assert [(value["n"], value["n_planned"]) for value in job.table("values")] == [(3, 3)] * 2
+
+
+@pytest.mark.portable
+def test_clean_removes_what_a_killed_run_left_and_nothing_else(tmp_path, play):
+    bystander = play()
+    stranger = podman("create", "localhost/llenvs-ray-base", "true").strip()
+    job = JobRun(tmp_path, write_task(tmp_path / "t"), scripted("sleep 100"))
+    process = job.start()
+    wait_for(lambda: job.table("states"))
+    assert "Another run is writing" in JobRun(tmp_path, tmp_path / "t", scripted("sleep 100")).run(expect=2)
+    for keeper in processes_naming(f"keeper keep llenvs-ray-{process.pid}-"):
+        os.kill(keeper, signal.SIGKILL)
+    os.killpg(process.pid, signal.SIGKILL)
+    job.finish(expect=-9)
+    assert job.containers()
+
+    subprocess.run([CLI, "clean"], check=True)
+    wait_for(lambda: not job.leftovers(), 20)
+    assert bystander("echo alive") == "alive" and len(containers(os.getpid())) == 1
+    podman("rm", stranger)
+
+
+def test_a_dead_podman_service_stops_the_run_and_stores_no_errors(tmp_path):
+    sections = {"collect": {"trajectories_per_task": 4}, "cluster": {"max_containers": 1}}
+    job = JobRun(tmp_path, write_task(tmp_path / "t"), scripted("sleep 1"), **sections)
+    process = job.start()
+    wait_for(lambda: job.table("rollouts"))
+    (service,) = processes_naming(f"unix:///tmp/llenvs-ray-{process.pid}-")
+    os.kill(service, signal.SIGKILL)
+    assert "podman process is gone" in job.finish(expect=1)
+    assert job.leftovers() == []
+    job.run()
+    assert Counter(row["status"] for row in job.table("rollouts")) == {"ok": 4}

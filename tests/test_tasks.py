@@ -1,0 +1,92 @@
+"""Finding, filtering and refusing tasks."""
+
+import json
+import shutil
+import subprocess
+
+import pytest
+from support import IS_ROOT, JobRun, scripted, write_files, write_task
+
+from llenvs_ray.core.config import EnvironmentConfig
+from llenvs_ray.core.errors import JobError, TaskError
+from llenvs_ray.tasks.catalog import load_catalog
+from llenvs_ray.tasks.task import load_task
+
+
+async def names(folder, **filters):
+    catalog = await load_catalog(EnvironmentConfig(params={"dataset_path": folder}, **filters))
+    return [task.key.name for task in catalog.tasks]
+
+
+async def test_tasks_are_sorted_and_filtered(tmp_path):
+    for name, difficulty in (("b-net", "hard"), ("a-net", "easy"), ("c", "")):
+        write_task(tmp_path / name, toml=f'[metadata]\ndifficulty = "{difficulty}"')
+    write_files(tmp_path, {"README.md": "Stray.", "notes/todo.txt": "Stray."})
+    assert await names(tmp_path) == await names([tmp_path / "c", tmp_path]) == ["a-net", "b-net", "c"]
+    assert await names(tmp_path, difficulties=["easy", "n/a"]) == ["a-net", "c"]
+    assert await names(tmp_path, include="*-net", exclude=["a*"]) == ["b-net"]
+    with pytest.raises(JobError, match="None of the 3 tasks"):
+        await names(tmp_path, include=["z"])
+    with pytest.raises(JobError, match="holds no task"):
+        await names(tmp_path / "notes")
+
+
+def test_identities_follow_content_and_not_place(tmp_path):
+    first = load_task(write_task(tmp_path / "a/t", dockerfile="", files={"environment/run": "x"}))
+    moved = shutil.copytree(tmp_path / "a/t", tmp_path / "b/t")
+    assert (load_task(moved).key, load_task(moved).image.identity) == (first.key, first.image.identity)
+    write_files(moved, {"instruction.md": "New."})
+    assert load_task(moved).key != first.key and load_task(moved).image.identity == first.image.identity
+    (moved / "environment/run").chmod(0o755)
+    assert load_task(moved).image.identity != first.image.identity
+
+
+def test_windows_line_endings_and_a_bom_in_the_instruction_change_nothing(tmp_path):
+    clean = load_task(write_task(tmp_path))
+    toml = (tmp_path / "task.toml").read_text().replace("\n", "\r\n")
+    saved = load_task(write_files(tmp_path, {"task.toml": toml, "instruction.md": "\ufeffDo the task.\r\n"}))
+    assert (saved.instruction, saved.harbor.config) == (clean.instruction, clean.harbor.config)
+
+
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [
+        ({"environment": "gpus = 1"}, "a GPU"),
+        ({"environment": 'cpus = "many"'}, "environment.cpus"),
+        ({"environment": 'env = {K = "${OPENAI_API_KEY}"}'}, "secret OPENAI_API_KEY"),
+        ({"environment": 'env = {K = "${NOT_SET_ANYWHERE}"}'}, "NOT_SET_ANYWHERE"),
+        ({"toml": '[verifier]\nnetwork_mode = "public"'}, "changes between phases"),
+        ({"toml": '[verifier]\nenvironment_mode = "separate"'}, "separate verifier"),
+        ({"files": {"environment/docker-compose.yaml": ""}}, "several containers"),
+        ({"files": {"task.toml": '[environment]\nnetwork_mode = "allowlist"'}}, "allowlist"),
+        ({"files": {"task.toml": ""}}, "neither environment/Dockerfile"),
+        ({"files": {"task.toml": "\ufeff[environment]"}}, "byte order mark"),
+        ({"files": {"tests/test.sh": "#!/bin/bash\r\necho 1\r\n"}}, "CRLF"),
+        ({"files": {"instruction.md": "é".encode("latin-1")}}, "not UTF-8"),
+    ],
+)
+def test_a_task_that_cannot_be_honoured_is_refused_by_name(tmp_path, settings, cause):
+    with pytest.raises(TaskError, match=cause):
+        load_task(write_task(tmp_path, **settings))
+
+
+def test_a_dataset_comes_from_a_registry_by_name_and_version(tmp_path):
+    repository = tmp_path / "repository"
+
+    def commit(reward):
+        write_task(repository / "graded", f"echo {reward} >/logs/verifier/reward.txt")
+        for command in (["init"], ["add", "."], ["-c", "user.name=t", "-c", "user.email=t@localhost", "commit", "-m."]):
+            subprocess.run(["git", *command], cwd=repository, check=True, capture_output=True)
+        head = subprocess.check_output(["git", "rev-parse", "HEAD"], cwd=repository, text=True).strip()
+        return [{"name": "graded", "git_url": repository.as_uri(), "git_commit_id": head, "path": "graded"}]
+
+    registry = [
+        {"name": "set", "version": v, "description": "", "tasks": commit(r)} for v, r in (("1", 0.25), ("2", 1))
+    ]
+    write_files(tmp_path, {"registry.json": json.dumps(registry)})
+    environment = {"name": "set@1", "params": {"registry_path": "registry.json"}}
+    job = JobRun(tmp_path, [], scripted(), environment=environment)
+    cache = {"HOME": str(tmp_path)} if IS_ROOT else {}  # Harbor caches there, and so does rootless Podman.
+    assert "Version 3 of dataset set not found" in job.run("environment.name=set@3", expect=2, env=cache)
+    job.run(env=cache)
+    assert [(row["task_name"], row["reward"]) for row in job.table("rollouts")] == [("graded", 0.25)]
