@@ -12,7 +12,7 @@ readonly UV_VERSION=0.13.15
 
 say() { printf 'setup: %s\n' "$*"; }
 fail() { say "$*" >&2; exit 1; }
-has() { command -v "$1" >/dev/null; }
+has() { type -P "$1" >/dev/null; }
 podman() { command podman --log-level=error "$@"; }
 
 # Runs a command, and shows its output only if it fails.
@@ -56,7 +56,7 @@ set_up_python() {
     local uv python stamp
     stamp=$(cat requirements.txt pyproject.toml <(pwd) | sha256sum)
     [[ -x .venv/bin/python && $(cat .venv/stamp 2>/dev/null) == "$stamp" ]] && return
-    uv=$(command -v uv || echo .tools/uv/bin/uv)
+    uv=$(type -P uv || echo .tools/uv/bin/uv)
     if [[ ! -x $uv ]]; then
         say "installing uv $UV_VERSION into .tools"
         python3 -m pip --version >/dev/null 2>&1 || apt_install python3-pip ||
