@@ -44,7 +44,7 @@ def write_task(folder, test=PASS, *, dockerfile=None, solution=None, environment
 
 
 def passes_if(condition):
-    return f"if {condition}; then echo 1; else echo 0; fi >/logs/verifier/reward.txt"
+    return f"if {condition}; then reward=1; else reward=0; fi\necho $reward >/logs/verifier/reward.txt"
 
 
 def scripted(*commands, **settings):

@@ -100,7 +100,8 @@ def test_a_prebuilt_image_gets_the_environment_folder(play, tmp_path):
     assert play(task)("cat data.txt") == "given"
 
 
-SERVICE = """RUN printf '#!/bin/sh\\n(sleep 1; exec python3 -m http.server 8000) &\\nexec "$@"\\n' >/init && chmod +x /init
+SERVICE = """
+RUN printf '#!/bin/sh\\n(sleep 1; exec python3 -m http.server 8000) &\\nexec "$@"\\n' >/init && chmod +x /init
 ENTRYPOINT ["/init"]
 """
 

@@ -30,7 +30,9 @@ def test_the_demo_gives_values_that_differ_and_connects_to_nothing_outside(tmp_p
     spread = f"select max(value) - min(value) from '{job.output}/values/*.parquet' group by rollout_id"
     assert max(duckdb.sql(spread).fetchall())[0] > 0
     if IS_ROOT:
-        addresses = set(re.findall(r'(?:inet_addr\(|inet_pton\(AF_INET6, )"(.*?)"', (tmp_path / "trace").read_text()))
+        # Only socket addresses: netlink requests to this machine's kernel mention others.
+        found = re.findall(r'sin_addr=inet_addr\("(.*?)"|"([^"]*)", &sin6_addr', (tmp_path / "trace").read_text())
+        addresses = {v4 or v6 for v4, v6 in found}
         assert "127.0.0.1" in {address.removeprefix("::ffff:") for address in addresses}
         assert addresses <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
 
