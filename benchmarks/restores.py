@@ -7,13 +7,15 @@ from pathlib import Path
 from statistics import median
 
 from benchmarks.common import Result, write_task
-from llenvs_ray.core.config import EnvParams
-from llenvs_ray.core.records import RestoreMethod, SavedState
+from llenvs_ray.core.params import EnvParams
+from llenvs_ray.core.records import RestoreMethod
+from llenvs_ray.env.episode import Episode
 from llenvs_ray.restore.planner import save
 from llenvs_ray.restore.restorer import restore
 from llenvs_ray.runtimes.base import Runtime
 from llenvs_ray.runtimes.podman.session import open_podman
-from llenvs_ray.shell.sandbox import Sandbox, Stage
+from llenvs_ray.shell.sandbox import Sandbox
+from llenvs_ray.shell.stage import build_stage
 from llenvs_ray.snapshots.store import SnapshotStore
 from llenvs_ray.tasks.task import load_task
 
@@ -34,25 +36,25 @@ def measure(folder: Path) -> Iterator[Result]:
 
 async def compare(runtime: Runtime, folder: Path, method: RestoreMethod) -> Result:
     task, store = load_task(folder / "task"), SnapshotStore(folder / "store")
-    stage = Stage(runtime, task, await runtime.image(task.image), EnvParams())
-    live, states, saves = await Sandbox.start(stage), [], []
+    stage = await build_stage(runtime, task, EnvParams())
+    live, states, saves = Episode(await Sandbox.start(stage)), [], []
     for command in ("true", FILL):
-        await live.run(command, 120, 1000)
+        await live.step(command)
         began = time.perf_counter()
-        states.append(SavedState("", task.key, "", 0, None, *await save(live, store, method)))
+        states.append(await save(live, store, method))
         saves.append(time.perf_counter() - began)
-    await live.close()
+    await live.sandbox.close()
 
     empty: list[float] = []
     full: list[float] = []
     for _ in range(ROUNDS):
         for state, times, status in ((states[0], empty, 1), (states[1], full, 0)):
             began = time.perf_counter()
-            episode, way = await restore(stage, state, (), store)
-            _, exit_code = await episode.run("test -s /data/faaaa")
+            episode = await restore(stage, state, (), store)
+            turn = await episode.step("test -s /data/faaaa")
             times.append(time.perf_counter() - began)
             await episode.sandbox.close()
-            assert (way.method, exit_code) == (method, status)
+            assert (episode.restored.method, turn.exit_code) == (method, status)
     detail = (
         f"200 MB {median(full) * 1e3:.0f} ms, empty {median(empty) * 1e3:.0f} ms (medians of {ROUNDS}); "
         f"the first 200 MB restore took {full[0] * 1e3:.0f} ms, and its save {saves[1]:.1f} s"

@@ -4,22 +4,47 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from llenvs_ray.api.adapter import HarborAdapter
+    from llenvs_ray.api.environment import harbor_restore, harbor_snapshot_restore
+    from llenvs_ray.api.runner import TrajectoryRunner
     from llenvs_ray.core.errors import LlenvsError
-    from llenvs_ray.env.adapter import HarborAdapter
-    from llenvs_ray.env.state import Action, HarborHidden
+    from llenvs_ray.core.params import HarborSnapshotOptions
+    from llenvs_ray.core.records import RewardType, Signal
+    from llenvs_ray.env.extraction import TagBasedExtractor
+    from llenvs_ray.env.state import Action, HarborHidden, HarborSnapshotRef, State, ToolCall
 
-__all__ = ["Action", "HarborAdapter", "HarborHidden", "LlenvsError"]
+__all__ = [
+    "Action",
+    "HarborAdapter",
+    "HarborHidden",
+    "HarborSnapshotOptions",
+    "HarborSnapshotRef",
+    "LlenvsError",
+    "RewardType",
+    "Signal",
+    "State",
+    "TagBasedExtractor",
+    "ToolCall",
+    "TrajectoryRunner",
+    "harbor_restore",
+    "harbor_snapshot_restore",
+]
 
 # Loaded on first use, so that the CLI and helper processes start without importing Harbor.
 _HOMES = {
-    "Action": "env.state",
-    "HarborAdapter": "env.adapter",
-    "HarborHidden": "env.state",
-    "LlenvsError": "core.errors",
+    "api.adapter": ("HarborAdapter",),
+    "api.environment": ("harbor_restore", "harbor_snapshot_restore"),
+    "api.runner": ("TrajectoryRunner",),
+    "core.errors": ("LlenvsError",),
+    "core.params": ("HarborSnapshotOptions",),
+    "core.records": ("RewardType", "Signal"),
+    "env.extraction": ("TagBasedExtractor",),
+    "env.state": ("Action", "HarborHidden", "HarborSnapshotRef", "State", "ToolCall"),
 }
 
 
 def __getattr__(name: str) -> object:
-    if name not in _HOMES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+    for home, names in _HOMES.items():
+        if name in names:
+            return getattr(import_module(f"{__name__}.{home}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -5,9 +5,10 @@ from contextlib import ExitStack
 import pytest
 from hypothesis import settings
 from model_server import ModelServer
-from support import IS_ROOT, Player, write_task
+from support import APT, IS_ROOT, MODES, Player, write_task
 
 from llenvs_ray import HarborAdapter
+from llenvs_ray.core.errors import BuildError
 from llenvs_ray.runtimes.podman.session import open_podman
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -35,15 +36,43 @@ def pytest_pyfunc_call(pyfuncitem):
 
 
 @pytest.fixture
-def play(tmp_path):
-    """Opens an environment on a task, by default a trivial one, and resets it."""
+def make_env(tmp_path):
+    """Opens an environment on a task, by default a trivial one."""
     with ExitStack() as stack:
 
-        def start(task=None, **params):
+        def make(task=None, **params):
             task = task or write_task(tmp_path / "trivial")
-            return Player(stack.enter_context(HarborAdapter().get_environment(dataset_path=task, **params)))
+            return stack.enter_context(HarborAdapter().get_environment(dataset_path=task, **params))
 
-        yield start
+        yield make
+
+
+@pytest.fixture
+def play(make_env):
+    return lambda task=None, **params: Player(make_env(task, **params))
+
+
+@pytest.fixture(params=MODES)
+def mode(request):
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def terminal_programs(tmp_path_factory):
+    """A task whose image has git, less and vim, and a repository of 200 commits."""
+    dockerfile = f"""{APT}
+RUN apt-get update && apt-get install -y --no-install-recommends git less vim-tiny && ln -s vi /usr/bin/vim
+WORKDIR /repo
+RUN git init -q && git config user.name t && git config user.email t@localhost
+RUN for n in $(seq 200); do git commit -qm "c$n" --allow-empty; done
+"""
+    task = write_task(tmp_path_factory.mktemp("terminal"), dockerfile=dockerfile)
+    with HarborAdapter().get_environment(dataset_path=task) as env:
+        try:
+            env.reset()
+        except BuildError as error:
+            pytest.skip(f"needs Debian's packages: {error}")
+    return task
 
 
 @pytest.fixture

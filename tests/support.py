@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pyarrow.dataset
 
-from llenvs_ray import Action
+from llenvs_ray import Action, ToolCall
 
 BASE = "localhost/llenvs-ray-base"
 CLI = str(Path(sys.executable).with_name("llenvs-ray"))
@@ -17,6 +17,8 @@ EXAMPLES = Path(__file__).parent.parent / "configs" / "tasks"
 MODES = ["independent_exec", "tmux_session"]
 IS_ROOT = os.geteuid() == 0
 PASS = "echo 1 >/logs/verifier/reward.txt"
+# A mirror's package lists can be older than apt likes.
+APT = """RUN echo 'Acquire::Check-Valid-Until "false"; Acquire::Check-Date "false";' >/etc/apt/apt.conf.d/99dates"""
 SILENT = "[Command completed successfully with no output]"
 
 
@@ -51,15 +53,24 @@ def scripted(*commands, **settings):
     return {"type": "scripted", "commands": list(commands), **settings}
 
 
+def calls(*wanted):
+    """An action of tool calls, each given as its name and its arguments."""
+    return Action(tool_calls=tuple(ToolCall(f"c{n}", name, arguments) for n, (name, arguments) in enumerate(wanted)))
+
+
+def tool(name, **arguments):
+    return calls((name, arguments))
+
+
 class Player:
     """Steps an environment, and remembers the newest state."""
 
-    def __init__(self, env):
+    def __init__(self, env, state=None):
         self.env = env
-        self.state, self.info = env.reset()
+        self.state, self.info = (state, state.metadata.info) if state else env.reset()
 
-    def step(self, text):
-        self.result = self.env.step(self.state, Action(text=text))
+    def step(self, action):
+        self.result = self.env.step(self.state, action if isinstance(action, Action) else Action(text=action))
         self.state = self.result.next_state
         return self.result
 
@@ -148,7 +159,8 @@ def leftovers(pid):
     mounts = [line for line in Path("/proc/mounts").read_text().splitlines() if mark in line]
     parents = {"/tmp", "/var/tmp", os.environ.get("TMPDIR", "/tmp")}
     folders = [path for parent in parents for path in Path(parent).glob(f"{mark}*")]
-    return [*containers(pid, "--all"), *mounts, *processes_naming(mark).values(), *folders]
+    volumes = [name for name in podman("volume", "ls", "--quiet").split() if mark in name]
+    return [*containers(pid, "--all"), *volumes, *mounts, *processes_naming(mark).values(), *folders]
 
 
 def wait_for(condition, timeout=120):

@@ -3,7 +3,6 @@
 import os
 import subprocess
 import sys
-import time
 
 import pytest
 from support import BASE, MODES, SILENT, containers, leftovers, passes_if, podman, wait_for, write_files, write_task
@@ -34,22 +33,6 @@ def test_truncation_at_max_steps(play, verify, reward):
     assert not player.step("true").truncated
     result = player.step("true")
     assert (result.terminated, result.truncated, result.rewards.total) == (False, True, reward)
-
-
-def test_the_time_budget_counts_commands_and_not_thinking(play):
-    player = play(trajectory_timeout=2)
-    time.sleep(2.1)
-    assert not player.step("true").truncated
-    result = player.step("sleep 60")
-    assert (result.truncated, result.info["stop_reason"], result.rewards.total) == (True, "trajectory_timeout", 1)
-
-
-def test_only_the_keyword_on_its_own_line_submits(play, tmp_path):
-    player = play(write_task(tmp_path / "t", passes_if("[ -f /last ]")))
-    assert player("echo SUBMIT") == "SUBMIT"
-    assert player("cat <<EOF\nSUBMIT\nEOF") == "SUBMIT"
-    assert player("echo 'a\nSUBMIT\n'") == "a\nSUBMIT"
-    assert player.step("touch /last\n SUBMIT\r\n").rewards.total == 1
 
 
 def test_misuse_gets_a_clear_error_and_the_container_stays_usable(play):
@@ -144,23 +127,6 @@ def test_g11_old_keys_load_and_no_network_means_no_network(play, tmp_path):
 def test_g11_a_task_with_no_environment_table_has_a_network(play, tmp_path):
     task = write_task(tmp_path / "t", dockerfile="", files={"task.toml": ""})
     assert play(task)("grep -cP '^\\w+\\t00000000' /proc/net/route") == "1"
-
-
-@pytest.mark.root
-def test_cpu_and_memory_limits_bind(play, tmp_path):
-    player = play(write_task(tmp_path / "t", environment="cpus = 0.5\nmemory_mb = 100"))
-    assert player("cd /sys/fs/cgroup; cut -d ' ' -f 1 cpu.max cpu/cpu.cfs_quota_us 2>/dev/null") == "50000"
-    assert player("python3 -c 'print(len(b\"x\" * 20 * 2**20))'") == "20971520"
-    player("python3 -c 'b\"x\" * 300 * 2**20'")
-    assert player.exit_code == 137
-    assert player.step("SUBMIT").rewards.total == 1
-
-
-@pytest.mark.parametrize("mode", MODES)
-@pytest.mark.parametrize("command", ["rm /usr/bin/bash", "rm -rf /usr/lib"])
-def test_a_policy_that_destroys_its_container_scores_zero(play, mode, command):
-    result = play(text_exec_mode=mode).step(command)
-    assert (result.terminated, result.rewards.total, result.info["stop_reason"]) == (True, 0, "container_destroyed")
 
 
 def test_a_container_removed_from_outside_is_an_error_and_no_reward(play):

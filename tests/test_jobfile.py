@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from support import CLI, write_files, write_task
 
-from llenvs_ray.core import config
+from llenvs_ray.core import config, params
 from llenvs_ray.core.errors import JobError
 from llenvs_ray.core.jobfile import load_job
 
@@ -106,7 +106,9 @@ def test_the_command_exits_with_2_and_a_short_message_and_overwrites_nothing(tmp
 def test_the_manual_names_every_key():
     page = (Path(__file__).parent.parent / "docs/jobs.md").read_text()
     sections = [
-        model for model in vars(config).values() if isinstance(model, type) and issubclass(model, config.Section)
+        model
+        for model in (vars(config) | vars(params)).values()
+        if isinstance(model, type) and issubclass(model, config.Section)
     ]
     keys = {key for model in sections for key in model.model_fields}
     assert len(keys) > 30 and {key for key in keys if not re.search(rf"[`.]{key}[`.:]", page)} == set()

@@ -8,7 +8,8 @@ from hypothesis import strategies as st
 
 from llenvs_ray.core.config import Job
 from llenvs_ray.core.records import Restore, SavedState, TaskKey, Turn
-from llenvs_ray.scheduler.plan import MAX_ATTEMPTS, Plan
+from llenvs_ray.scheduler.lineup import MAX_ATTEMPTS
+from llenvs_ray.scheduler.plan import Plan
 
 
 def make_job(trajectories=1, rollouts=4):

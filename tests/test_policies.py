@@ -4,8 +4,9 @@ import pytest
 from model_server import steps_taken
 from support import MODES, JobRun, passes_if, write_task
 
-from llenvs_ray.core.config import EnvParams, OpenAIConfig, OracleConfig
+from llenvs_ray.core.config import OpenAIConfig, OracleConfig
 from llenvs_ray.core.errors import ContextOverflowError, JobError, ModelError, TaskError
+from llenvs_ray.core.params import EnvParams
 from llenvs_ray.core.records import Turn
 from llenvs_ray.policies.base import View
 from llenvs_ray.policies.openai import command_in

@@ -7,15 +7,15 @@ from dataclasses import replace
 import pytest
 from support import IS_ROOT, MODES, write_task
 
-from llenvs_ray.core.config import EnvParams
-from llenvs_ray.core.records import SavedState
+from llenvs_ray.core.params import EnvParams
 from llenvs_ray.env.episode import Episode
 from llenvs_ray.restore.planner import save
 from llenvs_ray.restore.restorer import restore
 from llenvs_ray.runtimes.overlay import syscalls
 from llenvs_ray.runtimes.overlay.roots import MAX_OWN_LAYERS
 from llenvs_ray.runtimes.podman.session import open_podman
-from llenvs_ray.shell.sandbox import Sandbox, Stage
+from llenvs_ray.shell.sandbox import Sandbox
+from llenvs_ray.shell.stage import build_stage
 from llenvs_ray.snapshots.store import SnapshotStore
 from llenvs_ray.tasks.task import load_task
 
@@ -42,15 +42,15 @@ class Lab:
     async def start(self, mode="independent_exec", **task_settings):
         task = load_task(write_task(self.folder / "task", **task_settings))
         params = EnvParams(text_exec_mode=mode, max_steps=1000, exec_timeout=30)
-        self.stage = Stage(self.runtime, task, await self.runtime.image(task.image), params)
+        self.stage = await build_stage(self.runtime, task, params)
         return Episode(await Sandbox.start(self.stage))
 
     async def save(self, episode, choice):
-        way, snapshot_id = await save(episode.sandbox, self.store, choice)
-        return SavedState("", self.stage.task.key, "", len(episode.turns), None, way, snapshot_id), tuple(episode.turns)
+        return await save(episode, self.store, choice), tuple(episode.turns)
 
     async def restore(self, saved):
-        return await restore(self.stage, *saved, self.store)
+        episode = await restore(self.stage, *saved, self.store)
+        return episode, episode.restored
 
     async def copy(self, episode, method):
         copy, way = await self.restore(await self.save(episode, method))

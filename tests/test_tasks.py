@@ -7,8 +7,8 @@ import subprocess
 import pytest
 from support import IS_ROOT, JobRun, scripted, write_files, write_task
 
-from llenvs_ray.core.config import EnvironmentConfig
 from llenvs_ray.core.errors import JobError, TaskError
+from llenvs_ray.core.params import EnvironmentConfig
 from llenvs_ray.tasks.catalog import load_catalog
 from llenvs_ray.tasks.task import load_task
 
@@ -57,7 +57,6 @@ def test_windows_line_endings_and_a_bom_in_the_instruction_change_nothing(tmp_pa
         ({"environment": 'env = {K = "${NOT_SET_ANYWHERE}"}'}, "NOT_SET_ANYWHERE"),
         ({"toml": '[verifier]\nnetwork_mode = "public"'}, "changes between phases"),
         ({"toml": '[verifier]\nenvironment_mode = "separate"'}, "separate verifier"),
-        ({"files": {"environment/docker-compose.yaml": ""}}, "several containers"),
         ({"files": {"task.toml": '[environment]\nnetwork_mode = "allowlist"'}}, "allowlist"),
         ({"files": {"task.toml": ""}}, "neither environment/Dockerfile"),
         ({"files": {"task.toml": "\ufeff[environment]"}}, "byte order mark"),
@@ -67,7 +66,7 @@ def test_windows_line_endings_and_a_bom_in_the_instruction_change_nothing(tmp_pa
 )
 def test_a_task_that_cannot_be_honoured_is_refused_by_name(tmp_path, settings, cause):
     with pytest.raises(TaskError, match=cause):
-        load_task(write_task(tmp_path, **settings))
+        raise load_task(write_task(tmp_path, **settings)).refusal(own_runtime=True)
 
 
 def test_a_dataset_comes_from_a_registry_by_name_and_version(tmp_path):

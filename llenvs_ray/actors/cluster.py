@@ -4,6 +4,7 @@ import logging
 import os
 import secrets
 import site
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,16 +12,22 @@ from pathlib import Path
 from llenvs_ray.core.errors import JobError, MachineError
 
 _OBJECT_STORE_BYTES = 256 * 2**20
+_TOKEN = secrets.token_hex(32)
+"""One for the process, because Ray reads it once."""
 
 
-def connect(address: str | None, actors: int, scratch: Path) -> None:
-    """Call this before anything imports Ray, which reads its settings on import."""
+def connect(address: str | None, actors: int, scratch: Path) -> bool:
+    """False if this process is on a Ray already, which is then used as it is."""
+    if (imported := sys.modules.get("ray")) and imported.is_initialized():
+        return False
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
     os.environ["RAY_DISABLE_FAILURE_SIGNAL_HANDLER"] = "1"  # It would take SIGTERM from the engine's own clean stop.
     if not address:
         os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # On every system, this means 127.0.0.1.
+        if imported:  # It has read that variable already.
+            imported._private.ray_constants.ENABLE_RAY_CLUSTER = False
         # Every user of a shared node can reach loopback.
-        os.environ.update(RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=secrets.token_hex(32))
+        os.environ.update(RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=_TOKEN)
     import ray
 
     if address:
@@ -28,7 +35,7 @@ def connect(address: str | None, actors: int, scratch: Path) -> None:
             ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
         except Exception as error:  # Ray has no one class for this.
             raise JobError(f"Cannot join the Ray cluster at {address}: {error} Check `cluster.address`.") from error
-        return
+        return True
     try:
         with _private_home(scratch):
             ray.init(
@@ -43,6 +50,13 @@ def connect(address: str | None, actors: int, scratch: Path) -> None:
             )
     except Exception as error:
         raise MachineError(f"Ray does not start: {error}") from error
+    return True
+
+
+def disconnect() -> None:
+    import ray
+
+    ray.shutdown()
 
 
 @contextmanager

@@ -1,26 +1,36 @@
 """What the scheduler and the actors say to each other."""
 
+from collections.abc import Awaitable, Callable, Collection
 from dataclasses import dataclass
 
-from llenvs_ray.core.config import BranchConfig, PolicyConfig
+from llenvs_ray.core.config import PolicyConfig
 from llenvs_ray.core.errors import LlenvsError, RolloutError, VerifierError
-from llenvs_ray.core.records import Planned, Rollout, SavedState, Turn
-from llenvs_ray.shell.sandbox import Stage
+from llenvs_ray.core.records import Planned, RestoreChoice, Rollout, SavedState, Turn
+from llenvs_ray.env.episode import Episode
+from llenvs_ray.shell.stage import Stage
+from llenvs_ray.snapshots.store import SnapshotStore
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Work:
     """One attempt at one rollout."""
 
     planned: Planned
+    attempt: int
     stage: Stage
     policy: PolicyConfig
-    branch: BranchConfig | None
-    """Which of a collection's states need a way back, and which way."""
+    store: SnapshotStore | None
     start: SavedState | None
     """A branch's state, or the last one of an interrupted collection."""
     prefix: tuple[Turn, ...]
-    attempt: int
+    save_by: RestoreChoice = "replay"
+    save_at: Collection[int] | None = None
+    """The steps whose states are saved that way, where not all. A replay serves for the others."""
+    fresh_budget: bool = False
+    forced: tuple[str, str | None] | None = None
+    """The first action and its reply, where the policy does not choose it."""
+    restorer: Callable[[Stage], Awaitable[Episode]] | None = None
+    """The caller's own way to `start`."""
 
 
 @dataclass(frozen=True)

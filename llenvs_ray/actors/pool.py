@@ -1,29 +1,32 @@
 """The actors, as a fixed number of container slots. A dead actor's work comes back as failures, and it is replaced."""
 
 import asyncio
-import itertools
 import math
+import os
+import secrets
+import sys
 from collections.abc import AsyncIterator, Callable, Sequence
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
 from llenvs_ray.actors import cluster
 from llenvs_ray.actors.messages import Event, Fatal, Finished, Work, failure
 from llenvs_ray.actors.worker import Worker
-from llenvs_ray.core.errors import ActorLostError, LlenvsError, MachineError
+from llenvs_ray.core.errors import ActorLostError, JobError, LlenvsError, MachineError
 from llenvs_ray.runtimes.base import Runtime
-from llenvs_ray.snapshots.store import SnapshotStore
 
 SLOTS_PER_ACTOR = 16
 """An actor costs far more than a container, and spends most of its time waiting."""
 _DEATHS_WITHOUT_NEWS = 5
+_STOP_SECONDS = 60
 
 
 @dataclass
 class _Seat:
     slots: int
     actor: Any = None
+    name: str = ""
     running: dict[str, Work] = field(default_factory=dict)
 
     @property
@@ -32,11 +35,14 @@ class _Seat:
 
 
 class RayPool:
-    def __init__(self, runtime: Runtime, store: SnapshotStore, environ: dict[str, str], capacity: int) -> None:
-        self._runtime, self._store, self._environ = runtime, store, environ
+    def __init__(
+        self, runtime: Runtime, environ: dict[str, str], capacity: int, emit: Callable[[Sequence[Event]], None]
+    ) -> None:
+        """`emit` gets the events, and is also called whenever slots open."""
+        self._runtime, self._environ, self._emit = runtime, environ, emit
+        self._sending: set[asyncio.Task[None]] = set()
         count = math.ceil(capacity / SLOTS_PER_ACTOR)
         self._seats = [_Seat(len(range(number, capacity, count))) for number in range(count)]
-        self._names = (f"a{number}" for number in itertools.count())
 
     @property
     def free(self) -> int:
@@ -49,38 +55,59 @@ class RayPool:
             self._seats[number].running[work.planned.rollout_id] = work
             batches.setdefault(number, []).append(work)
         for number, batch in batches.items():
-            self._seats[number].actor.submit.remote(batch)
+            self._sending.add(task := asyncio.create_task(self._send(self._seats[number].actor, batch)))
+            task.add_done_callback(self._sending.discard)
+
+    async def _send(self, actor: Any, batch: list[Work]) -> None:
+        import ray
+
+        try:
+            await actor.submit.remote(batch)
+        except ray.exceptions.RayActorError:
+            pass  # Its seat finds that out as well.
+        except Exception as error:
+            cause = str(error).strip().splitlines()[-1]
+            self._emit([Fatal(JobError(f"A function or object of yours cannot be pickled for an actor: {cause}"))])
 
     @asynccontextmanager
-    async def running(self, address: str | None, emit: Callable[[Sequence[Event]], None]) -> AsyncIterator[None]:
-        """Ray starts in the background. `emit` gets the events, and is also called whenever slots open."""
+    async def running(self, address: str | None) -> AsyncIterator[None]:
+        """Ray starts in the background."""
         connecting = asyncio.create_task(
             asyncio.to_thread(cluster.connect, address, len(self._seats), self._runtime.short_folder)
         )
-        keepers = [asyncio.create_task(self._keep(seat, connecting, emit)) for seat in self._seats]
+        keepers = [asyncio.create_task(self._keep(seat, connecting)) for seat in self._seats]
         try:
             yield
         finally:
-            for keeper in keepers:
-                keeper.cancel()
-            await asyncio.gather(connecting, *keepers, return_exceptions=True)
-            import ray
+            for task in (*keepers, *self._sending):
+                task.cancel()
+            started, *_ = await asyncio.gather(connecting, *keepers, return_exceptions=True)
+            await asyncio.gather(*(self._stop(seat) for seat in self._seats if seat.actor))
+            if started is not False:
+                cluster.disconnect()
 
-            for seat in self._seats:
-                if seat.actor:
-                    ray.kill(seat.actor)
-            ray.shutdown()
+    async def _stop(self, seat: _Seat) -> None:
+        import ray
 
-    async def _keep(self, seat: _Seat, connecting: asyncio.Task[None], emit: Callable[[Sequence[Event]], None]) -> None:
+        if seat.running:
+            with suppress(TimeoutError, ray.exceptions.RayError):
+                async with asyncio.timeout(_STOP_SECONDS):
+                    await seat.actor.stop.remote()
+        ray.kill(seat.actor)
+        if seat.running:
+            with suppress(LlenvsError):
+                await self._runtime.reap(seat.name)
+
+    async def _keep(self, seat: _Seat, connecting: asyncio.Task[bool]) -> None:
         try:
             await asyncio.shield(connecting)
-            await self._fill(seat, emit)
+            await self._fill(seat)
         except LlenvsError as error:
-            emit([Fatal(error)])
+            self._emit([Fatal(error)])
         except Exception as error:
-            emit([Fatal(MachineError(f"An actor failed: {error}"))])
+            self._emit([Fatal(MachineError(f"An actor failed: {error}"))])
 
-    async def _fill(self, seat: _Seat, emit: Callable[[Sequence[Event]], None]) -> None:
+    async def _fill(self, seat: _Seat) -> None:
         import ray
         from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
@@ -89,9 +116,9 @@ class RayPool:
         actors = ray.remote(Worker).options(num_cpus=0, scheduling_strategy=here)
         deaths = 0
         while True:
-            name = next(self._names)
-            seat.actor = actors.remote(name, self._store, self._environ)
-            emit([])
+            name = seat.name = f"a{secrets.token_hex(3)}"
+            seat.actor = actors.remote(name, self._environ, [os.path.abspath(folder) for folder in sys.path])
+            self._emit([])
             try:
                 while True:
                     events = await seat.actor.poll.remote()
@@ -99,7 +126,7 @@ class RayPool:
                     for event in events:
                         if isinstance(event, Finished):
                             del seat.running[event.rollout.planned.rollout_id]
-                    emit(events)
+                    self._emit(events)
             except ray.exceptions.RayActorError as error:
                 dead, seat.actor = seat.actor, None
                 ray.kill(dead)  # It may only be out of reach.
@@ -107,4 +134,4 @@ class RayPool:
                     raise MachineError(f"Actors keep dying: {error}") from error
             await self._runtime.reap(name)
             lost, seat.running = seat.running.values(), {}
-            emit([failure(work.planned, ActorLostError("The actor died."), work.attempt) for work in lost])
+            self._emit([failure(work.planned, ActorLostError("The actor died."), work.attempt) for work in lost])

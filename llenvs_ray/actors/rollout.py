@@ -6,29 +6,30 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from llenvs_ray.actors.messages import Finished, Saved, Work, failure
-from llenvs_ray.core.errors import ContextOverflowError, LlenvsError, MachineError, RolloutError
+from llenvs_ray.core.errors import ContextOverflowError, HookError, LlenvsError, RolloutError
 from llenvs_ray.core.ids import derive_seed, digest
-from llenvs_ray.core.records import Restore, Rollout, SavedState
+from llenvs_ray.core.records import Mark, Rollout, SavedState
 from llenvs_ray.env.episode import Episode
-from llenvs_ray.policies.base import Policy, View
+from llenvs_ray.env.rewards import rollout_signals
+from llenvs_ray.policies.base import Decision, Policy, View
 from llenvs_ray.restore.planner import save
-from llenvs_ray.restore.restorer import restore
+from llenvs_ray.restore.restorer import replay, restore
 from llenvs_ray.shell.sandbox import Sandbox
-from llenvs_ray.snapshots.store import SnapshotStore
 
 
 class Attempt:
-    def __init__(self, work: Work, policy: Policy, store: SnapshotStore, report: Callable[[Saved], None]) -> None:
-        self._work, self._policy, self._store, self._report = work, policy, store, report
+    def __init__(self, work: Work, policy: Policy, report: Callable[[Saved], None]) -> None:
+        self._work, self._policy, self._report = work, policy, report
         self._episode: Episode | None = None
-        self._restored: Restore | None = None
         self._last = work.start
+        self._marks: list[Mark] = []
+        self._own_from = work.planned.state.step if work.planned.state else 0
 
     async def run(self) -> Finished:
         """Raises only what must stop the job. Any other failure is in the result."""
         work, began = self._work, time.monotonic()
         try:
-            finished = Finished(await self._play())
+            finished = await self._play()
         except RolloutError as error:
             finished = failure(work.planned, error, work.attempt)
         except LlenvsError:
@@ -38,52 +39,68 @@ class Attempt:
         finally:
             if self._episode:
                 await self._episode.sandbox.close()
-        first = self._last.step if self._last else 0
-        turns = tuple(self._episode.turns[first:]) if self._episode else ()
-        seconds = time.monotonic() - began
-        rollout = replace(finished.rollout, restore=self._restored, first_step=first, turns=turns, seconds=seconds)
-        return replace(finished, rollout=rollout)
+        rollout = replace(finished.rollout, first_step=self._last.step if self._last else 0)
+        if episode := self._episode:
+            turns = tuple(episode.turns[rollout.first_step :])
+            rollout = replace(rollout, restore=episode.restored, turns=turns, marks=tuple(self._marks))
+        return replace(finished, rollout=replace(rollout, seconds=time.monotonic() - began))
 
-    async def _play(self) -> Rollout:
-        planned, stage = self._work.planned, self._work.stage
+    async def _play(self) -> Finished:
+        work = self._work
         self._episode = episode = await self._begin()
         while not episode.stop_reason:
-            step = len(episode.turns)
-            if not planned.state and (self._last is None or self._last.step < step):
+            if self._last is None or self._last.step < len(episode.turns):
                 await self._save(episode)
-            start = planned.state.step if planned.state else 0
-            view = View(stage.task, stage.params, episode.turns, start, derive_seed(planned.rollout_id, step))
             try:
-                decision = await self._policy.act(view)
+                decision = await self._decide(episode)
             except ContextOverflowError:
                 episode.stop_reason = "context_overflow"
             else:
-                await episode.step(decision.action, decision.reply)
+                await episode.step(decision.action, decision.reply, literal=decision.literal)
         grade = await episode.grade()
-        return Rollout(planned, episode.stop_reason, self._work.attempt, grade.reward, grade.rewards, grade.output)
+        rollout = Rollout(work.planned, episode.stop_reason, work.attempt, grade.reward, grade.rewards, grade.output)
+        try:
+            signals = await rollout_signals(work.stage, episode.turns, self._own_from, (episode.stop_reason, grade))
+        except HookError as error:
+            failed = failure(work.planned, error, work.attempt).rollout
+            return Finished(replace(failed, rewards=grade.rewards, verifier_output=grade.output))
+        return Finished(replace(rollout, signals=tuple(signals)))
 
     async def _begin(self) -> Episode:
         work, start = self._work, self._work.start
         if start is None:
             return Episode(await Sandbox.start(work.stage))
-        if not work.planned.state and start.restore.faithful is False:
-            start = replace(start, snapshot_id=None)  # A job may ask for lossy branches, but not a lossy trajectory.
-        episode, self._restored = await restore(work.stage, start, work.prefix, self._store)
+        if work.restorer:
+            episode = await work.restorer(work.stage)
+        elif not work.planned.state and start.restore.faithful is False:
+            # A job may ask for lossy branches, but not for a lossy trajectory.
+            episode = await replay(work.stage, work.prefix, start.restore.reason)
+        else:
+            episode = await restore(work.stage, start.mark, work.prefix, work.store)
+        if work.fresh_budget:
+            episode.renew_budget()
         return episode
 
+    async def _decide(self, episode: Episode) -> Decision:
+        work, step = self._work, len(episode.turns)
+        if work.forced and step == self._own_from:
+            return Decision(*work.forced)
+        start, seed = self._own_from + bool(work.forced), derive_seed(work.planned.rollout_id, step)
+        return await self._policy.act(View(work.stage.task, work.stage.params, episode.turns, start, seed))
+
     async def _save(self, episode: Episode) -> None:
-        planned, branch, step = self._work.planned, self._work.branch, len(episode.turns)
-        choice = branch.restore if branch and branch.covers(step) else "replay"
-        try:
-            way, snapshot_id = await save(episode.sandbox, self._store, choice)
-        except OSError as error:
-            raise MachineError(f"Cannot write to {self._store.blobs.folder}: {error.strerror}.") from error
-        # A snapshot is only as true to its history as the container that it was taken of.
-        if way.faithful and self._restored and not self._restored.faithful:
-            cause = self._restored.reason if self._restored.faithful is False else "an unchecked replay"
-            way = Restore(way.method, self._restored.faithful, f"the collection was resumed: {cause}")
+        """A collection reports each state at once, to be stored and branched. A branch's come with its result."""
+        work, planned, step = self._work, self._work.planned, len(episode.turns)
+        mark = await save(
+            episode, work.store, work.save_by if work.save_at is None or step in work.save_at else "replay"
+        )
+        if planned.state:
+            self._marks += [mark] if work.save_by != "replay" else []
+            return
         turn, parent = (episode.turns[-1], self._last.state_id) if self._last else (None, None)
         history = (parent, turn.action, turn.observation, turn.exit_code, turn.reply) if turn else ()
         state_id = digest("state", planned.rollout_id, *history)
-        self._last = SavedState(state_id, planned.task, planned.rollout_id, step, parent, way, snapshot_id)
+        self._last = SavedState(
+            state_id, planned.task, planned.rollout_id, step, parent, mark.restore, mark.snapshot_id
+        )
         self._report(Saved(self._last, turn))

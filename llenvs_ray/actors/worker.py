@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import sys
 from dataclasses import replace
 
 from llenvs_ray.actors.messages import Event, Fatal, Work
@@ -9,15 +10,15 @@ from llenvs_ray.actors.rollout import Attempt
 from llenvs_ray.core.errors import LlenvsError
 from llenvs_ray.policies.base import Policy
 from llenvs_ray.policies.registry import make_policy
-from llenvs_ray.snapshots.store import SnapshotStore
 
 _RETRY_PAUSE = 1.0
 
 
 class Worker:
-    def __init__(self, name: str, store: SnapshotStore, environ: dict[str, str]) -> None:
+    def __init__(self, name: str, environ: dict[str, str], path: list[str]) -> None:
+        sys.path += [folder for folder in path if folder not in sys.path]  # For the user's own code.
         os.environ.update(environ)
-        self._name, self._store = name, store
+        self._name = name
         self._policies: dict[str, Policy] = {}
         self._events: asyncio.Queue[Event | Exception] = asyncio.Queue()
         self._running: set[asyncio.Task[None]] = set()
@@ -37,13 +38,19 @@ class Worker:
             events.append(event)
         return events
 
+    async def stop(self) -> None:
+        """End the rollouts, each of which then removes its container."""
+        for task in self._running:
+            task.cancel()
+        await asyncio.gather(*self._running, return_exceptions=True)
+
     async def _run(self, work: Work) -> None:
         await asyncio.sleep(_RETRY_PAUSE * (work.attempt - 1))
         try:
             if (policy_id := work.planned.policy_id) not in self._policies:
                 self._policies[policy_id] = make_policy(work.policy)
             work = replace(work, stage=replace(work.stage, runtime=work.stage.runtime.owned_by(self._name)))
-            attempt = Attempt(work, self._policies[policy_id], self._store, self._events.put_nowait)
+            attempt = Attempt(work, self._policies[policy_id], self._events.put_nowait)
             self._events.put_nowait(await attempt.run())
         except LlenvsError as error:
             self._events.put_nowait(Fatal(error))

@@ -43,6 +43,20 @@ def run(
 
 
 @app.command()
+def tasks(
+    source: Annotated[str | None, typer.Argument(help="A job file, a folder, or name@version.")] = None,
+    difficulty: Annotated[list[str] | None, typer.Option(help="Keep this difficulty. Can be repeated.")] = None,
+    registry: Annotated[str | None, typer.Option(help="The path or address of a registry.json.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+) -> None:
+    """List tasks, and why any would be refused. Without a source, list the registry's datasets."""
+    from llenvs_ray.cli.tasks import show_tasks
+
+    with _plain_errors():
+        show_tasks(source, difficulty or [], registry, as_json)
+
+
+@app.command()
 def doctor(
     require: Annotated[Snapshot | None, typer.Option(help="Also fail unless this kind of snapshot works.")] = None,
 ) -> None:

@@ -13,8 +13,8 @@ from llenvs_ray.runtimes.base import ContainerSpec, Runtime
 from llenvs_ray.runtimes.podman.limits import unenforced
 from llenvs_ray.runtimes.podman.session import open_podman
 from llenvs_ray.shell.channel import Channel
-from llenvs_ray.shell.sandbox import IDLE
-from llenvs_ray.tasks.task import ImageSource
+from llenvs_ray.shell.stage import IDLE
+from llenvs_ray.tasks.images import ImageSource
 
 BASE_IMAGE = "localhost/llenvs-ray-base"
 _WITHOUT = {

@@ -8,7 +8,7 @@ from rich.console import Console
 from llenvs_ray.cli.progress import Display
 from llenvs_ray.cli.summary import show_summary
 from llenvs_ray.core.config import Job
-from llenvs_ray.scheduler.driver import run_job
+from llenvs_ray.scheduler.job import run_job
 
 _STOPPED = 130
 

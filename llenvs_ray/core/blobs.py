@@ -25,6 +25,13 @@ class Blobs:
             publish(path, self.folder / name)
         return name
 
+    def adopt(self, name: str, sources: Iterable["Blobs"]) -> None:
+        """Copy a blob in from whichever of `sources` has it, unless it is here."""
+        if not (self.folder / name).exists():
+            source = next((source for source in sources if (source.folder / name).exists()), self)
+            with source.verified(name).open("rb") as file:
+                self.put(iter(lambda: file.read(2**20), b""), Path(name).suffix)
+
     def verified(self, name: str) -> Path:
         path = self.folder / name
         try:

@@ -1,101 +1,16 @@
-"""The job file's keys, declared once."""
+"""The job file's keys, declared once. The environment's are in `params`."""
 
-from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo, model_validator
+from pydantic import Field, JsonValue, model_validator
 
 from llenvs_ray.core.ids import digest
+from llenvs_ray.core.params import EnvironmentConfig, EnvParams
 from llenvs_ray.core.records import RestoreChoice
+from llenvs_ray.core.sections import Anchored, Count, Seconds, Section, Url
 
 MAX_ROLLOUTS = 1_000_000
 """The most trajectories per task, and rollouts per state, that a job may ask for."""
-
-
-def _anchor(path: Path, info: ValidationInfo) -> Path:
-    folder: Path = info.context["folder"] if info.context else Path()
-    return (folder / path.expanduser()).resolve()
-
-
-def _as_list(value: object) -> object:
-    return [value] if isinstance(value, str | Path) else value
-
-
-def _no_credentials(url: str) -> str:
-    scheme, _, rest = url.partition("://")
-    if scheme not in ("http", "https") or not rest:
-        raise ValueError("should start with http:// or https://")
-    if "@" in rest.partition("/")[0]:
-        raise ValueError("should hold no credentials, because it is stored in the manifest")
-    return url
-
-
-Anchored = Annotated[Path, AfterValidator(_anchor)]
-Names = Annotated[list[str], BeforeValidator(_as_list)]
-Url = Annotated[str, AfterValidator(_no_credentials)]
-Count = Annotated[int, Field(strict=True, ge=1)]
-Seconds = Annotated[float, Field(strict=True, gt=0)]
-
-
-class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _may_be_empty(cls, data: object) -> object:
-        """YAML reads a section whose keys are all commented out as null."""
-        return {} if data is None else data
-
-
-class EnvParams(Section):
-    """The parameters of `HarborAdapter.get_environment()`."""
-
-    dataset_path: Annotated[list[Anchored], BeforeValidator(_as_list), Field(min_length=1)] | None = None
-    """One task, a folder of tasks, or a list of those. Wins over `name`."""
-    registry_path: Anchored | None = None
-    """A Harbor `registry.json` in which to look `name` up."""
-    registry_url: Url | None = None
-    """The address of such a file. With neither, Harbor's public registry is used."""
-    environment_type: Literal["podman"] = "podman"
-    """The container runtime."""
-    text_exec_mode: Literal["independent_exec", "tmux_session"] = "independent_exec"
-    """A fresh shell for every step, or one terminal whose shell state lasts."""
-    max_steps: Count = 30
-    """Steps in an episode, counting a branch's prefix and the submit."""
-    submit_keyword: Annotated[str, Field(pattern=r"^\S(.*\S)?$")] = "SUBMIT"
-    """Ends the episode when it stands alone on a line, outside any heredoc or quote."""
-    exec_timeout: Seconds = 120
-    """Seconds for one command."""
-    command_soft_timeout: Seconds | None = None
-    """Seconds for one of the policy's commands. Replaces `exec_timeout` for those."""
-    trajectory_timeout: Seconds | None = 900
-    """Seconds for all commands of an episode, prefix included. The task's agent timeout applies where it is less."""
-    max_observation_chars: Annotated[int, Field(strict=True, ge=100)] | None = 50_000
-    """Longer output loses its middle."""
-    verify_on_truncation: bool = True
-    """Grade an episode that ran out of steps, time or context. Otherwise its reward is 0."""
-
-
-class EnvironmentConfig(Section):
-    name: str | None = None
-    """A dataset in Harbor's registry, as `name@version`."""
-    adapter: Literal["harbor"] = "harbor"
-    """The only adapter."""
-    difficulties: Names | None = None
-    """Keep tasks of these difficulties. A task that states none has `n/a`."""
-    include: Names | None = None
-    """Keep tasks whose name matches one of these shell patterns."""
-    exclude: Names = []
-    """Drop tasks whose name matches one of these shell patterns."""
-    reward_key: str | None = None
-    """Which of the verifier's rewards is the outcome. The default is `reward`, or the only one."""
-    params: EnvParams = EnvParams()
-
-    @model_validator(mode="after")
-    def _has_tasks(self) -> Self:
-        if self.name is None and self.params.dataset_path is None:
-            raise ValueError("needs `name` (a dataset in Harbor's registry) or `params.dataset_path` (a folder)")
-        return self
 
 
 class _Policy(Section):
@@ -111,13 +26,27 @@ class _Policy(Section):
         chosen = {key: value for key, value in self.identity.items() if value != fields[key].default}
         return f"{chosen['type']}-{digest(chosen)[:12]}"
 
+    def why_unfit(self, params: EnvParams) -> str | None:
+        """Why this policy cannot play in such an environment."""
+        return None
+
+
+class ScriptedCall(Section):
+    name: str
+    arguments: dict[str, JsonValue] = {}
+
 
 class ScriptedConfig(_Policy):
     type: Literal["scripted"]
-    commands: list[str]
-    """Played from the first, wherever the rollout starts. Then the policy submits."""
+    commands: list[str | ScriptedCall]
+    """Played from the first, wherever the rollout starts. Then the policy submits. Tool mode also takes tool calls."""
     latency_sec: Annotated[float, Field(strict=True, ge=0)] = 0
     """A pause before each action, in place of a model's thinking."""
+
+    def why_unfit(self, params: EnvParams) -> str | None:
+        if not params.tool_mode and any(isinstance(command, ScriptedCall) for command in self.commands):
+            return "a scripted tool call needs `tool_mode: true`"
+        return None
 
 
 class OracleConfig(_Policy):
@@ -136,6 +65,8 @@ class OpenAIConfig(_Policy):
     """Your label for the weights behind `model`. It only enters `policy_id`."""
     system_prompt: str | None = None
     """Replaces the built-in prompt."""
+    history: Annotated[int, Field(strict=True, ge=0)] | None = None
+    """How many of the newest turns the model is shown, after the instruction. The default is all."""
     temperature: Annotated[float, Field(strict=True, ge=0)] = 1
     """Sampling temperature."""
     top_p: Annotated[float, Field(strict=True, gt=0, le=1)] = 1
@@ -146,6 +77,9 @@ class OpenAIConfig(_Policy):
     """The name of the environment variable that holds the key, if the server needs one."""
     timeout_sec: Seconds = 600
     """Seconds for one request."""
+
+    def why_unfit(self, params: EnvParams) -> str | None:
+        return "the `openai` policy plays in text mode only" if params.tool_mode else None
 
 
 PolicyConfig = Annotated[ScriptedConfig | OracleConfig | OpenAIConfig, Field(discriminator="type")]
@@ -165,6 +99,8 @@ class BranchConfig(Section):
     """How a branch gets back to its state."""
     policy: PolicyConfig | None = None
     """The default is the job's policy."""
+    fresh_budget: bool = False
+    """Give a branch the whole `trajectory_timeout`, and not what its prefix left."""
 
     def covers(self, step: int) -> bool:
         return self.states == "all" or step in self.states
@@ -194,9 +130,20 @@ class Job(Section):
     def branch_policy(self) -> PolicyConfig:
         return self.branch.policy if self.branch and self.branch.policy else self.policy
 
+    @property
+    def restore(self) -> RestoreChoice:
+        """How branched states are saved. `state_capture_mode` decides where `branch.restore` leaves it open."""
+        mode = self.environment.params.state_capture_mode
+        return self.branch.restore if self.branch and (self.branch.restore != "auto" or mode == "replay") else mode
+
     @model_validator(mode="after")
-    def _states_exist(self) -> Self:
-        limit = self.environment.params.max_steps
+    def _parts_fit(self) -> Self:
+        params = self.environment.params
+        if why := self.policy.why_unfit(params) or self.branch_policy.why_unfit(params):
+            raise ValueError(why)
+        if params.snapshot_artifact_root:
+            raise ValueError("a job keeps its snapshots under `output`; remove `snapshot_artifact_root`")
+        limit = params.max_steps
         if self.branch and self.branch.states != "all" and max(self.branch.states) >= limit:
             raise ValueError(f"branch.states has step {max(self.branch.states)}, but max_steps is {limit}")
         return self

@@ -5,7 +5,7 @@ class LlenvsError(Exception):
     """A failure whose message is fit to show without a traceback."""
 
 
-class JobError(LlenvsError):
+class JobError(LlenvsError, ValueError):
     """The job or an argument is wrong, and the user must change it. Stops a run."""
 
 
@@ -90,6 +90,12 @@ class VerifierError(RolloutError):
         super().__init__(message)
         self.output = output
         self.rewards = rewards
+
+
+class HookError(RolloutError):
+    """The user's extractor, extra reward or restore function failed."""
+
+    code = "hook_failed"
 
 
 class ContainerDestroyedError(RolloutError):

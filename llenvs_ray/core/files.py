@@ -1,10 +1,17 @@
-"""Atomic, durable writes: a reader sees a whole file or none, also after a power cut."""
+"""Durable writes, of which a reader sees a whole file or none, and the engine's own scripts."""
 
 import os
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
+from importlib.resources import files
 from pathlib import Path
+
+
+@cache
+def script_text(package: str, name: str) -> str:
+    return files(package).joinpath(name).read_text(encoding="utf-8")
 
 
 @contextmanager

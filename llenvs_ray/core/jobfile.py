@@ -1,5 +1,6 @@
 """From a job file and command-line overrides to a `Job`, or to a message that names the key at fault."""
 
+import dataclasses
 import difflib
 from collections.abc import Hashable, Iterator, Sequence
 from pathlib import Path
@@ -86,7 +87,7 @@ def _explain(model: type[BaseModel], detail: ErrorDetails) -> tuple[str, str]:
     # Pydantic's locations also hold the labels of union members, which the user never wrote.
     parts = [str(part) for part in detail["loc"] if isinstance(part, int) or part in names]
     match detail["type"]:
-        case "extra_forbidden" | "invalid_key":
+        case "extra_forbidden" | "invalid_key" | "unexpected_keyword_argument":
             name = str(detail["loc"][-1])
             key = ".".join([*(parts[:-1] if name in names else parts), name])
             others = [other for other in known if other != key]
@@ -113,5 +114,7 @@ def _keys(annotation: object, prefix: str = "") -> Iterator[str]:
         for name, field in annotation.model_fields.items():
             yield prefix + name
             yield from _keys(field.annotation, f"{prefix}{name}.")
+    if dataclasses.is_dataclass(annotation):
+        yield from (prefix + field.name for field in dataclasses.fields(annotation))
     for member in get_args(annotation):
         yield from _keys(member, prefix)

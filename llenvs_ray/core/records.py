@@ -1,6 +1,7 @@
 """What a job produces: turns, saved states and finished rollouts."""
 
 from dataclasses import dataclass
+from enum import StrEnum
 from typing import Literal, NamedTuple
 
 type RestoreMethod = Literal["replay", "snapshot_fs", "snapshot_exact"]
@@ -18,10 +19,22 @@ class TaskKey(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True)
+class ToolResult:
+    call_id: str
+    tool_name: str
+    output: str
+    """What the policy is shown, errors included."""
+    status: Literal["success", "error", "invalid"] = "success"
+    """`invalid` is a call that was not run. A command that ran to its end is a success, whatever its exit code."""
+    exit_code: int | None = None
+
+
+@dataclass(frozen=True, slots=True)
 class Turn:
     """One action and what came of it."""
 
     action: str
+    """A command, or in tool mode a JSON list of calls."""
     observation: str
     exit_code: int | None
     """None when no command ran to its end: a plain submit, or a timeout."""
@@ -29,6 +42,34 @@ class Turn:
     """Time spent in the container, which counts against the trajectory's budget."""
     reply: str | None = None
     """The model's whole reply, where the action is only a part of it."""
+    wait_seconds: float = 0.0
+    """Time since the step before, without the engine's own. It counts too under `wall_clock`."""
+    invalid_action: bool = False
+    """The extractor found no command, and `action` is what stands for the reply in the history."""
+    extraction: str | None = None
+    """What the extractor said about its work, as JSON."""
+    tool_results: tuple[ToolResult, ...] = ()
+
+    @property
+    def said(self) -> str:
+        """The policy's side of this turn, as the history shows it."""
+        return self.action if self.invalid_action else self.reply or self.action
+
+
+class RewardType(StrEnum):
+    STEP = "step"
+    OUTCOME = "outcome"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Signal:
+    """One reward for one step."""
+
+    name: str
+    reward: float | None
+    reward_type: RewardType = RewardType.STEP
+    weight: float = 1.0
+    feedback: str | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,6 +84,14 @@ class Restore:
 
 
 @dataclass(frozen=True, slots=True)
+class Mark:
+    """What saving a state leaves."""
+
+    restore: Restore
+    snapshot_id: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
 class SavedState:
     """One non-terminal point of a collected trajectory."""
 
@@ -53,6 +102,10 @@ class SavedState:
     parent_state_id: str | None
     restore: Restore
     snapshot_id: str | None = None
+
+    @property
+    def mark(self) -> Mark:
+        return Mark(self.restore, self.snapshot_id)
 
 
 @dataclass(frozen=True, slots=True)
@@ -86,3 +139,7 @@ class Rollout:
     turns: tuple[Turn, ...] = ()
     """The turns from `first_step` on. Earlier ones were reported with saved states."""
     seconds: float = 0.0
+    signals: tuple[tuple[int, Signal], ...] = ()
+    """Those of `extra_rewards` and tool monitoring, each with its step."""
+    marks: tuple[Mark, ...] = ()
+    """For a runner that captures states: one for each of `turns` but the last."""

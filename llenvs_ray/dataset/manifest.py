@@ -8,6 +8,7 @@ from typing import Any
 
 from llenvs_ray.core.config import Job
 from llenvs_ray.core.errors import JobError
+from llenvs_ray.core.params import TASK_SOURCES
 from llenvs_ray.core.records import TaskKey
 from llenvs_ray.dataset.tables import FORMAT_VERSION
 from llenvs_ray.tasks.catalog import Catalog
@@ -31,11 +32,11 @@ def manifest_text(job: Job, catalog: Catalog) -> str:
 def read_job(folder: Path) -> Job:
     try:
         content = json.loads((folder / NAME).read_bytes())
-        if content["format_version"] > FORMAT_VERSION:
-            raise JobError(f"{folder} has format version {content['format_version']}. Upgrade llenvs-ray to open it.")
-        return Job.model_validate(content["job"])
+        if content["format_version"] <= FORMAT_VERSION:
+            return Job.model_validate(content["job"])
     except (ValueError, KeyError, TypeError):
         raise JobError(f"{folder / NAME} is damaged, or is another program's. Choose another `output`.") from None
+    raise JobError(f"{folder} has format version {content['format_version']}. Upgrade llenvs-ray to open it.")
 
 
 def check_continues(job: Job, catalog: Catalog, stored: Job, worked_on: Collection[TaskKey]) -> None:
@@ -64,7 +65,7 @@ def _counts(job: Job) -> Iterator[tuple[str, int]]:
 
 def _identity(job: Job) -> Iterator[tuple[str, object]]:
     """Tasks count by their content, so where they were found is no part of this."""
-    params = job.environment.params.model_dump(exclude={"dataset_path", "registry_path", "registry_url"})
+    params = job.environment.params.model_dump(mode="json", exclude=set(TASK_SOURCES))
     yield "seed", job.seed
     yield "environment.reward_key", job.environment.reward_key
     yield from _prefixed("environment.params", params)
@@ -72,6 +73,7 @@ def _identity(job: Job) -> Iterator[tuple[str, object]]:
     if job.branch:
         yield "branch.states", job.branch.states if job.branch.states == "all" else sorted(set(job.branch.states))
         yield "branch.restore", job.branch.restore
+        yield "branch.fresh_budget", job.branch.fresh_budget
         if job.branch_policy.policy_id != job.policy.policy_id:
             yield from _prefixed("branch.policy", job.branch_policy.identity)
 

@@ -1,11 +1,12 @@
 """The four tables' schemas, and the mapping between their rows and the engine's records."""
 
 import json
+from dataclasses import asdict
 from typing import Any
 
 import pyarrow as pa
 
-from llenvs_ray.core.records import Restore, Rollout, SavedState, TaskKey, Turn
+from llenvs_ray.core.records import Restore, Rollout, SavedState, TaskKey, ToolResult, Turn
 
 FORMAT_VERSION = 1
 type Row = dict[str, Any]
@@ -33,6 +34,7 @@ SCHEMAS = {
         status=_TEXT,
         reward=_REAL,
         rewards=_TEXT,
+        signals=_TEXT,
         stop_reason=_TEXT,
         error=_TEXT,
         error_message=_TEXT,
@@ -44,7 +46,17 @@ SCHEMAS = {
         seconds=_REAL,
     ),
     "steps": _schema(
-        rollout_id=_TEXT, step=_INT, action=_TEXT, observation=_TEXT, exit_code=_INT, seconds=_REAL, reply=_TEXT
+        rollout_id=_TEXT,
+        step=_INT,
+        action=_TEXT,
+        observation=_TEXT,
+        exit_code=_INT,
+        seconds=_REAL,
+        reply=_TEXT,
+        wait_seconds=_REAL,
+        invalid_action=_BOOL,
+        extraction=_TEXT,
+        tool_results=_TEXT,
     ),
     "values": _schema(
         state_id=_TEXT,
@@ -83,10 +95,12 @@ def state_from(row: Row) -> SavedState:
 
 
 def step_row(rollout_id: str, step: int, turn: Turn) -> Row:
-    return {"rollout_id": rollout_id, "step": step} | {name: getattr(turn, name) for name in Turn.__match_args__}
+    row = {"rollout_id": rollout_id, "step": step} | {name: getattr(turn, name) for name in Turn.__match_args__}
+    return row | {"tool_results": _json_list([asdict(result) for result in turn.tool_results])}
 
 
 def turn_from(row: Row) -> Turn:
+    row = row | {"tool_results": tuple(ToolResult(**result) for result in json.loads(row["tool_results"] or "[]"))}
     return Turn(*(row[name] for name in Turn.__match_args__))
 
 
@@ -102,6 +116,7 @@ def rollout_row(rollout: Rollout) -> Row:
         "status": "error" if rollout.error else "ok",
         "reward": rollout.reward,
         "rewards": None if rollout.rewards is None else json.dumps(rollout.rewards),
+        "signals": _json_list([{"step": step, **asdict(signal)} for step, signal in rollout.signals]),
         "stop_reason": rollout.stop_reason,
         "error": rollout.error,
         "error_message": _storable(rollout.error_message),
@@ -112,6 +127,10 @@ def rollout_row(rollout: Rollout) -> Row:
     if restore and planned.state:
         return row | _restore_columns(restore)
     return row | ({"resume_method": restore.method, "resume_faithful": restore.faithful} if restore else {})
+
+
+def _json_list(items: list[Row]) -> str | None:
+    return _storable(json.dumps(items, ensure_ascii=False)) if items else None
 
 
 def _task_columns(task: TaskKey) -> Row:

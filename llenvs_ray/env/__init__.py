@@ -1,1 +1,1 @@
-"""The text environment: episodes, grading, and the synchronous API over them."""
+"""The decision process: episodes in text and tool mode, their budgets, grading and rewards."""

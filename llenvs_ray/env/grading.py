@@ -1,24 +1,27 @@
 """Grading by Harbor's own `Verifier`, over the held channel. A verifier that gives no reward is an error, never a 0."""
 
+import asyncio
 import logging
+import math
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
-from harbor.environments.base import ExecResult
-from harbor.models.task.config import TaskOS
+from harbor.models.task.task import Task as HarborTask
 from harbor.models.trial.paths import TrialPaths
 from harbor.utils.env import is_sensitive_env_key, resolve_env_vars
 from harbor.verifier.verifier import RewardFileNotFoundError, Verifier
 
 from llenvs_ray.core.errors import ContainerDestroyedError, LlenvsError, VerifierError
+from llenvs_ray.core.hooks import load_hook
+from llenvs_ray.env.bridge import Bridge
+from llenvs_ray.runtimes.harbor.runtime import HarborContainer
 from llenvs_ray.shell.channel import ChannelClosedError
 from llenvs_ray.shell.sandbox import Sandbox
 
 MAX_OUTPUT_BYTES = 20_000
 """Of the verifier's output, this much of the end is stored."""
-_MAX_REWARD_BYTES = 2**20
 _LOGS = "/logs/verifier"
 _SHORTEST_SECRET = 8
 
@@ -30,50 +33,13 @@ class Grade:
     output: str | None = None
 
 
-class _Bridge:
-    """The part of Harbor's environment interface that its verifier uses."""
-
-    os = TaskOS.LINUX
-
-    def __init__(self, sandbox: Sandbox) -> None:
-        self._stage, self._channel = sandbox.stage, sandbox.channel
-
-    def is_path_mounted(self, *_: object) -> bool:
-        return False
-
-    async def exec(self, command: str, env: dict[str, str] | None = None, user: str | None = None) -> ExecResult:
-        config = self._stage.task.harbor.config.verifier
-        seat = self._stage.seat(user or config.user)
-        status, output = await self._channel.execute(
-            ["bash", "-c", command],
-            timeout=config.timeout_sec,
-            user=seat.user,
-            cwd=seat.cwd,
-            env=seat.env | (env or {}),
-        )
-        if status is None:
-            raise TimeoutError(f"it ran for over {config.timeout_sec:g} s, the task's [verifier] timeout_sec")
-        return ExecResult(stdout=output.text(1000), return_code=status)
-
-    async def upload_dir(self, source_dir: Path, target_dir: str) -> None:
-        status, problem = await self._channel.upload(source_dir, target_dir)
-        if status:
-            raise OSError(problem.decode(errors="replace").strip())
-
-    async def download_dir(self, source_dir: str, target_dir: Path) -> None:
-        """Only the rewards' bytes come out, so no name or link of the container's reaches this machine's files."""
-        for name in ("reward.json", "reward.txt"):
-            status, content = await self._channel.call("fetch", f"{source_dir}/{name}", str(_MAX_REWARD_BYTES))
-            if status == 0:
-                (target_dir / name).write_bytes(content)
-                return
-
-
 async def grade(sandbox: Sandbox) -> Grade:
     task = sandbox.stage.task.harbor
     try:
         rewards, problem = await _verify(sandbox)
         _, tail = await sandbox.channel.call("fetch", f"{_LOGS}/test-stdout.txt", str(-MAX_OUTPUT_BYTES))
+    except ContainerDestroyedError as error:
+        raise VerifierError(f"The container of {task.name} broke while it was graded: {error}.") from error
     except ChannelClosedError as error:
         try:
             await sandbox.reconnect()  # Raises if the container was taken away, which earns a retry.
@@ -97,12 +63,20 @@ async def _verify(sandbox: Sandbox) -> tuple[dict[str, float], str | None]:
     with tempfile.TemporaryDirectory(prefix="llenvs-ray.grade.") as folder:
         paths = TrialPaths(Path(folder))
         paths.verifier_dir.mkdir()
-        bridge = cast(Any, _Bridge(sandbox))
+        task, factory = sandbox.stage.task.harbor, sandbox.stage.params.verify_factory
+        environment: Any = Bridge(sandbox, paths)
+        if factory and isinstance(sandbox.container, HarborContainer):
+            environment = sandbox.container.environment
+            environment.default_user = task.config.verifier.user
+        make = load_hook(factory, "verify_factory") if factory else _harbor_verifier
         try:
-            result = await Verifier(
-                sandbox.stage.task.harbor, paths, bridge, logger=logging.getLogger(__name__)
-            ).verify()
-            return {name: float(value) for name, value in (result.rewards or {}).items()}, None
+            # The bridge bounds each command, and the user's verifier may do anything.
+            async with asyncio.timeout(task.config.verifier.timeout_sec if factory else None):
+                result = await make(task, environment).verify()
+            rewards = {str(name): float(value) for name, value in (result.rewards or {}).items()}
+            return rewards, None if all(map(math.isfinite, rewards.values())) else f"{rewards} is not finite"
+        except TimeoutError:
+            return {}, f"it ran out of time; the task's [verifier] timeout_sec is {task.config.verifier.timeout_sec:g}"
         except RewardFileNotFoundError:
             return {}, f"it wrote neither reward.txt nor reward.json in {_LOGS}"
         except Exception as error:  # Harbor's verifier has no common base for its errors, and wraps ours in them.
@@ -110,6 +84,10 @@ async def _verify(sandbox: Sandbox) -> tuple[dict[str, float], str | None]:
                 raise cause from None
             detail = str(error).rstrip(".") + (f" ({str(cause)[:300]})" if cause is not error else "")
             return {}, detail.replace(str(paths.verifier_dir), _LOGS)
+
+
+def _harbor_verifier(task: HarborTask, environment: Any) -> Verifier:
+    return Verifier(task, environment.trial_paths, environment, logger=logging.getLogger(__name__))
 
 
 def _without_secrets(text: str, declared: dict[str, str]) -> str:

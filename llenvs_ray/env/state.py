@@ -1,13 +1,40 @@
 """What the Python API takes and returns."""
 
-from dataclasses import dataclass
+import json
+from dataclasses import dataclass, field
+from functools import cache
 from typing import Any
+
+from pydantic import TypeAdapter
+
+from llenvs_ray.core.errors import JobError
+from llenvs_ray.core.records import RestoreMethod, RewardType, Signal, ToolResult, Turn
+
+FORMAT_VERSION = 1
+"""Of a state as JSON."""
+
+
+@dataclass(frozen=True)
+class ToolCall:
+    id: str
+    name: str
+    arguments: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class ToolDefinition:
+    name: str
+    description: str
+    parameters: dict[str, Any]
+    """A JSON Schema."""
+    is_terminal: bool = False
 
 
 @dataclass(frozen=True)
 class Action:
-    text: str
-    """A shell command, or the submit keyword."""
+    text: str | None = None
+    """A shell command or the submit keyword. In tool mode, whatever the model said beside its calls."""
+    tool_calls: tuple[ToolCall, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -20,9 +47,21 @@ class Observation:
     prompt: str
     """The task's instruction."""
     state: ObservationContent
-    """The newest text: the instruction after a reset, and then what the last command printed."""
-    messages: tuple[dict[str, str], ...] = ()
-    """The actions and observations so far, as `assistant` and `user` messages."""
+    """The newest text: the instruction after a reset, and then what the last action gave."""
+    messages: tuple[dict[str, Any], ...] = ()
+    """The actions and observations so far, as OpenAI chat messages."""
+    available_tools: tuple[ToolDefinition, ...] = ()
+    tool_results: tuple[ToolResult, ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class HarborSnapshotRef:
+    """Names a snapshot under an artifact root."""
+
+    snapshot_id: str
+    method: RestoreMethod
+    faithful: bool | None
+    reason: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,6 +76,16 @@ class HarborHidden:
     recommended_timeout_sec: float | None = None
     last_action: str | None = None
     trajectory: tuple[str, ...] = ()
+    """The actions so far, without those in which the extractor found no command."""
+    snapshot_ref: HarborSnapshotRef | None = None
+    fs_restore_risk_now: bool = False
+    fs_restore_risk_reasons: tuple[str, ...] = ()
+    fs_restore_risk_ever: bool = False
+    task_checksum: str = ""
+    mode: str = "independent_exec"
+    """The `text_exec_mode`, or `tool_mode`."""
+    turns: tuple[Turn, ...] = field(default=(), repr=False)
+    """The whole record, which a restore plays and checks."""
 
 
 @dataclass(frozen=True)
@@ -52,11 +101,39 @@ class State:
     hidden: HarborHidden
     metadata: StateMetadata
 
+    def to_json(self) -> str:
+        return json.dumps({"format_version": FORMAT_VERSION, **_adapter().dump_python(self, mode="json")})
+
+    @staticmethod
+    def from_json(text: str | bytes) -> "State":
+        try:
+            content = json.loads(text)
+            if content["format_version"] <= FORMAT_VERSION:
+                return _adapter().validate_python(content)
+        except (ValueError, KeyError, TypeError, RecursionError) as error:
+            raise JobError(f"This is not the text of State.to_json(): {str(error)[:300]}") from None
+        raise JobError(f"The state has format version {content['format_version']}. Upgrade llenvs-ray to read it.")
+
+
+@cache
+def _adapter() -> TypeAdapter[State]:
+    return TypeAdapter(State)
+
 
 @dataclass(frozen=True)
 class Rewards:
-    total: float
-    """The verifier's reward at the last step, and 0 before it."""
+    signals: tuple[Signal, ...]
+
+    @property
+    def total(self) -> float:
+        """The weighted sum of the signals that have a reward."""
+        return sum((signal.weight * signal.reward for signal in self.signals if signal.reward is not None), 0.0)
+
+    def by_name(self, name: str) -> Signal | None:
+        return next((signal for signal in self.signals if signal.name == name), None)
+
+    def by_type(self, reward_type: RewardType) -> tuple[Signal, ...]:
+        return tuple(signal for signal in self.signals if signal.reward_type == reward_type)
 
 
 @dataclass(frozen=True)
@@ -68,3 +145,7 @@ class StepResult:
     truncated: bool
     """The episode ran out of steps or time."""
     info: dict[str, Any]
+
+    @property
+    def done(self) -> bool:
+        return self.terminated or self.truncated

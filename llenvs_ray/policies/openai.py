@@ -8,13 +8,15 @@ from openai.types.chat import ChatCompletionMessageParam
 
 from llenvs_ray.core.config import OpenAIConfig
 from llenvs_ray.core.errors import ContextOverflowError, JobError, ModelError
+from llenvs_ray.env.extraction import Extraction
 from llenvs_ray.policies.base import Decision, View
 
 SYSTEM_PROMPT = (
-    "You are solving a task in a Linux terminal. End each reply with the next shell command, in one ```bash block. "
+    "You are solving a task in a Linux terminal. End each reply with the next shell command. {form} "
     "You will be shown its output. {shell} You have {max_steps} replies in all. "
-    "When the task is done, reply with a block that holds only {keyword}."
+    "When the task is done, give only {keyword} as the command."
 )
+_FORM = "Put it in one ```bash block."
 _SHELL = {
     "independent_exec": "Each command runs in a fresh shell.",
     "tmux_session": "The shell keeps its directory and variables between commands.",
@@ -48,11 +50,11 @@ class OpenAIPolicy:
             hint = f"Check `model`, `base_url` and the key in ${config.api_key_env}."
             raise JobError(f"{self._describe(error)} {hint}") from None
         except (openai.OpenAIError, ValueError) as error:
-            if isinstance(error, openai.BadRequestError) and _OVERFLOW.search(str(error)) and view.turns:
+            if isinstance(error, openai.BadRequestError) and _OVERFLOW.search(error.response.text) and view.turns:
                 raise ContextOverflowError(self._describe(error)) from None
             raise ModelError(self._describe(error)) from None
         try:
-            reply = (completion.choices[0].message.content or "").encode(errors="replace").decode()
+            reply = completion.choices[0].message.content or ""
         except (AttributeError, IndexError, TypeError):
             raise ModelError(f"The server at {config.base_url} sent no chat completion.") from None
         action = command_in(reply)
@@ -61,21 +63,28 @@ class OpenAIPolicy:
     def _messages(self, view: View) -> list[ChatCompletionMessageParam]:
         params = view.params
         prompt = self._config.system_prompt or SYSTEM_PROMPT.format(
-            shell=_SHELL[params.text_exec_mode], max_steps=params.max_steps, keyword=params.submit_keyword
+            form=Extraction(params).hint if params.answer_extractor else _FORM,
+            shell=_SHELL[params.text_exec_mode],
+            max_steps=params.max_steps,
+            keyword=params.submit_keyword,
         )
         messages: list[ChatCompletionMessageParam] = [
             {"role": "system", "content": prompt},
             {"role": "user", "content": view.task.instruction},
         ]
-        for turn in view.turns:
+        hidden = 0 if self._config.history is None else max(len(view.turns) - self._config.history, 0)
+        if hidden:
+            messages[1]["content"] = f"{view.task.instruction}\n\n[Your first {hidden} steps are not shown.]"
+        for turn in view.turns[hidden:]:
             status = f"[exit code: {turn.exit_code}]" if turn.exit_code else ""
             shown = turn.observation if turn.observation.endswith(status) else f"{turn.observation}\n{status}"
-            messages.append({"role": "assistant", "content": turn.reply or turn.action})
+            messages.append({"role": "assistant", "content": turn.said})
             messages.append({"role": "user", "content": shown})
         return messages
 
     def _describe(self, error: Exception) -> str:
-        said = str(error).replace(self._key, "[redacted]") if self._key else str(error)
+        said = f"{error.status_code} {error.response.text}" if isinstance(error, openai.APIStatusError) else str(error)
+        said = said.replace(self._key, "[redacted]") if self._key else said
         return f"The model server at {self._config.base_url} failed: {said[:500].rstrip('.')}."
 
 

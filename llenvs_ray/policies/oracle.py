@@ -13,10 +13,10 @@ from harbor.utils.env import get_required_host_vars
 
 from llenvs_ray.core.config import OracleConfig
 from llenvs_ray.core.errors import TaskError
+from llenvs_ray.core.files import script_text
 from llenvs_ray.core.records import TaskKey
-from llenvs_ray.env.episode import MAX_COMMAND_BYTES
-from llenvs_ray.policies.base import Decision, View
-from llenvs_ray.shell.channel import script_text
+from llenvs_ray.env.commands import MAX_COMMAND_BYTES
+from llenvs_ray.policies.base import Decision, View, run, submit
 from llenvs_ray.shell.syntax import split_commands
 from llenvs_ray.tasks.task import Task
 
@@ -36,8 +36,8 @@ class OraclePolicy:
             self._solutions[view.task.key] = asyncio.create_task(asyncio.to_thread(_commands, view.task, split))
         commands, step = await asyncio.shield(self._solutions[view.task.key]), len(view.turns)
         if step >= len(commands):
-            return Decision(view.params.submit_keyword)
-        return Decision(SKIP if random.Random(view.seed).random() < self._noise else commands[step])
+            return submit(view)
+        return run(view, SKIP if random.Random(view.seed).random() < self._noise else commands[step], literal=True)
 
 
 def _commands(task: Task, split: bool) -> list[str]:

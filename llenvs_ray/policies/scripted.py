@@ -3,7 +3,7 @@
 import asyncio
 
 from llenvs_ray.core.config import ScriptedConfig
-from llenvs_ray.policies.base import Decision, View
+from llenvs_ray.policies.base import Decision, View, call, run, submit
 
 
 class ScriptedPolicy:
@@ -13,4 +13,11 @@ class ScriptedPolicy:
     async def act(self, view: View) -> Decision:
         await asyncio.sleep(self._config.latency_sec)
         played, commands = len(view.turns) - view.start, self._config.commands
-        return Decision(commands[played] if played < len(commands) else view.params.submit_keyword)
+        if played >= len(commands):
+            return submit(view)
+        command = commands[played]
+        return (
+            run(view, command, literal=False)
+            if isinstance(command, str)
+            else call(view, command.name, command.arguments)
+        )

@@ -8,7 +8,7 @@ from llenvs_ray.core.blobs import Blobs
 from llenvs_ray.core.errors import RolloutError
 from llenvs_ray.runtimes.base import ContainerSpec, Image, Runtime
 from llenvs_ray.shell.channel import Channel
-from llenvs_ray.shell.sandbox import IDLE
+from llenvs_ray.shell.stage import IDLE
 
 
 async def why_no_snapshot(runtime: Runtime, image: Image, *, memory: bool) -> str | None:

@@ -6,26 +6,25 @@ from pathlib import Path
 from typing import Literal, Protocol
 
 from llenvs_ray.core.blobs import Blobs
-from llenvs_ray.tasks.task import ImageSource
+from llenvs_ray.core.params import HarborSnapshotOptions
+from llenvs_ray.tasks.images import Healthcheck, ImageSource
+from llenvs_ray.tasks.task import Task
 
-
-@dataclass(frozen=True)
-class Healthcheck:
-    command: str
-    interval: float
-    timeout: float
-    start_period: float
-    retries: int
+NOT_OUR_RUNTIME = "Harbor's environments have no snapshots"
+SEVERAL_CONTAINERS = "a compose task has no snapshots"
+type Fate = Literal["running", "broken", "exited", "lost"]
+"""`broken` runs but can start nothing, `exited` ended from within, and `lost` was stopped or removed from outside."""
 
 
 @dataclass(frozen=True)
 class Image:
     id: str
-    env: dict[str, str]
-    user: str
-    workdir: str
-    entrypoint: tuple[str, ...]
-    healthcheck: Healthcheck | None
+    env: dict[str, str] = field(default_factory=dict)
+    user: str = ""
+    workdir: str = "/"
+    entrypoint: tuple[str, ...] = ()
+    command: tuple[str, ...] = ()
+    healthcheck: Healthcheck | None = None
 
 
 @dataclass(frozen=True)
@@ -37,6 +36,10 @@ class ContainerSpec:
     network: bool = False
     cpus: float | None = None
     memory_mb: int | None = None
+    dump: HarborSnapshotOptions = field(default_factory=HarborSnapshotOptions)
+    task: Task | None = None
+    sidecars: dict[str, "ContainerSpec"] = field(default_factory=dict)
+    """The task's other services, by name."""
 
 
 @dataclass(frozen=True)
@@ -62,6 +65,9 @@ class Pipe(Protocol):
 
 
 class Container(Protocol):
+    image: Image
+    """The spec's, with whatever the runtime only learns by starting it."""
+
     async def attach(self, argv: Sequence[str]) -> Pipe:
         """Start a process as root. It is no part of a capture."""
 
@@ -71,14 +77,17 @@ class Container(Protocol):
         `idle` promises that no process can write meanwhile. Raises `SnapshotError` if nothing was captured.
         """
 
-    async def fate(self) -> Literal["running", "exited", "lost"]:
-        """`exited` means ended from within, and `lost` means stopped or removed from outside."""
+    async def fate(self) -> Fate: ...
 
     async def remove(self) -> None: ...
 
 
 class Runtime(Protocol):
     """A handle that can be pickled, for use by any process on the node that opened it."""
+
+    @property
+    def builds_images(self) -> bool:
+        """False where an image is only built as its container starts, out of the engine's sight."""
 
     @property
     def why_no_layers(self) -> str | None:
@@ -91,6 +100,10 @@ class Runtime(Protocol):
     @property
     def short_folder(self) -> Path:
         """A private folder on this node that goes when the runtime does, with a path short enough for sockets."""
+
+    @property
+    def scratch(self) -> Path:
+        """The like, for large files."""
 
     async def image(self, source: ImageSource) -> Image:
         """Find, pull or build an image, once per content."""

@@ -1,10 +1,40 @@
 """Runtimes by their `environment_type`."""
 
+import difflib
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from typing import NamedTuple
 
+from llenvs_ray.core.errors import JobError
+from llenvs_ray.core.params import EnvParams
 from llenvs_ray.runtimes.base import Runtime
+from llenvs_ray.runtimes.harbor.runtime import PREFIX, harbor_kinds, open_harbor
+from llenvs_ray.runtimes.podman.runtime import why_no_criu
 from llenvs_ray.runtimes.podman.session import open_podman
 
-RUNTIMES: dict[str, Callable[[], AbstractContextManager[Runtime]]] = {"podman": open_podman}
-"""Each entry opens its runtime on this node, and on exit removes all that was started through it."""
+
+class Entry(NamedTuple):
+    open: Callable[[], AbstractContextManager[Runtime]]
+    """Opens the runtime on this node, and on exit removes all that was started through it."""
+    why_no_dump: Callable[[], str | None]
+    """Why it could take no exact snapshot here, as far as that shows without opening it."""
+
+
+RUNTIMES = {"podman": Entry(open_podman, why_no_criu)}
+"""The engine's own."""
+
+
+def is_own(params: EnvParams) -> bool:
+    """False for an environment of Harbor's. Raises `JobError` for a type that is neither."""
+    kind = params.environment_type
+    if params.env_factory or kind in RUNTIMES:
+        return not params.env_factory
+    if kind.removeprefix(PREFIX) in harbor_kinds():
+        return False
+    close = difflib.get_close_matches(kind, [*RUNTIMES, *harbor_kinds()], 1)
+    known = f"Use {', '.join(RUNTIMES)}, or one of Harbor's, such as docker or {PREFIX}podman"
+    raise JobError(f"`environment_type` {kind} is unknown. {known}" + (f"; did you mean {close[0]}?" if close else "."))
+
+
+def open_runtime(params: EnvParams) -> AbstractContextManager[Runtime]:
+    return RUNTIMES[params.environment_type].open() if is_own(params) else open_harbor(params)

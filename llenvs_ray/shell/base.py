@@ -6,7 +6,8 @@ from typing import Protocol
 from llenvs_ray.shell.channel import Channel
 from llenvs_ray.shell.output import Outcome
 
-INCOMPLETE = Outcome("", 2, "Incomplete input: a quote, heredoc or block is not closed. Nothing was run.")
+UNCLOSED = "Incomplete input: a quote, heredoc or block is not closed."
+INCOMPLETE = Outcome("", 2, f"{UNCLOSED} Nothing was run.")
 
 
 @dataclass(frozen=True)

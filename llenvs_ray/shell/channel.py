@@ -9,29 +9,24 @@ import secrets
 import tarfile
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from functools import cache
-from importlib.resources import files
 from pathlib import Path
 from typing import Self
 
 from llenvs_ray.core.errors import ContainerDestroyedError, ContainerUnreachableError, RolloutError
+from llenvs_ray.core.files import script_text
 from llenvs_ray.runtimes.base import Container, Pipe
 from llenvs_ray.shell.output import MAX_CHARS, Clip
 
 ENGINE_DIR = "/dev/.llenvs"
 _BOOTSTRAP = ("bash", "-c", 'IFS= read -r -d "" _llenvs; eval "$_llenvs"', "llenvs-ray-channel")
 _REQUEST_TIMEOUT = 120
+_NO_PROCESSES_LEFT = 75
 
 
 class ChannelClosedError(RolloutError):
     """The process at the other end is gone. `Sandbox` finds out why."""
 
     code = "container_unreachable"
-
-
-@cache
-def script_text(package: str, name: str) -> str:
-    return files(package).joinpath(name).read_text(encoding="utf-8")
 
 
 class Reply:
@@ -131,12 +126,21 @@ class Channel:
         return int(status) if status.isdigit() else None, reply.output
 
     async def check_intact(self) -> None:
-        if (await self.call("intact"))[0]:
+        status, _ = await self.call("intact")
+        if status == _NO_PROCESSES_LEFT:
+            raise ContainerDestroyedError("it has as many processes as it may, and can start no other")
+        if status:
             raise ContainerDestroyedError("bash, or something that it takes to run a command, is gone")
 
     async def upload(self, source: Path, target: str) -> tuple[int, bytes]:
         archive = await asyncio.to_thread(_archive, source)
         return await self.call("upload", target, str(len(archive)), payload=archive)
+
+    async def hand_over(self, content: bytes) -> str:
+        """Put bytes in a file that every user can read, in place of the last ones. Returns its path."""
+        if (await self.call("receive", "handed", str(len(content)), payload=content))[0]:
+            raise ContainerDestroyedError("the engine cannot write to /dev")
+        return f"{ENGINE_DIR}/handed"
 
     def watch_pane(self, reply: Reply) -> None:
         self._expect(2, reply)

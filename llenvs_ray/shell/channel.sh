@@ -16,7 +16,7 @@ PATH=$PATH:/usr/sbin:/usr/bin:/sbin:/bin
 ENGINE_DIR=/dev/.llenvs  # A tmpfs, and so no part of any layer.
 exec {pane_output}>&2 2>/dev/null
 printf llenvs-ray >/proc/$$/comm  # Out of reach of `pkill bash`.
-relay_pid='' pane_relay_pid='' output_shared='' unsettled=''
+relay_pid='' pane_relay_pid='' output_shared='' unsettled='' process_count=''
 
 mark() { printf '\033]777;%s;%s\007' "$nonce" "$1"; }
 
@@ -34,12 +34,29 @@ hello() {
     done
     [[ -d $ENGINE_DIR ]] || mkdir -m 755 $ENGINE_DIR
     cd $ENGINE_DIR && : >attached
-    exec {watchdog}> >(watch)
+    exec {watchdog}> >(watch) {never}<> <(:)
+    for path in /sys/fs/cgroup{,/pids}; do
+        read -r tool <"$path/pids.max" && [[ $tool != max ]] && most_processes=$tool process_count=$path/pids.current
+    done
+    return 0
+}
+
+# Bash ends when it cannot start a process, so the channel looks first. A crowd gets two seconds to thin out.
+has_room() {
+    local count tries
+    [[ $process_count ]] || return 0
+    for ((tries = 0; tries < 20; tries++)); do
+        read -r count <"$process_count"
+        ((count < most_processes - 16)) && return
+        read -r -t 0.1 -u "$never"
+    done
+    return 75
 }
 
 # Fails when the container can run no more commands.
 intact() {
     local path
+    has_room || return
     for path in "${essentials[@]}"; do
         if [[ ! -e $path ]]; then
             bash -c '"$0"' "$cat" </dev/null
@@ -72,6 +89,7 @@ find_user() {
 run() {
     local before after leader status stopped
     find_user "$2" || { mark 126; return; }
+    has_room || { mark destroyed; return; }
     [[ $relay_pid ]] || open_output
     # A program must be able to open its own /dev/stdout.
     [[ $uid != 0 && ! $output_shared ]] && chmod 666 "/proc/self/fd/$output_end" && output_shared=1
@@ -93,7 +111,7 @@ run() {
 }
 
 launch() {
-    exec {pane_output}>&- {watchdog}>&- {output_start}<&- {output_end}>&-
+    exec {pane_output}>&- {watchdog}>&- {never}<&- {output_start}<&- {output_end}>&-
     cd -- "$1" || cd /
     unset OLDPWD
     shift
@@ -124,7 +142,7 @@ settle() {
     kill -KILL "$relay_pid"
     wait "$relay_pid"
     exec {output_end}>&-
-    (set -m; "$cat" <&"$output_start" >/dev/null {output_start}<&- {pane_output}>&- {watchdog}>&- &)
+    (set -m; "$cat" <&"$output_start" >/dev/null {output_start}<&- {pane_output}>&- {watchdog}>&- {never}<&- &)
     exec {output_start}<&-
     relay_pid='' unsettled=''
 }
@@ -169,6 +187,11 @@ write() {
     done
 }
 
+# receive PATH BYTES: stores what follows the request.
+receive() {
+    head -c "$2" | { "$cat" >"$1" || { "$cat" >/dev/null; exit 1; }; }
+}
+
 # fetch PATH BYTES: the start of a regular file, or with a negative count its end.
 fetch() {
     [[ -f $1 ]] || return 1
@@ -195,7 +218,7 @@ script() {
 
 # prepare_pane USER: makes the files of a tmux session, and starts relaying its pane.
 prepare_pane() {
-    hash tmux || { echo 'the image has no tmux'; return 1; }
+    hash tmux || { echo 'the image has no tmux, which tmux_bootstrap_if_missing would add'; return 1; }
     find_user "$1" || return
     if [[ ! -p pane ]]; then
         mkdir -p shell && mkfifo -m 600 pane && chown "$uid" shell pane || return
@@ -235,7 +258,7 @@ while IFS= read -r -d '' count; do
     request=()
     while ((${#request[@]} < count)) && IFS= read -r -d '' field; do request+=("$field"); done
     ((${#request[@]} == count)) || break
-    [[ $unsettled ]] && settle
+    [[ $unsettled ]] && has_room && settle
     nonce=${request[0]}
     mark begin
     "${request[@]:1}"

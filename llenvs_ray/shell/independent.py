@@ -1,14 +1,15 @@
 """`independent_exec`: a fresh `bash -c` for every command."""
 
-import asyncio
+import re
 
-from llenvs_ray.shell.base import INCOMPLETE, Seat
-from llenvs_ray.shell.channel import ENGINE_DIR, Channel
+from llenvs_ray.shell.base import INCOMPLETE, UNCLOSED, Seat
+from llenvs_ray.shell.channel import Channel
 from llenvs_ray.shell.output import Outcome, clip_for
 from llenvs_ray.shell.syntax import is_incomplete
 
 _MAX_ARGUMENT_BYTES = 100_000
 """The kernel takes 128 KiB in one argument."""
+_UNCLOSED = re.compile(r"^bash: (-c|eval): line \d+: .*unexpected (EOF|end of file)", re.MULTILINE)
 
 
 class IndependentShell:
@@ -20,11 +21,10 @@ class IndependentShell:
 
     async def run(self, command: str, timeout: float, max_chars: int) -> Outcome:
         # Bash reports other incomplete input itself, but runs a heredoc that has no end.
-        if "<<" in command and await asyncio.to_thread(is_incomplete, command):
+        if "<<" in command and await is_incomplete(command):
             return INCOMPLETE
         if len(command.encode()) > _MAX_ARGUMENT_BYTES:
-            await self._channel.call("write", "step", command)
-            command = f'eval "$(<{ENGINE_DIR}/step)"'
+            command = f'eval "$(<{await self._channel.hand_over(command.encode())})"'
         seat = self._seat
         status, output = await self._channel.execute(
             ["bash", "-c", "--", command, "bash"],
@@ -34,7 +34,8 @@ class IndependentShell:
             env=seat.env,
             output=clip_for(max_chars),
         )
-        return Outcome(output.text(max_chars), status)
+        text = output.text(max_chars)
+        return Outcome(text, status, UNCLOSED if status == 2 and _UNCLOSED.search(text[-300:]) else None)
 
     async def state(self) -> None:
         return None

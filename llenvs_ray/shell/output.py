@@ -6,6 +6,7 @@ from dataclasses import dataclass
 MAX_CHARS = 4_000_000
 """The longest observation, also where `max_observation_chars` is None."""
 
+_SHORT_NOTE = "\n[... cut ...]\n"
 _ESCAPES = re.compile(r"\x1b(?:\[[0-?]*[ -/]*[@-~]|[\]Pk_^][^\x07\x1b\n]*(?:\x07|\x1b\\)|[ -/]*[0-~])")
 
 
@@ -28,16 +29,24 @@ class Clip:
     def __bytes__(self) -> bytes:
         return bytes(self._head + self._tail)
 
-    def text(self, limit: int = MAX_CHARS, *, terminal: bool = False) -> str:
-        """At most `limit` characters. With `terminal`, as a screen would show them."""
+    def text(self, limit: int = MAX_CHARS, *, terminal: bool = False, exact: bool = False) -> str:
+        """At most `limit` characters. `terminal` gives what a screen would show, and `exact` keeps last newlines."""
         text = bytes(self).decode(errors="replace")
-        text = (_as_shown(text) if terminal else text).rstrip("\n")
-        dropped = self.size > len(self._head) + len(self._tail)
-        if len(text) <= limit and not dropped:
+        text = _as_shown(text) if terminal else text
+        text = text if exact else text.rstrip("\n")
+        if len(text) <= limit and self.size == len(self._head) + len(self._tail):
             return text
-        note = f"\n[... cut; the whole output was {self.size} bytes ...]\n"
-        half = min(limit - len(note), len(text)) // 2
-        return text[:half] + note + text[len(text) - half :]
+        return _without_middle(text, limit, f"\n[... cut; the whole output was {self.size} bytes ...]\n")
+
+
+def cut(text: str, limit: int) -> str:
+    return text if len(text) <= limit else _without_middle(text, limit, _SHORT_NOTE)
+
+
+def _without_middle(text: str, limit: int, note: str) -> str:
+    note = note if limit >= 2 * len(note) else _SHORT_NOTE[:limit]
+    half = min(limit - len(note), len(text)) // 2
+    return text[:half] + note + text[len(text) - half :]
 
 
 def clip_for(chars: int) -> Clip:

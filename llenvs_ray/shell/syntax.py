@@ -1,16 +1,19 @@
 """Where shell commands end. Bash itself is asked, with `-n`, which runs nothing."""
 
+import asyncio
 import re
 import subprocess
 from collections.abc import Iterator
 
 _CHECK = ("bash", "-O", "extglob", "-n")
+# Bash only ever waits after one of these, so most commands are spared the process that asks it.
+_MAY_OPEN = re.compile(r"""['"`\\({\[&|#]|<<|\b(if|for|while|until|case|select|function|coproc)\b""")
 _INCOMPLETE = re.compile(r"unexpected EOF|unexpected end of file|delimited by end-of-file \(wanted `(?P<end>.*)'\)")
 
 
-def is_incomplete(text: str) -> bool:
+async def is_incomplete(text: str) -> bool:
     """True where an interactive bash would wait for more: in a quote, a heredoc or a compound command."""
-    return _complaint(text) is not None
+    return bool(_MAY_OPEN.search(text) and await asyncio.to_thread(_complaint, text))
 
 
 def split_commands(script: str) -> Iterator[str]:

@@ -4,12 +4,12 @@ A command is never typed. It is written to a file, and one fixed line that sourc
 other half of this module.
 """
 
-import asyncio
 import time
 
 from llenvs_ray.core.errors import ContainerUnreachableError, SnapshotError, TaskError
+from llenvs_ray.core.files import script_text
 from llenvs_ray.shell.base import INCOMPLETE, Seat
-from llenvs_ray.shell.channel import ENGINE_DIR, Channel, Reply, script_text
+from llenvs_ray.shell.channel import ENGINE_DIR, Channel, Reply
 from llenvs_ray.shell.output import MAX_CHARS, Outcome, clip_for
 from llenvs_ray.shell.syntax import is_incomplete
 
@@ -50,7 +50,7 @@ class TmuxShell:
             await self._start(state)
 
     async def run(self, command: str, timeout: float, max_chars: int) -> Outcome:
-        if await asyncio.to_thread(is_incomplete, command):
+        if await is_incomplete(command):
             return INCOMPLETE
         reply = await self._expect(Reply(clip_for(max_chars)), "step", _ENTER + command + _LEAVE)
         typed = await self._tmux("send-keys", "C-u", _TYPED, "Enter")

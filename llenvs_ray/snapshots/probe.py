@@ -2,8 +2,9 @@
 
 from dataclasses import dataclass
 
-from llenvs_ray.shell.channel import script_text
-from llenvs_ray.shell.sandbox import IDLE, Sandbox
+from llenvs_ray.core.files import script_text
+from llenvs_ray.shell.sandbox import Sandbox
+from llenvs_ray.shell.stage import IDLE
 
 
 @dataclass(frozen=True)
@@ -17,7 +18,9 @@ class Probe:
 
 
 async def probe(sandbox: Sandbox) -> Probe:
-    _, report = await sandbox.channel.call("script", script_text(__package__, "probe.sh"), IDLE[2])
+    options = sandbox.stage.params.snapshot_options
+    closes = "yes" if options and options.tcp_close else ""
+    _, report = await sandbox.channel.call("script", script_text(__package__, "probe.sh"), IDLE[2], closes)
     findings = [line.partition(" ") for line in sorted(set(report.decode(errors="replace").splitlines()))]
     processes = [detail for kind, _, detail in findings if kind == "process"]
     outside = [detail for kind, _, detail in findings if kind == "outside"]

@@ -1,6 +1,7 @@
 # shellcheck shell=bash
 # Runs in the channel, as root, and prints one "kind detail" line for each thing that is not in the container's files.
-# It uses builtins alone, so it starts no process that it could then find. $1 is the idle process's script.
+# It uses builtins alone, so it starts no process that it could then find. $1 is the idle process's script,
+# and $2 is set where a dump closes all connections.
 
 shell_pid=''
 [[ -s shell/pid ]] && read -r shell_pid <shell/pid
@@ -56,6 +57,7 @@ for file in /proc/net/tcp /proc/net/tcp6; do
     [[ -r $file ]] || continue
     while read -r _ own remote state _; do
         # State 01 is an established connection. One to loopback or to the container's own address can be restored.
+        [[ $state == 01 && $2 ]] && echo 'outside tcp_close ends an open connection'
         [[ $state == 01 && $remote != *7F:* && ${remote%:*} != "${own%:*}" ]] && echo 'outside a connection is open'
     done <"$file"
 done

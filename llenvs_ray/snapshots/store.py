@@ -35,6 +35,9 @@ class SnapshotStore:
         }
         return self.blobs.put([json.dumps(record).encode()], ".json").removesuffix(".json")
 
+    def has(self, snapshot_id: str) -> bool:
+        return (self.blobs.folder / f"{snapshot_id}.json").exists()
+
     def get(self, snapshot_id: str) -> Snapshot:
         record = json.loads(self.blobs.verified(f"{snapshot_id}.json").read_bytes())
         if record["format_version"] != FORMAT_VERSION:

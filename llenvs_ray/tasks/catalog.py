@@ -1,30 +1,43 @@
 """The tasks that a job names. A broken task is reported beside the good ones and stops none of them."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-from llenvs_ray.core.config import EnvironmentConfig
+from harbor.models.task.task import Task as HarborTask
+
 from llenvs_ray.core.errors import JobError, TaskError
+from llenvs_ray.core.params import EnvironmentConfig
 from llenvs_ray.core.records import TaskKey
-from llenvs_ray.tasks.task import Task, checksum, load_task
+from llenvs_ray.tasks.images import checksum
+from llenvs_ray.tasks.registry import download_dataset
+from llenvs_ray.tasks.task import Task, load_task
 
 
 @dataclass(frozen=True)
 class Catalog:
     tasks: tuple[Task, ...]
-    """Sorted by name, so that a task's index is stable."""
+    """Sorted by name unless they were given one by one, so that a task's index is stable."""
     broken: dict[TaskKey, TaskError]
+
+    def runnable(self, *, own_runtime: bool) -> "Catalog":
+        """With the tasks that such a runtime refuses among the broken ones."""
+        refused = {task.key: error for task in self.tasks if (error := task.refusal(own_runtime=own_runtime))}
+        tasks, broken = tuple(task for task in self.tasks if task.key not in refused), self.broken | refused
+        if not tasks:
+            raise JobError("\n".join(map(str, broken.values())))
+        return Catalog(tasks, broken)
 
 
 async def load_catalog(config: EnvironmentConfig) -> Catalog:
-    paths = config.params.dataset_path
-    folders = [folder for path in paths for folder in _task_folders(path)] if paths else await _download(config)
+    sources = await _sources(config)
     tasks: dict[TaskKey, Task] = {}
     broken: dict[TaskKey, TaskError] = {}
-    for folder in folders:
+    for source in sources:
+        folder = source if isinstance(source, Path) else source.paths.task_dir
         try:
-            task = load_task(folder)
+            task = load_task(source)
         except TaskError as error:
             if _named(config, folder.name):
                 broken[TaskKey(folder.name, checksum(folder))] = error
@@ -33,9 +46,19 @@ async def load_catalog(config: EnvironmentConfig) -> Catalog:
             if wanted and _named(config, task.key.name, folder.name):
                 tasks[task.key] = task
     if not tasks:
-        filtered = f"None of the {len(folders)} tasks passes `difficulties`, `include` and `exclude`. Loosen them."
+        filtered = f"None of the {len(sources)} tasks passes `difficulties`, `include` and `exclude`. Loosen them."
         raise JobError("\n".join(map(str, broken.values())) or filtered)
-    return Catalog(tuple(tasks[key] for key in sorted(tasks)), broken)
+    keys = list(tasks) if config.params.tasks else sorted(tasks)
+    return Catalog(tuple(replace(tasks[key], index=index) for index, key in enumerate(keys)), broken)
+
+
+async def _sources(config: EnvironmentConfig) -> Sequence[Path | HarborTask]:
+    if config.params.tasks:
+        return config.params.tasks
+    if config.params.dataset_path:
+        return [folder for path in config.params.dataset_path for folder in _task_folders(path)]
+    assert config.name is not None
+    return await download_dataset(config.name, config.params)
 
 
 def _named(config: EnvironmentConfig, *names: str) -> bool:
@@ -60,18 +83,3 @@ def _task_folders(path: Path) -> list[Path]:
     if not folders:
         raise JobError(f"{path} holds no task. `dataset_path` should be a folder with a task.toml, or its parent.")
     return folders
-
-
-async def _download(config: EnvironmentConfig) -> list[Path]:
-    # The registry client takes longer to import than the rest of Harbor, and local tasks do without it.
-    from harbor.registry.client.factory import RegistryClientFactory
-
-    assert config.name is not None
-    try:
-        client = RegistryClientFactory.create(config.params.registry_url, config.params.registry_path)
-        return [item.downloaded_path for item in await client.download_dataset(config.name)]
-    except Exception as error:  # Harbor lets the errors of its HTTP, database and Git clients through.
-        raise JobError(
-            f"Cannot get the dataset {config.name} from Harbor's registry: {error}. "
-            "Check `name`, or give a local folder as `dataset_path`."
-        ) from error

@@ -1,31 +1,21 @@
-"""One loaded task. Whatever it asks for is either honoured or refused here by name."""
+"""One loaded task. Whatever it asks for is either honoured or refused by name."""
 
 import codecs
-import hashlib
-import os
 import tomllib
 import warnings
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 
 from harbor.models.task.config import NetworkMode, TaskOS, VerifierEnvironmentMode
 from harbor.models.task.task import Task as HarborTask
-from harbor.utils.env import get_required_host_vars, is_sensitive_env_key, resolve_env_vars
 from pydantic import ValidationError
 
 from llenvs_ray.core.errors import TaskError
-from llenvs_ray.core.ids import digest
 from llenvs_ray.core.records import TaskKey
-
-
-@dataclass(frozen=True)
-class ImageSource:
-    """A prebuilt image's name, or a build context. Equal content gives an equal `identity`."""
-
-    identity: str
-    reference: str | None = None
-    context: Path | None = None
-    timeout: float = 600
+from llenvs_ray.tasks.images import ImageSource, checksum
+from llenvs_ray.tasks.services import MAIN, Service, load_services
+from llenvs_ray.tasks.variables import container_env
 
 
 @dataclass(frozen=True)
@@ -35,31 +25,33 @@ class Task:
     image: ImageSource
     env: dict[str, str]
     network: bool
+    services: dict[str, Service]
+    """Those of a compose task, `main` among them, each after those that it depends on."""
+    why_not_own: str | None
+    """Why only an environment of Harbor's could run it."""
+    index: int = 0
+    """Its place in its catalog."""
 
     @property
     def instruction(self) -> str:
-        return self.harbor.instruction
+        return self.harbor.instruction.removeprefix("\ufeff")
 
     @property
     def difficulty(self) -> str:
         return str(self.harbor.config.metadata.get("difficulty") or "n/a")
 
+    def refusal(self, *, own_runtime: bool) -> TaskError | None:
+        """Harbor's environments refuse for themselves what they cannot give."""
+        cause = _needs(_never_offered(self.harbor)) or (self.why_not_own if own_runtime else None)
+        return _unusable(self.harbor.paths.task_dir, cause) if cause else None
 
-def load_task(folder: Path) -> Task:
+
+def load_task(source: Path | HarborTask) -> Task:
+    folder = source if isinstance(source, Path) else source.paths.task_dir
     try:
-        with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
-            _check_saved_as_unix(folder)
-            harbor = HarborTask(folder)
-        harbor.instruction = harbor.instruction.removeprefix("\ufeff")
-        if unsupported := _unsupported(harbor):
-            raise ValueError(f"it needs {' and '.join(unsupported)}, which the engine does not offer")
-        return Task(
-            harbor=harbor,
-            key=TaskKey(harbor.name, checksum(folder)),
-            image=_image_source(harbor),
-            env=_container_env(harbor.config.environment.env),
-            network=harbor.config.environment.network_mode == NetworkMode.PUBLIC,
-        )
+        _check_saved_as_unix(folder)
+        content = checksum(folder)
+        return _task(_read(folder, content) if isinstance(source, Path) else source, content)
     except ValidationError as error:
         cause = "; ".join(f"task.toml: {'.'.join(map(str, e['loc']))}: {e['msg']}" for e in error.errors())
     except tomllib.TOMLDecodeError as error:
@@ -68,26 +60,33 @@ def load_task(folder: Path) -> Task:
         cause = "task.toml or instruction.md is not UTF-8; save both as UTF-8"
     except (OSError, ValueError, RuntimeError) as error:
         cause = str(error).rstrip(".")
-    raise TaskError(f"Task {folder} cannot be used: {cause}. Fix it, or name it in `environment.exclude`.")
+    raise _unusable(folder, cause)
 
 
-def checksum(folder: Path) -> str:
-    """Covers every path under `folder`, its content and its executable bit, apart from Git and Python caches."""
-    entries: list[tuple[str, object]] = []
-    for parent, folders, files in folder.walk():
-        folders[:] = [name for name in folders if name != "__pycache__" and (parent, name) != (folder, ".git")]
-        entries += [(str((parent / name).relative_to(folder)), _content(parent / name)) for name in folders + files]
-    return digest(sorted(entries))
+@lru_cache(maxsize=10_000)
+def _read(folder: Path, content: str) -> HarborTask:
+    """`content` is part of the key, so an edited task is read again."""
+    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+        return HarborTask(folder)
 
 
-def _content(path: Path) -> object:
-    if not path.is_file():
-        return os.readlink(path) if path.is_symlink() else None
+def _task(harbor: HarborTask, content: str) -> Task:
+    config = harbor.config.environment
+    env = container_env(config.env)
+    why_not_own = _needs(
+        {"a GPU": config.gpus, "a TPU": config.tpu, "a network allowlist": config.network_mode == NetworkMode.ALLOWLIST}
+    )
     try:
-        with path.open("rb") as file:
-            return hashlib.file_digest(file, "sha256").hexdigest(), bool(path.stat().st_mode & 0o100)
-    except PermissionError:
-        return "unreadable"
+        services = load_services(harbor, env)
+        image = _image_source(harbor, services.get(MAIN))
+    except ValueError as error:
+        services, image, why_not_own = {}, ImageSource(content), why_not_own or str(error)
+    network = config.network_mode == NetworkMode.PUBLIC
+    return Task(harbor, TaskKey(harbor.name, content), image, env, network, services, why_not_own)
+
+
+def _unusable(folder: Path, cause: str) -> TaskError:
+    return TaskError(f"Task {folder} cannot be used: {cause}. Fix it, or name it in `environment.exclude`.")
 
 
 def _check_saved_as_unix(folder: Path) -> None:
@@ -101,42 +100,31 @@ def _check_saved_as_unix(folder: Path) -> None:
                 raise ValueError(f"{name} has Windows (CRLF) line endings, which bash cannot run; save it with LF")
 
 
-def _unsupported(task: HarborTask) -> list[str]:
+def _needs(wishes: dict[str, object]) -> str | None:
+    names = [name for name, wanted in wishes.items() if wanted]
+    return f"it needs {' and '.join(names)}, which this runtime does not offer" if names else None
+
+
+def _never_offered(task: HarborTask) -> dict[str, object]:
     environment, verifier = task.config.environment, task.config.verifier
     phases = {task.config.agent.network_mode, verifier.network_mode} - {None, environment.network_mode}
-    needs = {
+    hosts = [phase.allowed_hosts for phase in (task.config.agent, verifier) if phase.allowed_hosts]
+    return {
         "Windows": environment.os != TaskOS.LINUX,
-        "a GPU": environment.gpus,
-        "a TPU": environment.tpu,
-        "a network allowlist": environment.network_mode == NetworkMode.ALLOWLIST,
-        "a network mode that changes between phases": phases,
-        "several containers (docker-compose.yaml)": (task.paths.environment_dir / "docker-compose.yaml").exists(),
+        "a network that changes between phases": phases or any(found != environment.allowed_hosts for found in hosts),
         "several steps": task.has_steps,
         "a separate verifier container": verifier.environment
         or verifier.environment_mode == VerifierEnvironmentMode.SEPARATE,
         "verifier collect hooks": verifier.collect,
     }
-    return [name for name, needed in needs.items() if needed]
 
 
-def _image_source(task: HarborTask) -> ImageSource:
+def _image_source(task: HarborTask, main: Service | None) -> ImageSource:
     config, context = task.config.environment, task.paths.environment_dir
+    if main and main.image:
+        return main.image
     if config.docker_image:
-        return ImageSource(digest(config.docker_image), config.docker_image, timeout=config.build_timeout_sec)
+        return ImageSource.named(config.docker_image, config.build_timeout_sec)
     if not (context / "Dockerfile").is_file():
         raise ValueError("it has neither environment/Dockerfile nor a `docker_image` in task.toml")
-    return ImageSource(checksum(context), context=context, timeout=config.build_timeout_sec)
-
-
-def _container_env(declared: dict[str, str]) -> dict[str, str]:
-    """Fill in `${VAR}` from the host, except for secrets, which the policy could print and snapshots would hold."""
-    env = {}
-    for name, value in declared.items():
-        match get_required_host_vars({name: value}):
-            case [(variable, default)] if is_sensitive_env_key(variable):
-                if default is None:
-                    raise ValueError(f"[environment.env] would hand the host's secret {variable} to the policy")
-                env[name] = default
-            case _:
-                env |= resolve_env_vars({name: value})
-    return env
+    return ImageSource.built(context, config.build_timeout_sec)

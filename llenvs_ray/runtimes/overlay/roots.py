@@ -100,7 +100,7 @@ class Roots:
         return root.inherited + own
 
     def names(self) -> list[str]:
-        return list(self._roots)
+        return [home.name for home in Path("containers").glob("*")]
 
     def release(self, name: str) -> None:
         self._roots.pop(name, None)

@@ -11,7 +11,7 @@ from podman import PodmanClient
 from podman.errors import APIError
 
 from llenvs_ray.core.errors import MachineError, RuntimeCallError
-from llenvs_ray.runtimes.podman.names import SOCKETS
+from llenvs_ray.runtimes.sessions import SOCKETS
 
 _CALLS_AT_ONCE = 64
 _CALL_TIMEOUT = 900

@@ -4,33 +4,43 @@ import asyncio
 import os
 import re
 from collections.abc import AsyncIterator, Sequence
-from contextlib import asynccontextmanager, nullcontext, suppress
+from contextlib import asynccontextmanager, closing, nullcontext, suppress
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 from llenvs_ray.core.blobs import Blobs
 from llenvs_ray.core.errors import RuntimeCallError, SnapshotError
-from llenvs_ray.runtimes.base import Capture, Pipe
+from llenvs_ray.runtimes.base import Capture, ContainerSpec, Fate, Pipe
 from llenvs_ray.runtimes.podman.client import Client, NotFoundError
 from llenvs_ray.runtimes.podman.command import ENV, which
+from llenvs_ray.runtimes.podman.limits import MAX_PROCESSES
+from llenvs_ray.tasks.images import Healthcheck
 
-# `keep` stops Podman from deleting a dump that other copies share, and keeps the log of a failure.
-_CRIU_OPTIONS = {"tcpEstablished": True, "fileLocks": True, "keep": True}
 _CRIU_ERROR = re.compile(r"Error \(.*?\): (?!rlimit: Can't setup)(.*)")  # CRIU logs that one, and carries on.
+_CRIU_SETTINGS = "criu.conf"
 _KILLED = 137
+_FULL = 0.95
 
 
 class PodmanContainer:
-    def __init__(self, client: Client, name: str) -> None:
-        self.name = name
-        self._client = client
+    def __init__(self, client: Client, name: str, spec: ContainerSpec) -> None:
+        self.name, self.image = name, spec.image
+        self._client, self._spec = client, spec
         self._path = f"/containers/{name}"
         self._id = ""
-        self._root: Path | None = None
+        self._homes: list[Path] = []
 
-    async def create(self, request: dict[str, Any], root: Path | None) -> None:
+    async def create(self, request: dict[str, Any], homes: list[Path]) -> None:
+        """`homes` are the paths by which `request` names the container's own folder."""
+        self._homes = homes
+        if self._spec.dump.tcp_close and homes:  # Podman 4 has no option for this.
+            request = request | {"annotations": {"org.criu.config": self._write_criu_settings()}}
         self._id = (await self._client.podman("post", "/containers/create", {"name": self.name, **request}))["Id"]
-        self._root = root
+
+    async def initialise(self) -> int:
+        """Make its namespaces and start nothing yet. Returns the id of the process that waits in them."""
+        await self._client.podman("post", f"{self._path}/init")
+        return int((await self._inspect())["State"]["Pid"])
 
     async def start(self) -> None:
         await self._client.podman("post", f"{self._path}/start")
@@ -38,12 +48,38 @@ class PodmanContainer:
     async def restore(self, memory: str, blobs: Blobs) -> None:
         details = await self._inspect()
         await self._client.keeper("place_checkpoint", memory=memory, blobs=str(blobs.folder), **self._bundle(details))
-        await self._criu("restore", Path(details["StaticDir"], "restore.log"))
+        self._write_criu_settings()  # The dump's own spec decides whether they are read.
+        await self._criu("restore", Path(details["StaticDir"], "restore.log"), tcpEstablished=True, fileLocks=True)
 
     async def attach(self, argv: Sequence[str]) -> Pipe:
         streams = {"AttachStdin": True, "AttachStdout": True, "AttachStderr": True}
         request = {"Cmd": list(argv), "User": "0:0", "WorkingDir": "/", **streams}
         return await self._client.start_exec((await self._client.podman("post", f"{self._path}/exec", request))["Id"])
+
+    async def try_health(self, check: Healthcheck) -> tuple[int | None, str]:
+        """By an exec of its own, because a sidecar's image need not have bash."""
+        request = {"Cmd": list(check.argv), "AttachStdout": True, "AttachStderr": True}
+        exec_id = (await self._client.podman("post", f"{self._path}/exec", request))["Id"]
+        tail = b""
+        try:
+            with closing(await self._client.start_exec(exec_id)) as pipe, suppress(EOFError):
+                async with asyncio.timeout(check.timeout):
+                    while True:
+                        tail = (tail + (await pipe.read())[1])[-500:]
+            while (found := await self._client.podman("get", f"/exec/{exec_id}/json"))["Running"]:
+                await asyncio.sleep(0.02)
+        except (TimeoutError, RuntimeCallError) as error:
+            return None, str(error) or "It timed out."
+        return found["ExitCode"], tail.decode(errors="replace").strip()
+
+    async def ending(self) -> tuple[int, str] | None:
+        """Once it has ended: its exit code, and the end of its log."""
+        details = await self._inspect()
+        if details["State"]["Status"] not in ("exited", "stopped"):
+            return None
+        log = Path(details["HostConfig"]["LogConfig"]["Path"])
+        lines = log.read_text(errors="replace").splitlines()[-5:] if log.is_file() else []
+        return details["State"]["ExitCode"], " ".join(line.split(" ", 3)[-1] for line in lines)[-500:]
 
     async def capture(self, blobs: Blobs, *, memory: bool, idle: bool) -> Capture:
         where = {"name": self.name, "blobs": str(blobs.folder)}
@@ -54,20 +90,22 @@ class PodmanContainer:
             # Files and memory must come from one instant. Without root there is no freezer, and no memory to match.
             async with self._frozen() if os.geteuid() == 0 and which("runc") else nullcontext():
                 if memory:
-                    await self._criu("checkpoint", Path(details["StaticDir"], "dump.log"), leaveRunning=True)
+                    dump, log = self._spec.dump, Path(details["StaticDir"], "dump.log")
+                    options = {"tcpEstablished": dump.tcp_established, "fileLocks": dump.file_locks}
+                    await self._criu("checkpoint", log, leaveRunning=True, **options)
                 layers = await self._client.keeper("capture", pid=details["State"]["Pid"], **where)
-            dump = await self._client.keeper("store_checkpoint", **where, **self._bundle(details)) if memory else None
+            name = await self._client.keeper("store_checkpoint", **where, **self._bundle(details)) if memory else None
         except RuntimeCallError as error:
             raise SnapshotError(str(error)) from error
-        return Capture(tuple(layers), dump)
+        return Capture(tuple(layers), name)
 
-    async def fate(self) -> Literal["running", "exited", "lost"]:
+    async def fate(self) -> Fate:
         try:
             state = (await self._inspect())["State"]
         except NotFoundError:
             return "lost"
         if state["Status"] == "running":
-            return "running"
+            return "broken" if await self._is_full() else "running"
         # Nothing inside a container can send its first process SIGKILL, except by using up the memory.
         from_within = state["OOMKilled"] or state["ExitCode"] != _KILLED
         return "exited" if state["Status"] in ("exited", "stopped") and from_within else "lost"
@@ -81,14 +119,28 @@ class PodmanContainer:
     async def _inspect(self) -> Any:
         return await self._client.podman("get", f"{self._path}/json")
 
+    async def _is_full(self) -> bool:
+        try:
+            (used,) = (await self._client.podman("get", "/containers/stats", containers=self.name, stream=False))[
+                "Stats"
+            ]
+        except RuntimeCallError:  # No cgroups, and so no limits.
+            return False
+        memory = (self._spec.memory_mb or float("inf")) * 2**20
+        return bool(used["PIDs"] >= _FULL * MAX_PROCESSES or used["MemUsage"] >= _FULL * memory)
+
+    def _write_criu_settings(self) -> str:
+        (path := self._homes[0] / _CRIU_SETTINGS).write_text("tcp-close\n")
+        return str(path)
+
     def _bundle(self, details: Any) -> dict[str, object]:
-        assert self._root is not None
-        folders = (self._root.parent, details["StaticDir"], Path(details["ConmonPidFile"]).parent)
+        folders = (*self._homes, details["StaticDir"], Path(details["ConmonPidFile"]).parent)
         return {"bundle": details["StaticDir"], "identity": [*map(str, folders), self._id]}
 
     async def _criu(self, action: str, log: Path, **options: bool) -> None:
         try:
-            await self._client.podman("post", f"{self._path}/{action}", None, **_CRIU_OPTIONS, **options)
+            # `keep` stops Podman from deleting a dump that other copies share, and keeps the log of a failure.
+            await self._client.podman("post", f"{self._path}/{action}", None, keep=True, **options)
         except RuntimeCallError as error:
             causes = _CRIU_ERROR.findall(log.read_text(errors="replace")) if log.exists() else []
             raise RuntimeCallError(f"CRIU {action} failed: {'; '.join(causes[:2]) or error}") from error

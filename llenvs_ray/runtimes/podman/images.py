@@ -2,7 +2,6 @@
 
 import asyncio
 import os
-import shlex
 import signal
 import subprocess
 from contextlib import suppress
@@ -12,11 +11,11 @@ from urllib.parse import quote
 from filelock import AsyncFileLock
 
 from llenvs_ray.core.errors import BuildError
-from llenvs_ray.runtimes.base import Healthcheck, Image
+from llenvs_ray.runtimes.base import Image
 from llenvs_ray.runtimes.podman.client import Client, NotFoundError
 from llenvs_ray.runtimes.podman.command import ENV, podman, ulimits
-from llenvs_ray.runtimes.podman.names import SOCKETS
-from llenvs_ray.tasks.task import ImageSource
+from llenvs_ray.runtimes.sessions import SOCKETS
+from llenvs_ray.tasks.images import Healthcheck, ImageSource, health_argv
 
 TASK_IMAGES = "localhost/llenvs-ray-task"
 _LOG_TAIL_BYTES = 2000
@@ -52,7 +51,7 @@ def _build(source: ImageSource, name: str) -> list[str]:
     options += [f"--ulimit={limit}={value}:{value}" for limit, value in ulimits().items()]
     if os.geteuid():
         options.append("--network=host")  # A private network needs /dev/net/tun, which a user may not have.
-    return podman("build", *options, f"--file={source.context}/Dockerfile", str(source.context))
+    return podman("build", *options, f"--file={source.context}/{source.dockerfile}", str(source.context))
 
 
 def _qualified(name: str) -> str:
@@ -62,7 +61,7 @@ def _qualified(name: str) -> str:
 
 
 async def _run(command: list[str], source: ImageSource) -> None:
-    what = f"build {source.context}/Dockerfile" if source.context else f"pull {source.reference}"
+    what = f"build {source.context}/{source.dockerfile}" if source.context else f"pull {source.reference}"
     pipes = asyncio.subprocess
     process = await asyncio.create_subprocess_exec(
         *command, env=ENV, stdin=pipes.DEVNULL, stdout=pipes.PIPE, stderr=pipes.STDOUT, process_group=0
@@ -98,20 +97,14 @@ async def _find(client: Client, name: str) -> Image | None:
         user=config.get("User") or "",
         workdir=config.get("WorkingDir") or "/",
         entrypoint=tuple(config.get("Entrypoint") or ()),
+        command=tuple(config.get("Cmd") or ()),
         healthcheck=_healthcheck(found.get("Healthcheck") or {}),
     )
 
 
-def _healthcheck(config: dict[str, Any]) -> Healthcheck | None:
-    match config.get("Test"):
-        case ["CMD-SHELL", command]:
-            pass
-        case ["CMD", *argv]:
-            command = shlex.join(argv)
-        case _:
-            return None
+def _healthcheck(config: dict[str, Any]) -> Healthcheck:
     return Healthcheck(
-        command,
+        health_argv(config.get("Test")),
         interval=config.get("Interval", 0) / 1e9 or 30,
         timeout=config.get("Timeout", 0) / 1e9 or 30,
         start_period=config.get("StartPeriod", 0) / 1e9,

@@ -24,9 +24,9 @@ from llenvs_ray.core.blobs import Blobs
 from llenvs_ray.core.errors import LlenvsError, RuntimeCallError
 from llenvs_ray.runtimes.overlay import syscalls
 from llenvs_ray.runtimes.overlay.roots import Roots
-from llenvs_ray.runtimes.podman import checkpoints, sweep
+from llenvs_ray.runtimes.podman import checkpoints, links, sweep
 from llenvs_ray.runtimes.podman.command import ENV, podman
-from llenvs_ray.runtimes.podman.names import SOCKETS
+from llenvs_ray.runtimes.sessions import SOCKETS
 
 
 class Keeper:
@@ -54,6 +54,19 @@ class Keeper:
     def place_checkpoint(self, memory: str, bundle: str, identity: list[str], blobs: str) -> None:
         unpacked = self._roots.shared(memory, lambda folder: checkpoints.unpack(memory, folder, Blobs(Path(blobs))))
         checkpoints.place(unpacked.absolute(), Path(bundle), identity)
+
+    def connect(self, pids: dict[str, int]) -> None:
+        links.connect(pids)
+
+    def copy(self, name: str, folder: str, paths: list[str]) -> str:
+        """Copy `paths` of `folder` to a new one, which lasts until `name` is released. A missing one is a directory."""
+        (target := Path("containers", name, "binds").absolute()).mkdir(parents=True)
+        for path in paths:
+            if not Path(folder, path).exists():
+                (target / path).mkdir(parents=True, exist_ok=True)
+            elif subprocess.run(["cp", "-a", "--parents", "--", path, target], cwd=folder).returncode:
+                raise RuntimeCallError(f"Cannot copy {folder}/{path} to the scratch folder.")
+        return str(target)
 
     def release(self, name: str) -> None:
         self._removed.put(name)

@@ -4,7 +4,7 @@ import os
 import secrets
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 from llenvs_ray.core.blobs import Blobs
 from llenvs_ray.core.errors import RuntimeCallError, SnapshotError, StartError, TaskError
@@ -13,10 +13,17 @@ from llenvs_ray.runtimes.overlay.roots import HOSTNAME
 from llenvs_ray.runtimes.podman.client import Client, client_for
 from llenvs_ray.runtimes.podman.command import ulimits, which
 from llenvs_ray.runtimes.podman.container import PodmanContainer
+from llenvs_ray.runtimes.podman.group import PodmanGroup
 from llenvs_ray.runtimes.podman.images import ensure_image
 from llenvs_ray.runtimes.podman.limits import resource_limits
-from llenvs_ray.runtimes.podman.names import LABEL, SOCKETS
-from llenvs_ray.tasks.task import ImageSource
+from llenvs_ray.runtimes.sessions import LABEL, SOCKETS
+from llenvs_ray.tasks.images import ImageSource
+
+
+def why_no_criu() -> str | None:
+    if os.geteuid():
+        return "CRIU needs root"
+    return next((f"{program} is not installed" for program in ("criu", "runc") if not which(program)), None)
 
 
 @dataclass(frozen=True)
@@ -25,15 +32,19 @@ class PodmanRuntime:
     why_no_layers: str | None
     owner: str = "main"
 
+    builds_images: ClassVar[bool] = True
+
     @property
     def why_no_memory(self) -> str | None:
-        if os.geteuid():
-            return "CRIU needs root"
-        return self.why_no_layers or next((f"{x} is not installed" for x in ("criu", "runc") if not which(x)), None)
+        return why_no_criu() or self.why_no_layers
 
     @property
     def short_folder(self) -> Path:
         return SOCKETS / self.session
+
+    @property
+    def scratch(self) -> Path:
+        return self.short_folder / "scratch"
 
     async def image(self, source: ImageSource) -> Image:
         return await ensure_image(self._client, source)
@@ -46,14 +57,19 @@ class PodmanRuntime:
             )
         if origin and (why := self.why_no_memory if origin[0].memory else self.why_no_layers):
             raise SnapshotError(why)
-        container = PodmanContainer(self._client, f"{self.session}-{self.owner}-{secrets.token_hex(4)}")
+        name = f"{self.session}-{self.owner}-{secrets.token_hex(4)}"
+        container: PodmanContainer | PodmanGroup
         try:
-            root = None if self.why_no_layers else await self._mount(container.name, spec, origin)
-            await container.create(self._request(spec, root), root)
-            if origin and origin[0].memory:
-                await container.restore(origin[0].memory, origin[1])
+            if spec.task and spec.task.services:
+                container = PodmanGroup(self._client, name, spec, spec.task)
+                await container.start(self.session, self._create)
             else:
-                await container.start()
+                container = PodmanContainer(self._client, name, spec)
+                await self._create(container, spec, {}, origin)
+                if origin and origin[0].memory:
+                    await container.restore(origin[0].memory, origin[1])
+                else:
+                    await container.start()
         except BaseException as error:
             await container.remove()
             if isinstance(error, RuntimeCallError):
@@ -75,6 +91,18 @@ class PodmanRuntime:
         """Podman's empty network comes back from a dump with `lo` down. One that we made has it up beforehand."""
         return not spec.network and not self.why_no_memory
 
+    async def _create(
+        self,
+        container: PodmanContainer,
+        spec: ContainerSpec,
+        settings: dict[str, Any],
+        origin: tuple[Capture, Blobs] | None = None,
+    ) -> None:
+        root = None if self.why_no_layers else await self._mount(container.name, spec, origin)
+        # runc takes no comma in a namespace's path, and this way to the container's folder has none.
+        home = self.scratch / "containers" / container.name
+        await container.create(self._request(spec, root, home) | settings, [root.parent, home] if root else [])
+
     async def _mount(self, name: str, spec: ContainerSpec, origin: tuple[Capture, Blobs] | None) -> Path:
         layers, blobs = (origin[0].layers, str(origin[1].folder)) if origin else ((), None)
         loopback = self._has_own_loopback(spec)
@@ -83,9 +111,9 @@ class PodmanRuntime:
         )
         return Path(root)
 
-    def _request(self, spec: ContainerSpec, root: Path | None) -> dict[str, Any]:
+    def _request(self, spec: ContainerSpec, root: Path | None, home: Path) -> dict[str, Any]:
         if root and self._has_own_loopback(spec):
-            network = {"nsmode": "path", "value": str(root.with_name("net"))}
+            network = {"nsmode": "path", "value": str(home / "net")}
         elif not spec.network:
             network = {"nsmode": "none"}
         else:

@@ -12,8 +12,8 @@ from pathlib import Path
 from llenvs_ray.core.errors import MachineError
 from llenvs_ray.runtimes.base import Runtime
 from llenvs_ray.runtimes.podman.command import ENV, podman, which
-from llenvs_ray.runtimes.podman.names import LABEL, SOCKETS, is_abandoned, new_session
 from llenvs_ray.runtimes.podman.runtime import PodmanRuntime
+from llenvs_ray.runtimes.sessions import LABEL, SOCKETS, is_abandoned, new_session
 
 _SCRATCH_SUFFIX = ".scratch"
 

@@ -9,14 +9,19 @@ from pathlib import Path
 
 from llenvs_ray.runtimes.overlay import syscalls
 from llenvs_ray.runtimes.podman.command import ENV, podman
-from llenvs_ray.runtimes.podman.names import LABEL, SOCKETS
+from llenvs_ray.runtimes.sessions import LABEL, SOCKETS
 
 
 def remove_containers(session: str, prefix: str) -> None:
-    listing = podman("ps", "--all", "--format={{.Names}}", f"--filter=label={LABEL}={session}")
-    found = subprocess.run(listing, env=ENV, capture_output=True, text=True).stdout.split()
-    if names := [name for name in found if name.startswith(prefix)]:
-        subprocess.run(podman("rm", "--force", "--ignore", "--time=0", *names), env=ENV, stdout=subprocess.DEVNULL)
+    """With their volumes."""
+    for listing, removal in (
+        (("ps", "--all", "--format={{.Names}}"), ("rm", "--force", "--ignore", "--time=0")),
+        (("volume", "ls", "--format={{.Name}}"), ("volume", "rm", "--force")),
+    ):
+        command = podman(*listing, f"--filter=label={LABEL}={session}")
+        found = subprocess.run(command, env=ENV, capture_output=True, text=True).stdout.split()
+        if names := [name for name in found if name.startswith(prefix)]:
+            subprocess.run(podman(*removal, *names), env=ENV, stdout=subprocess.DEVNULL)
 
 
 def end_monitors(is_removed: Callable[[str], bool]) -> None:

@@ -1,0 +1,1 @@
+"""The synchronous Python API, a thin wrapper of the async core."""

@@ -1,0 +1,37 @@
+"""The way into the async core: one event loop on a thread, so that it works in a notebook too."""
+
+import asyncio
+import threading
+from collections.abc import Coroutine
+from functools import cache
+from typing import Any
+
+_CLEAR_UP_SECONDS = 90
+_starting = threading.Lock()
+
+
+@cache
+def _loop() -> asyncio.AbstractEventLoop:
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, name="llenvs-ray", daemon=True).start()
+    return loop
+
+
+def wait[T](work: Coroutine[Any, Any, T], loop: asyncio.AbstractEventLoop | None = None) -> T:
+    """After Ctrl-C, the work has cleared up by the time that this raises."""
+    ended = threading.Event()
+
+    async def run() -> T:
+        try:
+            return await work
+        finally:
+            ended.set()
+
+    with _starting:
+        loop = loop or _loop()
+    future = asyncio.run_coroutine_threadsafe(run(), loop)
+    try:
+        return future.result()
+    finally:
+        if future.cancel():
+            ended.wait(_CLEAR_UP_SECONDS)

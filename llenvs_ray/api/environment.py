@@ -1,0 +1,189 @@
+"""`reset`, `step` and `fork` over one episode at a time. Needs no Ray."""
+
+import asyncio
+import operator
+import warnings
+from collections.abc import Mapping
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any, Self
+
+from llenvs_ray.api.blocking import wait
+from llenvs_ray.api.holding import close_with, shared_runtime
+from llenvs_ray.api.saved import snapshot_of, store_for_captures, task_of
+from llenvs_ray.core.errors import HookError, JobError
+from llenvs_ray.core.params import EnvironmentConfig
+from llenvs_ray.env.episode import Episode
+from llenvs_ray.env.rewards import other_signals, step_result
+from llenvs_ray.env.state import Action, State, StepResult
+from llenvs_ray.env.transitions import action_as_text, after, first_state, marked, with_info
+from llenvs_ray.restore.forking import fork
+from llenvs_ray.restore.planner import save
+from llenvs_ray.restore.restorer import replay, restore
+from llenvs_ray.runtimes.base import Runtime
+from llenvs_ray.runtimes.registry import is_own
+from llenvs_ray.shell.sandbox import Sandbox
+from llenvs_ray.shell.stage import Stage, build_stage
+from llenvs_ray.tasks.task import Task
+
+MAX_FORKS = 1000
+
+
+class Held:
+    """What an environment must give back. Apart from it, so that this can happen once the environment is dropped."""
+
+    def __init__(self, runtime: Runtime | None = None, loop: asyncio.AbstractEventLoop | None = None) -> None:
+        """An actor lends its runtime and its loop."""
+        self.runtime, self.loop = runtime, loop
+        self.resources = ExitStack()
+        self.episode: Episode | None = None
+
+    def end_episode(self) -> None:
+        episode, self.episode = self.episode, None
+        if episode:
+            wait(episode.sandbox.close(), self.loop)
+
+    def close(self) -> None:
+        with self.resources:
+            self.runtime = None
+            self.end_episode()
+
+
+class HarborEnvironment:
+    """Close it, or use it in a `with` block. Its container also goes when it is dropped, or the program ends."""
+
+    pure_step = False
+
+    def __init__(self, tasks: Mapping[int, Task], config: EnvironmentConfig, held: Held | None = None) -> None:
+        self._tasks, self._config, self._params = tasks, config, config.params
+        self._store = store_for_captures(config.params)
+        self._state: State | None = None
+        self._held = held or Held()
+        if held is None:
+            close_with(self, self._held.close)
+
+    def __len__(self) -> int:
+        return len(self._tasks)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    @property
+    def state(self) -> State:
+        """The newest state."""
+        if self._state is None:
+            raise JobError("The environment is in no state. Call reset(), or restore one.")
+        return self._state
+
+    def reset(
+        self, *, seed: int | None = None, options: Mapping[str, Any] | None = None
+    ) -> tuple[State, dict[str, Any]]:
+        """Start task `options["task_index"]`, 0 by default, in a fresh container. Tasks have no use for `seed`."""
+        index = (options or {}).get("task_index", 0)
+        is_index = hasattr(index, "__index__") and not isinstance(index, bool) and operator.index(index) in self._tasks
+        if not is_index or set(options or ()) - {"task_index"}:
+            raise JobError(f"The only option is `task_index`, from 0 to {len(self) - 1}, but got {options}.")
+        stage = self._clear_for(self._tasks[operator.index(index)])
+        self._held.episode = episode = Episode(wait(Sandbox.start(stage), self._held.loop))
+        self._state = self._captured(episode, first_state(stage.task, self._params))
+        return self._state, self._state.metadata.info
+
+    def step(self, state: State, action: Action) -> StepResult:
+        """Act in the newest state. The last step grades, and raises `LlenvsError` if the verifier gives no reward."""
+        episode, current, loop = self._live(state), self.state, self._held.loop
+        text, reply = action_as_text(action, self._params)
+        self._state = None  # Where the step fails, nobody knows what state the container is in.
+        try:
+            turn = wait(episode.step(text, reply), loop)
+        except HookError:  # The extractor's, before anything ran.
+            self._state = current
+            raise
+        if episode.stop_reason:
+            try:
+                grade = wait(episode.grade(), loop)
+            finally:
+                self._held.end_episode()
+            self._state = after(current, turn, (episode.stop_reason, grade))
+        else:
+            self._state = self._captured(episode, after(current, turn))
+        with episode.paused():
+            return step_result(self._state, other_signals(self._params, current, action, self._state))
+
+    def fork(self, n: int = 1) -> list["HarborEnvironment"]:
+        """Independent live copies of the newest state, with the steps and the time that it has left."""
+        if isinstance(n, bool) or not isinstance(n, int) or not 0 <= n <= MAX_FORKS:
+            raise JobError(f"fork() takes a number of copies from 0 to {MAX_FORKS}, but got {n!r}.")
+        episodes = wait(fork(self._live(self._state), n, self._store), self._held.loop)
+        copies = [HarborEnvironment(self._tasks, self._config) for _ in episodes]
+        for copy, episode in zip(copies, episodes, strict=True):
+            copy._runtime()
+            copy._take_up(episode, self.state)
+        return copies
+
+    def close(self) -> None:
+        self._state = None
+        self._held.close()
+
+    def _live(self, state: State | None) -> Episode:
+        if self._held.episode is None or self._state is None:
+            raise JobError(
+                "No episode is running: it has ended, failed or not begun. Call reset(), or restore a state."
+            )
+        if not isinstance(state, State) or state.hidden != self._state.hidden:
+            raise JobError(
+                "This state is stale, and a container only moves forward. Step the newest state, or restore."
+            )
+        return self._held.episode
+
+    def _runtime(self) -> Runtime:
+        held = self._held
+        held.runtime = held.runtime or held.resources.enter_context(shared_runtime(self._params))
+        return held.runtime
+
+    def _clear_for(self, task: Task) -> Stage:
+        """The running episode only ends once it is sure that the task can start."""
+        if refusal := task.refusal(own_runtime=is_own(self._params)):
+            raise refusal
+        stage = wait(build_stage(self._runtime(), task, self._params, self._config.reward_key), self._held.loop)
+        mode = self._params.state_capture_mode
+        if mode.startswith("snapshot") and (why := stage.why_no_snapshot(memory=mode == "snapshot_exact")):
+            raise JobError(f"`state_capture_mode` {mode} cannot work for {task.key.name} here: {why}. Use auto.")
+        self._state = None
+        self._held.end_episode()
+        return stage
+
+    def _captured(self, episode: Episode, state: State) -> State:
+        if not self._store:
+            return state
+        return marked(state, wait(save(episode, self._store, self._params.state_capture_mode), self._held.loop))
+
+    def _take_up(self, episode: Episode, state: State) -> State:
+        way = episode.restored
+        assert way is not None
+        self._held.episode = episode
+        self._state = with_info(
+            state, restore_method=way.method, restore_faithful=way.faithful, restore_reason=way.reason
+        )
+        if way.faithful is False:
+            warnings.warn(f"The restore of {state.hidden.task_name} is not faithful: {way.reason}.", stacklevel=3)
+        return self._state
+
+
+def harbor_restore(env: HarborEnvironment, state: State) -> State:
+    """Bring `env` to `state` by replay, with a fresh time budget."""
+    stage = env._clear_for(task_of(state, env._tasks, env._params))
+    episode = wait(replay(stage, state.hidden.turns), env._held.loop)
+    episode.renew_budget()
+    return env._take_up(episode, state)
+
+
+def harbor_snapshot_restore(env: HarborEnvironment, state: State, artifact_root: Path | str | None = None) -> State:
+    """Bring `env` to `state` from its snapshot, with a fresh time budget. A damaged snapshot falls back to replay."""
+    task = task_of(state, env._tasks, env._params)
+    mark, store = snapshot_of(state, artifact_root or env._params.snapshot_artifact_root)
+    episode = wait(restore(env._clear_for(task), mark, state.hidden.turns, store), env._held.loop)
+    episode.renew_budget()
+    return env._take_up(episode, state)

@@ -1,0 +1,69 @@
+"""A runner's result for one input."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import Literal
+
+from llenvs_ray.core.params import EnvParams
+from llenvs_ray.core.records import RestoreMethod, Rollout, StopReason
+from llenvs_ray.env.grading import Grade
+from llenvs_ray.env.rewards import step_result
+from llenvs_ray.env.state import Action, State, StepResult
+from llenvs_ray.env.transitions import action_of, after, marked
+
+
+@dataclass(frozen=True)
+class Transition(StepResult):
+    state: State
+    action: Action
+
+
+@dataclass(frozen=True, kw_only=True)
+class Trajectory:
+    initial_state: State
+    transitions: tuple[Transition, ...]
+    """The rollout's own steps, without the prefix."""
+    status: Literal["ok", "error"]
+    reward: float | None
+    """The verifier's outcome. None for an error."""
+    stop_reason: StopReason
+    error: str | None
+    error_message: str | None
+    attempts: int
+    restore_method: RestoreMethod | None
+    restore_faithful: bool | None
+    restore_reason: str | None
+
+    @property
+    def final_state(self) -> State:
+        return self.transitions[-1].next_state if self.transitions else self.initial_state
+
+
+def trajectory(start: State, rollout: Rollout, params: EnvParams) -> Trajectory:
+    signals = defaultdict(list)
+    for step, signal in rollout.signals:
+        signals[step].append(signal)
+    ending = None
+    if rollout.reward is not None:
+        ending = rollout.stop_reason, Grade(rollout.reward, rollout.rewards, rollout.verifier_output)
+    state, transitions = start, []
+    for number, turn in enumerate(rollout.turns):
+        before, state = state, after(state, turn, ending if number == len(rollout.turns) - 1 else None)
+        if number < len(rollout.marks):
+            state = marked(state, rollout.marks[number])
+        result = step_result(state, signals[before.hidden.episode_step])
+        transitions.append(Transition(**vars(result), state=before, action=action_of(turn, params)))
+    way = rollout.restore
+    return Trajectory(
+        initial_state=start,
+        transitions=tuple(transitions),
+        status="error" if rollout.error else "ok",
+        reward=rollout.reward,
+        stop_reason=rollout.stop_reason,
+        error=rollout.error,
+        error_message=rollout.error_message,
+        attempts=rollout.attempts,
+        restore_method=way.method if way else None,
+        restore_faithful=way.faithful if way else None,
+        restore_reason=way.reason if way else None,
+    )

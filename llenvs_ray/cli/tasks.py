@@ -1,0 +1,75 @@
+"""`llenvs-ray tasks`: what a job, a folder or a dataset holds, and what would be refused. No container starts."""
+
+import asyncio
+import json
+from pathlib import Path
+from typing import Any
+
+import typer
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from llenvs_ray.cli.text import printable
+from llenvs_ray.core.errors import JobError
+from llenvs_ray.core.jobfile import load_job, validated
+from llenvs_ray.core.params import EnvironmentConfig, EnvParams
+from llenvs_ray.restore.eligibility import eligibility
+from llenvs_ray.runtimes.registry import is_own
+from llenvs_ray.tasks.catalog import load_catalog
+from llenvs_ray.tasks.registry import list_datasets
+
+_COMMAND = "The command line"
+
+
+def show_tasks(source: str | None, difficulties: list[str], registry: str | None, as_json: bool) -> None:
+    where = {"registry_url" if "://" in registry else "registry_path": registry} if registry else {}
+    if source is None:
+        names = asyncio.run(list_datasets(validated(EnvParams, where, _COMMAND)))
+        typer.echo(json.dumps(names) if as_json else printable("\n".join(names)))
+        return
+    config = _environment(source, where)
+    rows = _rows(config.model_copy(update={"difficulties": difficulties or config.difficulties}))
+    if as_json:
+        typer.echo(json.dumps(rows, indent=2))
+        return
+    table = Table("index", "task", "difficulty", "timeout", "exact snapshots", box=box.HORIZONTALS, pad_edge=False)
+    for row in rows:
+        if row["task_index"] is not None:
+            timeout = f"{row['recommended_timeout_sec']:g} s" if row["recommended_timeout_sec"] else "-"
+            exact = "refused" if row["problem"] else "yes" if row["eligible"] else f"no: {row['reason_detail']}"
+            table.add_row(
+                *map(printable, (str(row["task_index"]), row["task_name"], row["difficulty"], timeout, exact))
+            )
+    console = Console(markup=False, highlight=False, emoji=False)
+    console.width = console.width if console.is_terminal else 1000
+    console.print(table)
+    for row in rows:
+        if row["problem"]:
+            console.print(printable(row["problem"]), soft_wrap=True)
+
+
+def _environment(source: str, where: dict[str, str]) -> EnvironmentConfig:
+    path = Path(source)
+    if path.is_dir():
+        return validated(EnvironmentConfig, {"params": {"dataset_path": source}}, _COMMAND)
+    if path.is_file():
+        return load_job(path).environment
+    if "@" not in source:
+        raise JobError(f"{source} is no job file and no folder. A dataset of the registry is written name@version.")
+    return validated(EnvironmentConfig, {"name": source, "params": where}, _COMMAND)
+
+
+def _rows(config: EnvironmentConfig) -> list[dict[str, Any]]:
+    own, catalog = is_own(config.params), asyncio.run(load_catalog(config))
+    rows: list[dict[str, Any]] = [
+        vars(eligibility(task, config.params))
+        | {
+            "difficulty": task.difficulty,
+            "recommended_timeout_sec": task.harbor.config.agent.timeout_sec,
+            "problem": str(task.refusal(own_runtime=own) or "") or None,
+        }
+        for task in catalog.tasks
+    ]
+    blank = dict.fromkeys(rows[0])
+    return rows + [blank | {"task_name": key.name, "problem": str(error)} for key, error in catalog.broken.items()]

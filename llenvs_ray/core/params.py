@@ -1,0 +1,176 @@
+"""The environment's settings, which a job file and `HarborAdapter.get_environment()` share."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PlainSerializer,
+    ValidationInfo,
+    model_validator,
+)
+
+from llenvs_ray.core.hooks import Hook, load_hook
+from llenvs_ray.core.records import RestoreChoice
+from llenvs_ray.core.sections import Anchored, Count, Names, Seconds, Section, Url, anchor, as_list
+
+TASK_SOURCES = frozenset({"tasks", "dataset_path", "registry_path", "registry_url"})
+_TEXT_ONLY = (
+    "text_exec_mode",
+    "tmux_bootstrap_if_missing",
+    "submit_keyword",
+    "submit_match",
+    "command_soft_timeout",
+    "timeout_accounting",
+    "answer_extractor",
+    "invalid_action_text",
+    "invalid_action_observation",
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class HarborSnapshotOptions:
+    """What CRIU may do for an exact snapshot."""
+
+    __pydantic_config__ = ConfigDict(extra="forbid")
+
+    file_locks: bool = True
+    """Dump file locks. Otherwise a held lock makes the dump refuse."""
+    tcp_established: bool = True
+    """Dump open TCP connections. Otherwise one makes the dump refuse."""
+    tcp_close: bool = False
+    """Give copies their TCP connections closed."""
+    ignore_volumes: bool = False
+    """Changes nothing, because a container that can be dumped has no volumes."""
+
+
+def _task(task: object, info: ValidationInfo) -> object:
+    if isinstance(task, str | Path):
+        return anchor(Path(task), info)
+    if not all(hasattr(task, name) for name in ("name", "instruction", "config", "paths")):
+        raise ValueError("should be a Harbor Task, or the path of a task's folder")
+    return task
+
+
+def _task_path(task: Any) -> str:
+    return str(task if isinstance(task, Path) else task.paths.task_dir)
+
+
+GivenTask = Annotated[Any, AfterValidator(_task), PlainSerializer(_task_path)]
+
+
+class EnvParams(Section):
+    """The parameters of `HarborAdapter.get_environment()`."""
+
+    tasks: Annotated[list[GivenTask], Field(min_length=1)] | None = None
+    """Harbor tasks that are already loaded, or their folders. They keep their order, and win over other sources."""
+    dataset_path: Annotated[list[Anchored], BeforeValidator(as_list), Field(min_length=1)] | None = None
+    """One task, a folder of tasks, or a list of those. Wins over `name`."""
+    registry_path: Anchored | None = None
+    """A Harbor `registry.json` in which to look `name` up."""
+    registry_url: Url | None = None
+    """The address of such a file. With neither, Harbor's public registry is used."""
+    environment_type: str = "podman"
+    """`podman`, or one of Harbor's environments. Harbor's own Podman is `harbor:podman`."""
+    env_factory: Hook | None = None
+    """From a Harbor task to a Harbor environment that is not started. Wins over `environment_type`."""
+    verify_factory: Hook | None = None
+    """From a Harbor task and its environment to a verifier."""
+    tool_mode: Annotated[bool, Field(strict=True)] = False
+    """Actions are tool calls."""
+    text_exec_mode: Literal["independent_exec", "tmux_session"] = "independent_exec"
+    """A fresh shell for every step, or one terminal whose shell state lasts."""
+    tmux_bootstrap_if_missing: bool = False
+    """For `tmux_session`, add tmux to an image that lacks it."""
+    max_steps: Count = 30
+    """Steps in an episode, counting a branch's prefix and the submit."""
+    submit_keyword: Annotated[str, Field(pattern=r"^\S(.*\S)?$")] = "SUBMIT"
+    """Ends the episode."""
+    submit_match: Literal["line", "contains"] = "line"
+    """The keyword counts alone on a line, outside any heredoc or quote; or anywhere in the action."""
+    answer_extractor: Hook | None = None
+    """Finds the command in the policy's text. Where it finds none, nothing is run."""
+    invalid_action_text: str | None = "[invalid action]"
+    """Stands in the history for such a text. None keeps the text."""
+    invalid_action_observation: str | None = None
+    """Replaces the reminder of the format."""
+    exec_timeout: Seconds = 120
+    """Seconds for one command."""
+    command_soft_timeout: Seconds | None = None
+    """Seconds for one of the policy's commands. Replaces `exec_timeout` for those."""
+    trajectory_timeout: Seconds | None = 900
+    """Seconds for an episode, prefix included. The task's agent timeout applies where it is less."""
+    timeout_accounting: Literal["exec_only", "wall_clock"] = "exec_only"
+    """Whether that counts commands alone, or the time between them too."""
+    max_observation_chars: Count | None = 50_000
+    """A longer observation loses its middle."""
+    verify_on_truncation: bool = True
+    """Grade an episode that ran out of steps, time or context. Otherwise its reward is 0."""
+    extra_rewards: Annotated[list[Hook], BeforeValidator(as_list)] = []
+    """Functions that give a signal of their own for a step."""
+    state_capture_mode: RestoreChoice = "replay"
+    """How every state is saved."""
+    snapshot_artifact_root: Anchored | None = None
+    """Where the Python API keeps snapshots. A job keeps them in its output folder."""
+    snapshot_options: HarborSnapshotOptions | None = None
+    """What CRIU may do for an exact snapshot."""
+
+    @property
+    def mode(self) -> str:
+        return "tool_mode" if self.tool_mode else self.text_exec_mode
+
+    @property
+    def wants_tmux(self) -> bool:
+        return self.tmux_bootstrap_if_missing and self.text_exec_mode == "tmux_session"
+
+    def check_hooks(self) -> None:
+        """Raise `JobError` for one that cannot be loaded."""
+        hooks = [(hook, "extra_rewards", "compute") for hook in self.extra_rewards]
+        hooks += [(self.answer_extractor, "answer_extractor", "extract")]
+        for hook, key, method in [
+            *hooks,
+            *((getattr(self, key), key, None) for key in ("env_factory", "verify_factory")),
+        ]:
+            if hook is not None:
+                load_hook(hook, key, method)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _tools_have_no_budget(cls, data: object) -> object:
+        return (
+            {"trajectory_timeout": None, **data} if isinstance(data, dict) and data.get("tool_mode") is True else data
+        )
+
+    @model_validator(mode="after")
+    def _fits_the_mode(self) -> Self:
+        given = [key for key in _TEXT_ONLY if getattr(self, key) != EnvParams.model_fields[key].default]
+        given += ["trajectory_timeout"] if self.trajectory_timeout else []
+        if self.tool_mode and given:
+            raise ValueError(f"tool mode takes no {', '.join(f'`{key}`' for key in given)}, which only text mode has")
+        return self
+
+
+class EnvironmentConfig(Section):
+    name: str | None = None
+    """A dataset in Harbor's registry, as `name@version`."""
+    adapter: Literal["harbor"] = "harbor"
+    """The only adapter."""
+    difficulties: Names | None = None
+    """Keep tasks of these difficulties. A task that states none has `n/a`."""
+    include: Names | None = None
+    """Keep tasks whose name matches one of these shell patterns."""
+    exclude: Names = []
+    """Drop tasks whose name matches one of these shell patterns."""
+    reward_key: str | None = None
+    """Which of the verifier's rewards is the outcome. The default is `reward`, or the only one."""
+    params: EnvParams = EnvParams()
+
+    @model_validator(mode="after")
+    def _has_tasks(self) -> Self:
+        if not (self.name or self.params.dataset_path or self.params.tasks):
+            raise ValueError("needs `name` (a dataset in Harbor's registry) or `params.dataset_path` (a folder)")
+        return self

@@ -1,0 +1,41 @@
+"""The base class and field types of the job file's sections."""
+
+from pathlib import Path
+from typing import Annotated
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo, model_validator
+
+
+def anchor(path: Path, info: ValidationInfo) -> Path:
+    folder: Path = info.context["folder"] if info.context else Path()
+    return (folder / path.expanduser()).resolve()
+
+
+def as_list(value: object) -> object:
+    return [value] if isinstance(value, str | Path) else value
+
+
+def _no_credentials(url: str) -> str:
+    scheme, _, rest = url.partition("://")
+    if scheme not in ("http", "https") or not rest:
+        raise ValueError("should start with http:// or https://")
+    if "@" in rest.partition("/")[0]:
+        raise ValueError("should hold no credentials, because it is stored in the manifest")
+    return url
+
+
+Anchored = Annotated[Path, AfterValidator(anchor)]
+Names = Annotated[list[str], BeforeValidator(as_list)]
+Url = Annotated[str, AfterValidator(_no_credentials)]
+Count = Annotated[int, Field(strict=True, ge=1)]
+Seconds = Annotated[float, Field(strict=True, gt=0)]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _may_be_empty(cls, data: object) -> object:
+        """YAML reads a section whose keys are all commented out as null."""
+        return {} if data is None else data

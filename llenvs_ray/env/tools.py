@@ -1,0 +1,89 @@
+"""Tool mode: an action is a list of calls, which run in order."""
+
+import shlex
+from dataclasses import replace
+
+from llenvs_ray.core.files import script_text
+from llenvs_ray.core.records import ToolResult, Turn
+from llenvs_ray.env.commands import describe, observation_limit, run_command
+from llenvs_ray.env.state import ToolCall
+from llenvs_ray.env.tool_calls import (
+    MAX_CALLS,
+    Arguments,
+    ExecuteCommand,
+    ReadFile,
+    Submit,
+    WriteFile,
+    calls_in,
+    checked,
+)
+from llenvs_ray.shell.output import Outcome, clip_for, cut
+from llenvs_ray.shell.sandbox import Sandbox
+
+MAX_READ_BYTES = 64 * 2**20
+
+
+class ToolMode:
+    def __init__(self, sandbox: Sandbox) -> None:
+        self._sandbox = sandbox
+        self._timeout, self._limit = sandbox.stage.params.exec_timeout, observation_limit(sandbox.stage.params)
+
+    async def read(self, action: str, reply: str | None, literal: bool) -> Turn:
+        return Turn(action, "", None, reply=reply)
+
+    async def play(self, turn: Turn, time_left: float) -> tuple[Turn, bool]:
+        results: list[ToolResult] = []
+        submits = False
+        for call in calls_in(turn.action):
+            if submits or len(results) >= MAX_CALLS:
+                arguments: Arguments | str = f"Not run: an action ends at a submit, or after {MAX_CALLS} calls."
+            else:
+                arguments = checked(call)
+            submits |= isinstance(arguments, Submit)
+            result = await self._call(call, arguments)
+            results.append(replace(result, output=cut(result.output, self._limit)))
+        codes = [result.exit_code for result in results if result.status != "invalid" and result.tool_name != "submit"]
+        observation, exit_code = cut(_shown(results), self._limit), codes[-1] if codes else None
+        return replace(turn, observation=observation, exit_code=exit_code, tool_results=tuple(results)), submits
+
+    async def _call(self, call: ToolCall, arguments: Arguments | str) -> ToolResult:
+        match arguments:
+            case str(problem):
+                return ToolResult(call.id, call.name, f"[Error: {problem}]", "invalid")
+            case ExecuteCommand(command=command, cwd=cwd, timeout=timeout):
+                command = f"cd -- {shlex.quote(cwd)} || exit; {command}" if cwd else command
+                text, code = await run_command(self._sandbox, command, min(timeout or self._timeout, self._timeout))
+                return ToolResult(call.id, call.name, text, "error" if code is None else "success", code)
+            case ReadFile(path=path):
+                outcome = await self._sandbox.guarded(lambda: self._files("read", path, str(MAX_READ_BYTES)))
+            case WriteFile(path=path, content=content):
+                outcome = await self._sandbox.guarded(lambda: self._write(path, content.encode()))
+            case _:
+                return ToolResult(call.id, call.name, "[Submitted]")
+        if outcome.exit_code == 0:
+            return ToolResult(call.id, call.name, outcome.text, exit_code=0)
+        problem = describe(outcome, self._timeout, self._limit).strip()
+        return ToolResult(call.id, call.name, f"[Error: {path}: {problem}]", "error", outcome.exit_code)
+
+    async def _write(self, path: str, content: bytes) -> Outcome:
+        outcome = await self._files("write", path, await self._sandbox.channel.hand_over(content))
+        return Outcome(f"[Wrote {len(content)} bytes to {path}]", 0) if outcome.exit_code == 0 else outcome
+
+    async def _files(self, *arguments: str) -> Outcome:
+        seat = self._sandbox.seat
+        status, output = await self._sandbox.channel.execute(
+            ["bash", "-c", script_text(__package__, "files.sh"), "bash", *arguments],
+            timeout=self._timeout,
+            user=seat.user,
+            cwd=seat.cwd,
+            output=clip_for(self._limit),
+        )
+        return Outcome(output.text(self._limit, exact=True), status)
+
+
+def _shown(results: list[ToolResult]) -> str:
+    if not results:
+        return "[Error: The action has no tool call.]"
+    if len(results) == 1:
+        return results[0].output or "[The file is empty]"
+    return "\n\n".join(f"[{result.tool_name:.100} {result.call_id:.100}]\n{result.output}" for result in results)

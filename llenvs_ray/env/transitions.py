@@ -1,0 +1,120 @@
+"""States as a function of turns, so that a live step, a job and a runner all show a history alike."""
+
+import json
+from dataclasses import replace
+from typing import Any
+
+from llenvs_ray.core.errors import JobError
+from llenvs_ray.core.params import EnvParams
+from llenvs_ray.core.records import Mark, StopReason, Turn
+from llenvs_ray.env.grading import Grade
+from llenvs_ray.env.state import (
+    Action,
+    HarborHidden,
+    HarborSnapshotRef,
+    Observation,
+    ObservationContent,
+    State,
+    StateMetadata,
+)
+from llenvs_ray.env.tool_calls import calls_in, calls_to_text, tool_definitions
+from llenvs_ray.tasks.task import Task
+
+type Ending = tuple[StopReason, Grade]
+
+
+def first_state(task: Task, params: EnvParams) -> State:
+    hidden = HarborHidden(
+        task_index=task.index,
+        task_name=task.key.name,
+        task_checksum=task.key.checksum,
+        mode=params.mode,
+        instruction=task.instruction,
+        difficulty=task.difficulty,
+        recommended_timeout_sec=task.harbor.config.agent.timeout_sec,
+    )
+    tools = tool_definitions() if params.tool_mode else ()
+    observation = Observation(task.instruction, ObservationContent(task.instruction), available_tools=tools)
+    return State(observation, hidden, StateMetadata(0, False, _task_info(hidden)))
+
+
+def after(state: State, turn: Turn, ending: Ending | None = None) -> State:
+    before, seen = state.hidden, state.observation
+    hidden = replace(
+        before,
+        episode_step=before.episode_step + 1,
+        last_action=turn.action,
+        trajectory=before.trajectory if turn.invalid_action else (*before.trajectory, turn.action),
+        turns=(*before.turns, turn),
+        snapshot_ref=None,
+    )
+    observation = replace(
+        seen,
+        state=ObservationContent(turn.observation),
+        messages=seen.messages + (_tool_messages(turn) if seen.available_tools else _text_messages(turn)),
+        tool_results=turn.tool_results,
+    )
+    info = _task_info(hidden) | {"exit_code": turn.exit_code, "invalid_action_format": turn.invalid_action}
+    if turn.extraction:
+        info["extraction_metadata"] = json.loads(turn.extraction)
+    if ending:
+        reason, grade = ending
+        info |= {
+            "stop_reason": reason,
+            "reward": grade.reward,
+            "rewards": grade.rewards,
+            "verifier_output": grade.output,
+        }
+    return State(observation, hidden, StateMetadata(hidden.episode_step, bool(ending), info))
+
+
+def marked(state: State, mark: Mark) -> State:
+    """With its snapshot, or with the reason why it has none."""
+    way = mark.restore
+    if not mark.snapshot_id:
+        return with_info(state, snapshot_error=way.reason) if way.reason else state
+    ref = HarborSnapshotRef(snapshot_id=mark.snapshot_id, method=way.method, faithful=way.faithful, reason=way.reason)
+    return replace(state, hidden=replace(state.hidden, snapshot_ref=ref))
+
+
+def with_info(state: State, **info: object) -> State:
+    return replace(state, metadata=replace(state.metadata, info=state.metadata.info | info))
+
+
+def action_as_text(action: Action, params: EnvParams) -> tuple[str, str | None]:
+    """The action and the reply that an episode takes."""
+    if isinstance(action, Action) and isinstance(action.text, str | None):
+        if params.tool_mode:
+            return calls_to_text(action.tool_calls), action.text
+        if action.tool_calls:
+            raise JobError("Tool calls need get_environment(tool_mode=True).")
+        if action.text is not None:
+            return action.text, None
+    shape = "Action(tool_calls=(ToolCall(...),))" if params.tool_mode else 'Action(text="ls")'
+    raise JobError(f"An action looks like {shape}, but got {action!r:.200}.")
+
+
+def action_of(turn: Turn, params: EnvParams) -> Action:
+    return Action(turn.reply, calls_in(turn.action)) if params.tool_mode else Action(turn.reply or turn.action)
+
+
+def _task_info(hidden: HarborHidden) -> dict[str, Any]:
+    names = ("task_index", "task_name", "difficulty", "recommended_timeout_sec")
+    return {name: getattr(hidden, name) for name in names}
+
+
+def _text_messages(turn: Turn) -> tuple[dict[str, Any], ...]:
+    return {"role": "assistant", "content": turn.said}, {"role": "user", "content": turn.observation}
+
+
+def _tool_messages(turn: Turn) -> tuple[dict[str, Any], ...]:
+    if not turn.tool_results:
+        return {"role": "assistant", "content": turn.reply or ""}, {"role": "user", "content": turn.observation}
+    calls = [
+        {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": json.dumps(call.arguments)}}
+        for call in calls_in(turn.action)
+    ]
+    results = [
+        {"role": "tool", "tool_call_id": result.call_id, "content": result.output} for result in turn.tool_results
+    ]
+    return {"role": "assistant", "content": turn.reply, "tool_calls": calls}, *results

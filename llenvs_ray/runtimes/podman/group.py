@@ -1,0 +1,130 @@
+"""A compose task's containers, which look like its `main` container from outside."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Iterable, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from llenvs_ray.core.blobs import Blobs
+from llenvs_ray.core.errors import RuntimeCallError, SnapshotError, StartError
+from llenvs_ray.runtimes.base import SEVERAL_CONTAINERS, Capture, ContainerSpec, Fate, Pipe
+from llenvs_ray.runtimes.health import await_health
+from llenvs_ray.runtimes.podman.client import Client
+from llenvs_ray.runtimes.podman.container import PodmanContainer
+from llenvs_ray.runtimes.sessions import LABEL
+from llenvs_ray.tasks.services import MAIN, Mount, Service
+from llenvs_ray.tasks.task import Task
+
+_LOG_BYTES = 2**20
+type Create = Callable[[PodmanContainer, ContainerSpec, dict[str, Any]], Awaitable[None]]
+
+
+class PodmanGroup:
+    def __init__(self, client: Client, name: str, spec: ContainerSpec, task: Task) -> None:
+        self._client, self._name, self._task = client, name, task
+        self._specs = {MAIN: spec, **spec.sidecars}
+        self._members = {
+            service: PodmanContainer(client, f"{name}-{number}", spec)
+            for number, (service, spec) in enumerate(self._specs.items())
+        }
+        self._mounts = [mount for service in task.services.values() for mount in service.mounts]
+        self._volumes = {mount.source: f"{name}-{mount.source}" for mount in self._mounts if mount.kind == "volume"}
+        self._waits: dict[tuple[str, str], asyncio.Task[None]] = {}
+        self.image = spec.image
+
+    async def start(self, session: str, create: Create) -> None:
+        for volume in self._volumes.values():
+            await self._client.podman("post", "/volumes/create", {"Name": volume, "Label": {LABEL: session}})
+        binds, services = await self._bind_folder(), self._task.services
+        await _all(create(self._members[n], self._specs[n], self._settings(services[n], binds)) for n in self._members)
+        # One at a time, because the first to use a volume fills it from its image.
+        pids = {name: await self._members[name].initialise() for name in services}
+        await self._client.keeper("connect", pids={MAIN: pids[MAIN]} | pids)
+        try:
+            await asyncio.gather(*(self._until(name, "service_healthy") for name in services))
+        finally:
+            for waiting in self._waits.values():
+                waiting.cancel()
+            await asyncio.gather(*self._waits.values(), return_exceptions=True)
+        for name in services:
+            await self._refuse_failure(name)
+
+    async def attach(self, argv: Sequence[str]) -> Pipe:
+        return await self._members[MAIN].attach(argv)
+
+    async def capture(self, blobs: Blobs, *, memory: bool, idle: bool) -> Capture:
+        raise SnapshotError(SEVERAL_CONTAINERS)
+
+    async def fate(self) -> Fate:
+        return await self._members[MAIN].fate()
+
+    async def remove(self) -> None:
+        await _all(member.remove() for member in self._members.values())
+        for volume in self._volumes.values():
+            with suppress(RuntimeCallError):  # What Podman fails to remove now is removed with the session.
+                await self._client.podman("delete", f"/volumes/{volume}", force=True)
+        await self._client.keeper("release", name=self._name)
+
+    def _until(self, name: str, condition: str) -> asyncio.Task[None]:
+        if (name, condition) not in self._waits:
+            self._waits[name, condition] = asyncio.create_task(self._reach(name, condition))
+        return self._waits[name, condition]
+
+    async def _reach(self, name: str, condition: str) -> None:
+        member = self._members[name]
+        if condition == "service_started":
+            await asyncio.gather(*(self._until(*needed) for needed in self._task.services[name].after.items()))
+            await member.start()
+            return
+        await self._until(name, "service_started")
+        if condition == "service_healthy":
+            try:
+                await await_health(f"Service {name}", member.image.healthcheck, member.try_health)
+            except RuntimeCallError:  # Podman takes no exec for a container that has ended.
+                await self._refuse_failure(name)
+                raise
+            return
+        timeout = self._task.harbor.config.environment.build_timeout_sec
+        try:
+            async with asyncio.timeout(timeout):
+                while await member.ending() is None:
+                    await asyncio.sleep(0.1)
+        except TimeoutError:
+            raise StartError(f"Service {name} did not end in {timeout:g} s, the task's `build_timeout_sec`.") from None
+        await self._refuse_failure(name)
+
+    async def _refuse_failure(self, name: str) -> None:
+        if (ending := await self._members[name].ending()) and ending[0]:
+            raise StartError(f"Service {name} exited with status {ending[0]}. {ending[1]}")
+
+    async def _bind_folder(self) -> Path:
+        """Where a service can write, the rollout gets a copy: the task and the other rollouts must not see it."""
+        folder, binds = self._task.harbor.paths.environment_dir, [m for m in self._mounts if m.kind == "bind"]
+        if all(mount.read_only for mount in binds):
+            return folder
+        paths = sorted({mount.source for mount in binds})
+        return Path(await self._client.keeper("copy", name=self._name, folder=str(folder), paths=paths))
+
+    def _settings(self, service: Service, binds: Path) -> dict[str, Any]:
+        def options(mount: Mount) -> list[str]:
+            return ["ro"] if mount.read_only else []
+
+        volumes = [m for m in service.mounts if m.kind == "volume"]
+        return {
+            "volumes": [{"Name": self._volumes[m.source], "Dest": m.target, "Options": options(m)} for m in volumes],
+            "mounts": [
+                {"type": m.kind, "destination": m.target, "source": "tmpfs", "options": options(m)}
+                | ({"source": str(binds / m.source), "options": ["rbind", *options(m)]} if m.kind == "bind" else {})
+                for m in service.mounts
+                if m not in volumes
+            ],
+            "log_configuration": {"driver": "k8s-file", "size": _LOG_BYTES},
+        } | ({} if service.name == MAIN else {"hostname": service.name})
+
+
+async def _all(calls: Iterable[Awaitable[None]]) -> None:
+    """Unlike `gather`, lets the others finish before it raises, so that none goes on behind a removal."""
+    for result in await asyncio.gather(*calls, return_exceptions=True):
+        if result:
+            raise result

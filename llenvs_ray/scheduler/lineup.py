@@ -1,0 +1,134 @@
+"""Which rollout runs next. Pure bookkeeping: no Ray, no containers, no files.
+
+Tasks take turns. Within a task, trajectories go in order, and a trajectory's states take turns in a shuffled order.
+So whenever a run stops, it has covered all tasks and all steps about equally.
+"""
+
+import heapq
+import math
+from collections import deque
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field, replace
+
+from llenvs_ray.core.ids import digest
+from llenvs_ray.core.records import Planned, SavedState, TaskKey, Turn
+
+MAX_ATTEMPTS = 3
+
+
+@dataclass
+class Trail:
+    """A trajectory as far as it is saved. Only queued and running rollouts hold it, so it is freed with the last."""
+
+    index: int
+    turns: list[Turn] = field(default_factory=list)
+    last: SavedState | None = None
+
+
+@dataclass(frozen=True)
+class Assignment:
+    planned: Planned
+    trail: Trail
+    attempt: int = 1
+
+    @property
+    def start(self) -> SavedState | None:
+        return self.planned.state or self.trail.last
+
+    @property
+    def prefix(self) -> tuple[Turn, ...]:
+        return tuple(self.trail.turns[: self.start.step]) if self.start else ()
+
+
+class _Queue:
+    """One task's rollouts, merged from lazy sources."""
+
+    def __init__(self) -> None:
+        self._heap: list[tuple[int, int, str, Assignment, Iterator[Assignment]]] = []
+
+    def __bool__(self) -> bool:
+        return bool(self._heap)
+
+    def add(self, source: Iterator[Assignment]) -> None:
+        if head := next(source, None):
+            round_ = head.planned.index if head.planned.state else -1
+            heapq.heappush(self._heap, (head.trail.index, round_, head.planned.rollout_id, head, source))
+
+    def pop(self) -> Assignment:
+        *_, head, source = heapq.heappop(self._heap)
+        self.add(source)
+        return head
+
+
+class Lineup:
+    def __init__(self, tasks: Iterable[TaskKey], seed: int) -> None:
+        self._seed = seed
+        self._queues = {task: _Queue() for task in tasks}
+        self._turns_taken: dict[TaskKey, int] = {}
+        self._containers: dict[TaskKey, int] = {}
+        self._waiting: list[tuple[int, str, TaskKey]] = []
+        self._retries: deque[Assignment] = deque()
+        self._running: dict[str, Assignment] = {}
+        self._live = 0
+
+    @property
+    def running(self) -> int:
+        return len(self._running)
+
+    @property
+    def done(self) -> bool:
+        return not (self._running or self._retries or any(self._queues.values()))
+
+    def unfinished_tasks(self) -> list[TaskKey]:
+        return sorted((task for task, queue in self._queues.items() if queue), key=self._shuffled)
+
+    def add(self, task: TaskKey, source: Iterator[Assignment]) -> None:
+        was_empty = not self._queues[task]
+        self._queues[task].add(source)
+        if was_empty and task in self._turns_taken:
+            self._line_up(task)
+
+    def open(self, task: TaskKey, containers: int = 1) -> None:
+        """The task's images are ready, so its rollouts can run, each in that many containers."""
+        self._turns_taken[task], self._containers[task] = 0, containers
+        self._line_up(task)
+
+    def abandon(self, task: TaskKey) -> Iterator[Assignment]:
+        """Give up on a task that was never opened."""
+        while self._queues[task]:
+            yield self._queues[task].pop()
+
+    def take(self, count: int, max_containers: float = math.inf) -> list[Assignment]:
+        """No rollout is passed over for a smaller one, and one that is larger than `max_containers` runs alone."""
+        taken: list[Assignment] = []
+        while len(taken) < count and (self._retries or self._waiting):
+            size = self._containers[self._retries[0].planned.task if self._retries else self._waiting[0][2]]
+            if self._live and self._live + size > max_containers:
+                break
+            self._live += size
+            taken.append(self._retries.popleft() if self._retries else self._next_in_turn())
+        self._running |= {assignment.planned.rollout_id: assignment for assignment in taken}
+        return taken
+
+    def finish(self, rollout_id: str, retry: bool) -> bool:
+        """True if this attempt was the rollout's last, and so is the one to store."""
+        assignment = self._running.pop(rollout_id)
+        self._live -= self._containers[assignment.planned.task]
+        if retry and assignment.attempt < MAX_ATTEMPTS:
+            self._retries.append(replace(assignment, attempt=assignment.attempt + 1))
+            return False
+        return True
+
+    def _next_in_turn(self) -> Assignment:
+        *_, task = heapq.heappop(self._waiting)
+        assignment = self._queues[task].pop()
+        self._turns_taken[task] += 1
+        self._line_up(task)
+        return assignment
+
+    def _line_up(self, task: TaskKey) -> None:
+        if self._queues[task]:
+            heapq.heappush(self._waiting, (self._turns_taken[task], self._shuffled(task), task))
+
+    def _shuffled(self, task: TaskKey) -> str:
+        return digest(self._seed, task)

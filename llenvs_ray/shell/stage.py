@@ -1,0 +1,103 @@
+"""A task with its images built: all that it takes to start its containers."""
+
+import tempfile
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from llenvs_ray.core.errors import BuildError
+from llenvs_ray.core.files import script_text
+from llenvs_ray.core.params import EnvParams, HarborSnapshotOptions
+from llenvs_ray.runtimes.base import SEVERAL_CONTAINERS, ContainerSpec, Image, Runtime
+from llenvs_ray.shell.base import Seat
+from llenvs_ray.tasks.images import ImageSource
+from llenvs_ray.tasks.services import MAIN, Service
+from llenvs_ray.tasks.task import Task
+
+# Waits on a pipe that never speaks. As the first process it reaps orphans, and no signal from within can end it.
+IDLE = ("bash", "-c", "while :; do read -r _ <> <(:); done", "llenvs-ray-idle")
+TMUX_INSTALL_SECONDS = 300
+
+
+@dataclass(frozen=True)
+class Stage:
+    runtime: Runtime
+    task: Task
+    image: Image
+    params: EnvParams
+    reward_key: str | None = None
+    sidecars: dict[str, Image] = field(default_factory=dict)
+
+    def why_no_snapshot(self, *, memory: bool) -> str | None:
+        obstacle = self.runtime.why_no_memory if memory else self.runtime.why_no_layers
+        return obstacle or (SEVERAL_CONTAINERS if self.task.services else None)
+
+    def seat(self, user: str | int | None) -> Seat:
+        """As `user`, or as the image's own where that is None."""
+        declared = self.image.env | self.task.env
+        return Seat(
+            user=(self.image.user or "0") if user is None else str(user),
+            cwd=self.task.harbor.config.environment.workdir or self.image.workdir,
+            env={"HOME": declared["HOME"]} if "HOME" in declared else {},
+        )
+
+    def spec(self, *, entrypoint: bool) -> ContainerSpec:
+        task, config, main = self.task, self.task.harbor.config.environment, self.task.services.get(MAIN)
+        return ContainerSpec(
+            image=self.image,
+            command=(*self.image.entrypoint, *((main and main.command) or IDLE)) if entrypoint else IDLE,
+            env=task.env,
+            network=task.network,
+            cpus=config.cpus,
+            memory_mb=config.memory_mb,
+            dump=self.params.snapshot_options or HarborSnapshotOptions(),
+            task=task,
+            sidecars={
+                name: ContainerSpec(image, (*image.entrypoint, *image.command), network=task.network)
+                for name, image in self.sidecars.items()
+            },
+        )
+
+
+async def build_stage(runtime: Runtime, task: Task, params: EnvParams, reward_key: str | None = None) -> Stage:
+    params = params.model_copy(update={"tasks": None})  # A stage travels with every rollout.
+    image = await runtime.image(task.image)
+    if not runtime.builds_images:
+        return Stage(runtime, task, image, params, reward_key)
+    images = {MAIN: await _with_tmux(runtime, image, task) if params.wants_tmux else image}
+    for name, service in task.services.items():
+        if name != MAIN and service.image:
+            images[name] = await runtime.image(service.image)
+        images[name] = _overridden(images[name], service)
+    return Stage(runtime, task, images.pop(MAIN), params, reward_key, images)
+
+
+def _overridden(image: Image, service: Service) -> Image:
+    if service.entrypoint is not None:  # As in Docker, the image's command goes with its entrypoint.
+        image = replace(image, entrypoint=service.entrypoint, command=())
+    return replace(
+        image,
+        command=image.command if service.command is None else service.command,
+        env=image.env | service.env,
+        workdir=service.workdir or image.workdir,
+        healthcheck=service.healthcheck or image.healthcheck,
+    )
+
+
+async def _with_tmux(runtime: Runtime, image: Image, task: Task) -> Image:
+    """The image with one more layer, which is built once like any other."""
+    with tempfile.TemporaryDirectory(prefix="llenvs-ray.tmux.") as folder:
+        Path(folder, "install").write_text(script_text(__package__, "install_tmux.sh"))
+        steps = [
+            "USER 0:0",
+            "COPY install /.install-tmux",
+            'RUN ["sh", "-c", "sh /.install-tmux && rm /.install-tmux"]',
+        ]
+        Path(folder, "Dockerfile").write_text("\n".join([f"FROM {image.id}", *steps]))
+        try:
+            built = await runtime.image(ImageSource.built(Path(folder), TMUX_INSTALL_SECONDS))
+        except BuildError as error:
+            said = str(error).partition("\n")[2] or f"It took over {TMUX_INSTALL_SECONDS} s."
+            raise BuildError(
+                f"Cannot add tmux to the image of {task.key.name}. Put it in the image.\n{said}"
+            ) from error
+    return replace(image, id=built.id)

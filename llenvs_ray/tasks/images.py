@@ -1,0 +1,68 @@
+"""What a task's containers are made from, and the checksums that name it."""
+
+import hashlib
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+from llenvs_ray.core.ids import digest
+
+
+@dataclass(frozen=True)
+class ImageSource:
+    """A prebuilt image's name, or a build context. Equal content gives an equal `identity`."""
+
+    identity: str
+    reference: str | None = None
+    context: Path | None = None
+    timeout: float = 600
+    dockerfile: str = "Dockerfile"
+
+    @classmethod
+    def named(cls, reference: str, timeout: float) -> Self:
+        return cls(digest(reference), reference, timeout=timeout)
+
+    @classmethod
+    def built(cls, context: Path, timeout: float, dockerfile: str = "Dockerfile") -> Self:
+        identity = digest(checksum(context), _content(context / dockerfile))
+        return cls(identity, context=context, timeout=timeout, dockerfile=dockerfile)
+
+
+@dataclass(frozen=True)
+class Healthcheck:
+    argv: tuple[str, ...]
+    """Empty where a check that the image has is switched off."""
+    interval: float = 30
+    timeout: float = 30
+    start_period: float = 0
+    retries: int = 3
+
+
+def health_argv(test: object) -> tuple[str, ...]:
+    """The command of a healthcheck's `test`, as Docker writes one."""
+    match test:
+        case ["CMD-SHELL", str(command)] | str(command):
+            return ("/bin/sh", "-c", command)
+        case ["CMD", *argv]:
+            return tuple(map(str, argv))
+    return ()
+
+
+def checksum(folder: Path) -> str:
+    """Covers every path under `folder`, its content and its executable bit, apart from Git and Python caches."""
+    entries: list[tuple[str, object]] = []
+    for parent, folders, files in folder.walk():
+        folders[:] = [name for name in folders if name != "__pycache__" and (parent, name) != (folder, ".git")]
+        entries += [(str((parent / name).relative_to(folder)), _content(parent / name)) for name in folders + files]
+    return digest(sorted(entries))
+
+
+def _content(path: Path) -> object:
+    if not path.is_file():
+        return os.readlink(path) if path.is_symlink() else None
+    try:
+        with path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest(), bool(path.stat().st_mode & 0o100)
+    except PermissionError:
+        return "unreadable"

@@ -1,0 +1,49 @@
+"""Variables that a task takes from the host. Never a secret: the policy could print it, and snapshots hold it."""
+
+import os
+import re
+from collections.abc import Mapping
+
+from harbor.utils.env import get_required_host_vars, is_sensitive_env_key, resolve_env_vars
+
+_REFERENCE = re.compile(r"\$(?:(\$)|([A-Za-z_]\w*)|\{(\w+)(?:(:?)([-?+])([^{}]*))?\}|(\{))", re.ASCII)
+
+
+def container_env(declared: dict[str, str]) -> dict[str, str]:
+    """Fill in the `${VAR}` values of task.toml."""
+    env = {}
+    for name, value in declared.items():
+        match get_required_host_vars({name: value}):
+            case [(variable, default)] if is_sensitive_env_key(variable):
+                if default is None:
+                    raise ValueError(f"[environment.env] would hand the host's secret {variable} to the policy")
+                env[name] = default
+            case _:
+                env |= resolve_env_vars({name: value})
+    return env
+
+
+def interpolate(text: str, known: Mapping[str, str]) -> str:
+    """Fill in variables as Compose does, from `known` and then from the host."""
+
+    def fill(match: re.Match[str]) -> str:
+        dollar, bare, braced, colon, operator, word, malformed = match.groups()
+        if dollar:
+            return dollar
+        if malformed:
+            raise ValueError(f"`{text}` has a variable that is nested or not closed")
+        name = bare or braced
+        secret = name not in known and is_sensitive_env_key(name)
+        value = None if secret else known.get(name, os.environ.get(name))
+        is_set = bool(value) if colon else value is not None
+        if operator == "+":
+            return interpolate(word, known) if is_set else ""
+        if is_set or operator == "-":
+            return value or "" if is_set else interpolate(word, known)
+        if secret:
+            raise ValueError(f"it would hand the host's secret {name} to a container")
+        if operator == "?":
+            raise ValueError(f"it needs the variable {name}")
+        return ""
+
+    return _REFERENCE.sub(fill, text)

@@ -1,0 +1,115 @@
+"""Harbor's own environments, tried on its Podman one with podman-compose."""
+
+import os
+import signal
+import sys
+import uuid
+from pathlib import Path
+
+import pytest
+from harbor.environments.factory import EnvironmentFactory
+from harbor.models.environment_type import EnvironmentType
+from harbor.models.task.task import Task
+from harbor.models.trial.paths import TrialPaths
+from harbor.verifier.verifier import Verifier
+from support import BASE, JobRun, Player, passes_if, podman, scripted, wait_for, write_files, write_task
+
+from llenvs_ray import HarborAdapter, LlenvsError
+from llenvs_ray.runtimes.podman.command import ulimits
+
+pytestmark = pytest.mark.root  # Compose makes a bridge network.
+KIND = {"environment_type": "harbor:podman"}
+
+
+@pytest.fixture(autouse=True)
+def podman_compose(tmp_path, monkeypatch):
+    limits = [f"{name}={value}:{value}" for name, value in ulimits().items()]
+    conf = f'[containers]\ndefault_ulimits = {limits}\n[engine]\nruntime = "runc"\n'
+    monkeypatch.setenv("CONTAINERS_CONF", str(write_files(tmp_path, {"c.conf": conf}) / "c.conf"))
+    monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}:{os.environ['PATH']}")
+    before = podman("ps", "--all", "--quiet")
+    yield
+    assert podman("ps", "--all", "--quiet") == before
+
+
+def open_task(folder, test=None, environment="", dockerfile="", files=None):
+    """With a network: for a task without one, Harbor downloads a sidecar."""
+    files = {"task.toml": f"[environment]\n{environment}\n", **(files or {})}
+    return write_task(folder, test or passes_if("[ -f /a ]"), dockerfile=dockerfile, files=files)
+
+
+def test_the_same_shell_and_grading_as_on_our_runtime(play, tmp_path):
+    dockerfile, test = "RUN useradd -m ann\nUSER ann\nWORKDIR /home/ann", passes_if("[ $(wc -c <big) = 200001 ]")
+    task = open_task(tmp_path / "t", test, "env = {GIVEN = 'a b'}", dockerfile)
+    run = play(task, text_exec_mode="tmux_session", command_soft_timeout=8, max_observation_chars=200, **KIND)
+    assert (run('A=kept; echo "$(id -un) $PWD $GIVEN"; (exit 3)'), run.exit_code) == ("ann /home/ann a b", 3)
+    assert run(f"echo {'x' * 200_000} >big; seq 200000").endswith("199999\n200000")
+    assert "timed out" in run("cat")
+    assert run("echo $A") == "kept"
+    assert run.step("SUBMIT").rewards.total == 1
+
+
+def test_a_policy_that_deletes_bash_scores_zero(play, tmp_path):
+    result = play(open_task(tmp_path / "t"), **KIND).step("rm /usr/bin/bash")
+    assert (result.info["stop_reason"], result.rewards.total) == ("container_destroyed", 0)
+
+
+def test_preloaded_tasks_with_both_factories(tmp_path):
+    graded = []
+
+    def env_factory(task):
+        paths = TrialPaths(trial_dir=tmp_path / "trials" / uuid.uuid4().hex)
+        paths.mkdir()
+        environment = EnvironmentFactory.create_environment(
+            type=EnvironmentType.PODMAN,
+            environment_dir=task.paths.environment_dir,
+            environment_name=task.name,
+            session_id=uuid.uuid4().hex,
+            trial_paths=paths,
+            task_env_config=task.config.environment,
+        )
+        environment.trial_paths = paths
+        return environment
+
+    def verify_factory(task, environment):
+        graded.append(environment.trial_paths.reward_text_path)
+        return Verifier(task=task, trial_paths=environment.trial_paths, environment=environment)
+
+    tasks = (Task(open_task(tmp_path / "z")), Task(write_task(tmp_path / "offline", dockerfile="")))
+    factories = {"env_factory": env_factory, "verify_factory": verify_factory}
+    with HarborAdapter().get_environment("mine", tasks=tasks, max_steps=50, **factories) as env:
+        run = Player(env)
+        run("touch /a")
+        assert run.step("SUBMIT").rewards.total == 1 and [path.read_text() for path in graded] == ["1\n"]
+        with pytest.raises(LlenvsError, match="offline needs the network mode no-network"):
+            env.reset(options={"task_index": 1})
+
+
+def test_a_job_restores_by_replay_and_refuses_a_gpu_by_name(tmp_path):
+    compose = f"services:\n  web: {{image: {BASE}, command: python3 -m http.server 80, stop_signal: SIGKILL}}\n"
+    test = passes_if("[ -f /a ] && curl -s --retry 9 --retry-connrefused web")
+    tasks = [open_task(tmp_path / "t", test, files={"environment/docker-compose.yaml": compose})]
+    tasks.append(open_task(tmp_path / "heavy", environment="gpus = 1"))
+    branch = {"states": [1], "rollouts_per_state": 1, "policy": scripted()}
+    job = JobRun(tmp_path, tasks, scripted("touch /a"), KIND, branch=branch)
+    assert "cannot work here" in job.run("branch.restore=snapshot_fs", expect=2)
+    text = job.run(expect=1)
+    assert "every state is restored by replay" in text and "GPU" in text
+    found = {(row["task_name"], row["reward"], row["restore_method"], row["error"]) for row in job.table("rollouts")}
+    assert found == {("t", 1, None, None), ("t", 1, "replay", None), ("heavy", None, None, "task_invalid")}
+    assert job.leftovers() == []
+
+
+def test_ctrl_c_stops_the_environments(tmp_path):
+    job = JobRun(tmp_path, open_task(tmp_path / "t"), scripted("sleep 100"), KIND)
+    process = job.start()
+    wait_for(lambda: job.table("states"))
+    os.killpg(process.pid, signal.SIGINT)
+    job.finish(expect=130)
+    assert job.leftovers() == []
+
+
+@pytest.mark.parametrize(("kind", "cause"), [("dokcer", "did you mean docker"), ("harbor:nosuch", "unknown")])
+def test_an_unknown_type_is_named(make_env, kind, cause):
+    with pytest.raises(LlenvsError, match=cause):
+        make_env(environment_type=kind)

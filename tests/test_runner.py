@@ -1,0 +1,167 @@
+"""`TrajectoryRunner`, on real Ray and real containers."""
+
+import os
+import subprocess
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from support import Player, containers, leftovers, passes_if, scripted, tool, wait_for, write_files, write_task
+
+from llenvs_ray import (
+    Action,
+    HarborAdapter,
+    LlenvsError,
+    Signal,
+    TrajectoryRunner,
+    harbor_restore,
+    harbor_snapshot_restore,
+)
+
+LINES = "wc -l </log | awk '{print $1 / 4}' >/logs/verifier/reward.txt"
+
+
+@pytest.fixture(scope="module", autouse=True)
+def one_ray(tmp_path_factory):
+    """An open runner keeps Ray up for the others."""
+    with HarborAdapter().get_environment(dataset_path=write_task(tmp_path_factory.mktemp("t"))) as env:
+        state, _ = env.reset()
+    with TrajectoryRunner(env, scripted()) as runner:
+        runner.run_batch_from_states([state])
+        yield
+    wait_for(lambda: not leftovers(os.getpid()), 20)
+
+
+def states_of(env, *commands, index=0):
+    run = Player(env, env.reset(options={"task_index": index})[0])
+    states = [run.state, *(run.step(command).next_state for command in commands)]
+    env.close()
+    return states
+
+
+@pytest.mark.portable
+def test_one_trajectory_per_state_in_order_within_the_batch_size(make_env, tmp_path):
+    tasks = [write_task(tmp_path / "a", LINES), write_task(tmp_path / "b", "true")]
+    env = make_env(tasks, max_steps=3, extra_rewards=[lambda state, *_: Signal(name="n", reward=state.metadata.step)])
+    inputs = [*states_of(env, "echo >>/log", "echo >>/log")[::-1], *states_of(env, index=1)]
+    with TrajectoryRunner(env, scripted("echo >>/log; sleep .3; echo hi")) as runner, ThreadPoolExecutor() as pool:
+        running, counts = pool.submit(runner.run_batch_from_states, inputs * 2, batch_size=2), []
+        while not running.done():
+            counts.append(len(containers(os.getpid(), "--all")))
+    found = running.result()
+    assert max(counts) == 2 and [each.initial_state for each in found] == inputs * 2
+    assert [(each.status, each.reward, each.stop_reason, each.error) for each in found] == [
+        ("ok", 0.75, "max_steps", None),
+        ("ok", 0.5, "submitted", None),
+        ("ok", 0.25, "submitted", None),
+        ("error", None, "error", "verifier_failed"),
+    ] * 2
+    first, last = found[1].transitions
+    assert (first.state, first.next_state.observation.state.text, first.rewards.total) == (inputs[1], "hi", 1)
+    assert (last.state, last.action, last.terminated, last.rewards.total) == (
+        first.next_state,
+        Action("SUBMIT"),
+        True,
+        2.5,
+    )
+    assert found[1].final_state.hidden.trajectory[0] == "echo >>/log" and found[1].restore_method == "replay"
+
+
+def test_a_forced_action_comes_first_and_then_the_policy(make_env, tmp_path):
+    env = make_env(write_task(tmp_path / "t", LINES), tool_mode=True)
+    _, state = states_of(env, tool("write_file", path="/log", content="1\n"))
+    actions = [tool("execute_command", command="seq 2 >>/log"), tool("submit"), tool("nosuch")]
+    with TrajectoryRunner(env, scripted("echo >>/log"), {"temperature": 0}) as runner:
+        found = runner.run_batch_from_state_actions([state] * 3, actions)
+    assert [(each.reward, len(each.transitions)) for each in found] == [(1, 3), (0.25, 1), (0.5, 3)]
+    assert [each.transitions[0].action for each in found] == actions
+    assert found[2].transitions[0].rewards.by_name("tool_validity").reward == 0
+
+
+def test_each_way_to_restore_and_rollouts_that_capture_their_own_states(make_env, tmp_path):
+    task, root = write_task(tmp_path / "t", passes_if("cmp /a /b")), tmp_path / "kept"
+    env = make_env(task, state_capture_mode="auto", snapshot_artifact_root=root)
+    _, state = states_of(env, "date +%N | tee /a")
+    policy = scripted(f"echo {state.observation.state.text} >/b")
+
+    def outcome(environment, restore_fn, start=state):
+        with TrajectoryRunner(environment, policy, restore_fn=restore_fn) as runner:
+            (found,) = runner.run_batch_from_states([start])
+        return found
+
+    def by_hand(env, state):
+        env.step(env.reset()[0], Action(text="touch /a"))
+
+    for environment, restore_fn, expected in [
+        (env, None, (1, "snapshot_fs", None)),
+        (env, harbor_restore, (0, "replay", None)),
+        (make_env(task), lambda env, state: harbor_snapshot_restore(env, state, root), (1, "snapshot_fs", None)),
+        (env, by_hand, (0, "replay", None)),
+        (env, lambda env, state: env.reset(), (None, None, "hook_failed")),
+    ]:
+        found = outcome(environment, restore_fn)
+        assert (found.reward, found.restore_method, found.error) == expected, found.error_message
+    later = outcome(env, harbor_snapshot_restore).transitions[0].next_state
+    assert Player(env, harbor_snapshot_restore(env, later)).step("SUBMIT").rewards.total == 1
+    assert containers(os.getpid(), "--all") == []
+
+
+def test_sampling_overrides_history_and_seeds_reach_the_model(make_env, model_server):
+    env = make_env()
+    *_, state = states_of(env, "echo 1", "echo 2", "echo 3")
+    backend = model_server.policy | {"temperature": 1, "history": 1}
+    for _ in range(2):
+        with TrajectoryRunner(env, backend, {"temperature": 0.2, "max_tokens": 9}) as runner:
+            assert [each.reward for each in runner.run_batch_from_states([state] * 2)] == [1, 1]
+            runner.run_batch_from_states([state])
+    request = model_server.requests[0]
+    assert (request["temperature"], request["max_tokens"]) == (0.2, 9)
+    _, instruction, *shown = (message["content"] for message in request["messages"])
+    assert "first 2 steps are not shown" in instruction and shown == ["echo 3", "3"]
+    first, second = ({request["seed"] for request in model_server.requests[n : n + 3]} for n in (0, 3))
+    assert first == second and len(first) == 3
+
+
+def test_misuse_is_named_before_any_work(make_env):
+    env = make_env()
+    state, ended = states_of(env, "SUBMIT")
+    runner = TrajectoryRunner(env, scripted())
+    assert runner.run_batch_from_states([]) == []
+    for call, cause in [
+        (lambda: runner.run_batch_from_states([state, ended]), "ended its episode"),
+        (lambda: runner.run_batch_from_states([state], batch_size=0), "batch_size"),
+        (lambda: runner.run_batch_from_state_actions([state], []), "one action"),
+        (lambda: runner.run_batch_from_state_actions([state], [tool("submit")]), "tool_mode"),
+        (lambda: TrajectoryRunner(env, "oracle"), "looks like"),
+        (lambda: TrajectoryRunner(env, scripted(), {"temperatur": 1}), "temperatur"),
+        (lambda: TrajectoryRunner(env, scripted({"name": "submit"})), "tool_mode"),
+    ]:
+        with pytest.raises(LlenvsError, match=cause):
+            call()
+    lock = threading.Lock()
+    with (
+        TrajectoryRunner(env, scripted(), restore_fn=lambda *_: lock) as runner,
+        pytest.raises(LlenvsError, match="pickled"),
+    ):
+        runner.run_batch_from_states([state])
+
+
+@pytest.mark.parametrize("before", ["", "import ray"])
+def test_a_program_that_closes_nothing_leaves_nothing_and_listens_on_loopback(tmp_path, before):
+    program = f"""{before}
+from llenvs_ray import HarborAdapter, TrajectoryRunner
+env = HarborAdapter().get_environment(dataset_path={str(write_task(tmp_path / "t"))!r})
+state, _ = env.reset()
+for _ in range(2):
+    with TrajectoryRunner(env, dict(type="scripted", commands=[])) as runner:
+        assert runner.run_batch_from_states([state])[0].reward == 1
+runner.run_batch_from_states([state])
+import ray
+assert ray.get_runtime_context().gcs_address.startswith("127.0.0.1:")
+"""
+    main = write_files(tmp_path, {"main.py": program}) / "main.py"
+    process = subprocess.Popen([sys.executable, main], stderr=subprocess.PIPE, text=True)
+    _, errors = process.communicate(timeout=120)
+    assert process.returncode == 0 and "Traceback" not in errors, errors
+    wait_for(lambda: not leftovers(process.pid), 30)

@@ -1,0 +1,193 @@
+"""The restore helpers, states as JSON, and forks."""
+
+import gc
+import json
+import os
+import shutil
+import time
+from dataclasses import replace
+
+import pytest
+from support import IS_ROOT, Player, containers, leftovers, tool, wait_for, write_files, write_task
+
+from llenvs_ray import (
+    HarborAdapter,
+    HarborSnapshotOptions,
+    LlenvsError,
+    State,
+    TagBasedExtractor,
+    harbor_restore,
+    harbor_snapshot_restore,
+)
+
+COUNTER = "(n=$RANDOM; while read -r _ </tmp/ask; do echo $n >/tmp/answer; done) >/dev/null 2>&1 &"
+ASK = "echo >/tmp/ask; cat /tmp/answer"
+LINKED = """python3 -c '
+import socket, time
+server = socket.create_server(("127.0.0.1", 7000))
+pair = socket.create_connection(("127.0.0.1", 7000)), server.accept()
+open("/up", "w")
+time.sleep(999)' >/dev/null 2>&1 &
+until [ -e /up ]; do sleep .05; done"""
+
+
+def test_a_state_goes_to_json_and_back_and_is_replayed_elsewhere(play, make_env):
+    settings = {"text_exec_mode": "tmux_session", "command_soft_timeout": 0.5, "answer_extractor": TagBasedExtractor}
+    run = play(**settings)
+    for reply in [
+        "<answer>cd /tmp; A=é</answer>",
+        "touch /never",
+        "<answer>sleep 9</answer>",
+        "<answer>echo 'a</answer>",
+    ]:
+        run(reply)
+    state = State.from_json(run.state.to_json())
+    assert state == run.state and json.loads(state.to_json())["format_version"] == 1
+    env = make_env(**settings)
+    copy = Player(env, harbor_restore(env, state))
+    assert (copy.state.observation, copy.state.hidden) == (state.observation, state.hidden)
+    assert (copy.info["restore_method"], copy.info["restore_faithful"]) == ("replay", None)
+    assert copy("<answer>echo $PWD $A /neve*</answer>") == "/tmp é /neve*"
+    assert copy.state.hidden.episode_step == 5
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"), [("{", "not the text"), ("{}", "not the text"), ('{"format_version": 2}', "Upgrade")]
+)
+def test_other_json_is_named(text, cause):
+    with pytest.raises(LlenvsError, match=cause):
+        State.from_json(text)
+
+
+@pytest.mark.parametrize("accounting", ["exec_only", "wall_clock"])
+@pytest.mark.parametrize("helper", [harbor_restore, harbor_snapshot_restore])
+def test_a_restore_is_free_and_gives_a_fresh_budget(play, tmp_path, accounting, helper):
+    capture = {"state_capture_mode": "snapshot_fs", "snapshot_artifact_root": tmp_path / "kept"}
+    run = play(trajectory_timeout=2, timeout_accounting=accounting, **capture)
+    run("sleep 1.2")
+    run.state = helper(run.env, run.state)
+    assert not run.step("sleep 1.2").truncated
+    assert run.step("sleep 1.2").truncated
+
+
+def test_a_state_that_does_not_belong_is_refused_and_the_episode_goes_on(play, make_env, tmp_path):
+    task = write_task(tmp_path / "t")
+    run = play(task)
+    run("touch /a")
+    state = run.state
+    for env, given, cause in [
+        (make_env(write_task(tmp_path / "other")), state, "task 0 of this environment is other"),
+        (make_env(task, text_exec_mode="tmux_session"), state, "played in independent_exec"),
+        (make_env(task, max_steps=1), state, "leaves it no step"),
+        (make_env(write_files(shutil.copytree(task, tmp_path / "new/t"), {"x": ""})), state, "edited"),
+        (run.env, replace(state, hidden=replace(state.hidden, task_index=5)), "task 5 of this environment is missing"),
+        (run.env, replace(state, hidden=replace(state.hidden, trajectory=("ls",))), "not the one that was played"),
+        (run.env, state.to_json(), "State.from_json"),
+    ]:
+        with pytest.raises(LlenvsError, match=cause):
+            harbor_restore(env, given)
+    with pytest.raises(LlenvsError, match="no snapshot"):
+        harbor_snapshot_restore(run.env, state, tmp_path)
+    assert run("ls /a") == "/a"
+    with pytest.raises(LlenvsError, match="ended its episode"):
+        harbor_restore(run.env, run.step("SUBMIT").next_state)
+
+
+def test_a_replay_that_diverges_says_so(play):
+    run = play(tool_mode=True)
+    run(tool("execute_command", command=f"[ $(date +%s) -lt {int(time.time()) + 2} ]"))
+    time.sleep(2)
+    with pytest.warns(UserWarning, match="step 0 ended with exit code 1"):
+        assert harbor_restore(run.env, run.state).metadata.info["restore_faithful"] is False
+
+
+@pytest.mark.root
+def test_an_exact_snapshot_is_restored_from_a_moved_root_and_captured_into_another(play, make_env, tmp_path):
+    run = play(state_capture_mode="snapshot_exact", snapshot_artifact_root=tmp_path / "a")
+    assert run.state.hidden.snapshot_ref.method == "snapshot_exact"
+    run(f"mkfifo /tmp/ask /tmp/answer; {COUNTER}")
+    number, saved = run(ASK), State.from_json(run.state.to_json())
+    run.env.close()
+    (tmp_path / "a").rename(tmp_path / "moved")
+
+    env = make_env(state_capture_mode="snapshot_exact", snapshot_artifact_root=tmp_path / "b")
+    with pytest.raises(LlenvsError, match="does not have the state's snapshot"):
+        harbor_snapshot_restore(env, saved)
+    copy = Player(env, harbor_snapshot_restore(env, saved, artifact_root=tmp_path / "moved"))
+    assert (copy(ASK), copy.info["restore_method"], copy.info["restore_faithful"]) == (number, "snapshot_exact", True)
+    env.close()
+    shutil.rmtree(tmp_path / "moved")
+    assert Player(env, harbor_snapshot_restore(env, copy.state))(ASK) == number
+
+
+@pytest.mark.root
+@pytest.mark.parametrize(
+    ("options", "connections"),
+    [({}, "2"), ({"tcp_established": False}, None), ({"tcp_established": False, "tcp_close": True}, "0")],
+)
+@pytest.mark.filterwarnings("ignore:The restore")
+def test_snapshot_options_reach_criu(play, tmp_path, options, connections):
+    capture = {"state_capture_mode": "snapshot_exact", "snapshot_artifact_root": tmp_path / "kept"}
+    run, count = play(snapshot_options=HarborSnapshotOptions(**options), **capture), "grep -c ' 01 ' /proc/net/tcp"
+    run(LINKED)
+    state = run.state
+    assert run(count) == "2"
+    if connections is None:
+        assert state.hidden.snapshot_ref is None and "tcp-established" in state.metadata.info["snapshot_error"]
+    else:
+        run.state = harbor_snapshot_restore(run.env, state)
+        assert (run.state.metadata.info["restore_faithful"], run(count)) == (connections == "2", connections)
+
+
+@pytest.mark.portable
+def test_capturing_needs_a_root_and_a_method_that_works(make_env, tmp_path):
+    with pytest.raises(LlenvsError, match="snapshot_artifact_root"):
+        make_env(state_capture_mode="snapshot_exact")
+    task = write_task(
+        tmp_path / "t", files={"environment/docker-compose.yaml": "services: {main: {}}"} if IS_ROOT else {}
+    )
+    with pytest.raises(LlenvsError, match="a compose task" if IS_ROOT else "CRIU needs root"):
+        make_env(task, state_capture_mode="snapshot_exact", snapshot_artifact_root=tmp_path / "kept").reset()
+
+
+@pytest.mark.portable
+def test_forks_are_independent_and_outlive_their_parent(play, mode):
+    run = play(text_exec_mode=mode, max_steps=4)
+    stamp = run("date +%N | tee /log")
+    copies = [Player(env, run.state) for env in run.env.fork(3)]
+    assert {copy.env.state.metadata.info["restore_method"] for copy in copies} == {"snapshot_fs"}
+    assert run("echo parent >>/log; xargs </log") == f"{stamp} parent"
+    run.env.close()
+    for number, copy in enumerate(copies):
+        assert copy(f"echo {number} >>/log; xargs </log") == f"{stamp} {number}"
+    (env,) = copies[1].env.fork()
+    grandchild = Player(env, env.state)
+    assert grandchild("xargs </log") == f"{stamp} 1"
+    assert grandchild.step("true").truncated
+    for copy in (*copies, grandchild):
+        copy.env.close()
+    assert leftovers(os.getpid()) == []
+
+
+@pytest.mark.portable
+def test_a_fork_keeps_processes_and_the_time_that_is_left(play):
+    run = play(trajectory_timeout=2)
+    run(f"sleep 1.2; mkfifo /tmp/ask /tmp/answer; {COUNTER}")
+    (env,) = run.env.fork(1)
+    with env:
+        copy = Player(env, env.state)
+        assert copy.info["restore_method"] == ("snapshot_exact" if IS_ROOT else "replay")
+        assert copy(ASK) == run(ASK) if IS_ROOT else copy(ASK).isdigit()
+        assert copy.step("sleep 1.2").truncated
+    with pytest.raises(LlenvsError, match="from 0 to 1000"):
+        run.env.fork(-1)
+
+
+def test_a_dropped_environment_gives_its_container_back(tmp_path):
+    env = HarborAdapter().get_environment(dataset_path=write_task(tmp_path / "t"))
+    env.reset()
+    env.fork(2)
+    wait_for(lambda: len(containers(os.getpid())) == 1, 20)
+    del env
+    gc.collect()
+    wait_for(lambda: not leftovers(os.getpid()), 20)
