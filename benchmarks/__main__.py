@@ -1,12 +1,17 @@
-"""`python -m benchmarks [steps] [restores] [workload]`. Exits with 1 if a target is missed."""
+"""`python -m benchmarks [steps] [episodes] [restores] [workload]`. Exits with 1 if a target is missed."""
 
 import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks import restores, steps, workload
+from benchmarks import episodes, restores, steps, workload
 
-BENCHMARKS = {"steps": steps.measure, "restores": restores.measure, "workload": workload.measure}
+BENCHMARKS = {
+    "steps": steps.measure,
+    "episodes": episodes.measure,
+    "restores": restores.measure,
+    "workload": workload.measure,
+}
 
 if set(sys.argv[1:]) - set(BENCHMARKS):
     sys.exit(__doc__)

@@ -19,6 +19,7 @@ class Result:
     ratio: float
     target: float
     higher_is_better: bool = True
+    unit: str = "x"
 
     @property
     def met(self) -> bool:
@@ -27,7 +28,9 @@ class Result:
     def __str__(self) -> str:
         bound = "at least" if self.higher_is_better else "at most"
         verdict = "met" if self.met else "MISSED"
-        return f"{self.name}: {self.ratio:.2f}x ({bound} {self.target:g}x: {verdict})\n  {self.detail}"
+        return (
+            f"{self.name}: {self.ratio:.2f}{self.unit} ({bound} {self.target:g}{self.unit}: {verdict})\n  {self.detail}"
+        )
 
 
 def write_task(folder: Path) -> Path:

@@ -27,15 +27,19 @@ def podman_compose(tmp_path, monkeypatch):
     conf = f'[containers]\ndefault_ulimits = {limits}\n[engine]\nruntime = "runc"\n'
     monkeypatch.setenv("CONTAINERS_CONF", str(write_files(tmp_path, {"c.conf": conf}) / "c.conf"))
     monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}:{os.environ['PATH']}")
-    before = podman("ps", "--all", "--quiet")
+    composed = ("ps", "--all", "--quiet", "--filter=label=com.docker.compose.project")
+    before = podman(*composed)
     yield
-    assert podman("ps", "--all", "--quiet") == before
+    assert podman(*composed) == before
+    assert podman("images", "--quiet", BASE)
 
 
 def open_task(folder, test=None, environment="", dockerfile="", files=None):
     """With a network: for a task without one, Harbor downloads a sidecar."""
     files = {"task.toml": f"[environment]\n{environment}\n", **(files or {})}
-    return write_task(folder, test or passes_if("[ -f /a ]"), dockerfile=dockerfile, files=files)
+    return write_task(
+        folder, test or passes_if("[ -f /a ]"), dockerfile=f"STOPSIGNAL SIGKILL\n{dockerfile}", files=files
+    )
 
 
 def test_the_same_shell_and_grading_as_on_our_runtime(play, tmp_path):
@@ -86,7 +90,7 @@ def test_preloaded_tasks_with_both_factories(tmp_path):
 
 
 def test_a_job_restores_by_replay_and_refuses_a_gpu_by_name(tmp_path):
-    compose = f"services:\n  web: {{image: {BASE}, command: python3 -m http.server 80, stop_signal: SIGKILL}}\n"
+    compose = f"services:\n  web: {{image: {BASE}, command: python3 -m http.server 80, stop_grace_period: 0s}}\n"
     test = passes_if("[ -f /a ] && curl -s --retry 9 --retry-connrefused web")
     tasks = [open_task(tmp_path / "t", test, files={"environment/docker-compose.yaml": compose})]
     tasks.append(open_task(tmp_path / "heavy", environment="gpus = 1"))

@@ -27,6 +27,11 @@ def test_g12_a_policy_that_destroys_its_container_scores_zero(play, mode, comman
     assert (result.terminated, result.rewards.total, result.info["stop_reason"]) == (True, 0, "container_destroyed")
 
 
+def test_g12_so_does_one_that_deletes_its_terminal(play):
+    result = play(text_exec_mode="tmux_session").step("rm /usr/bin/tmux")
+    assert (result.terminated, result.rewards.total, result.info["stop_reason"]) == (True, 0, "container_destroyed")
+
+
 @pytest.mark.root
 def test_g12_a_policy_that_takes_all_processes_scores_zero(play, mode):
     bystander, run = play(), play(text_exec_mode=mode)

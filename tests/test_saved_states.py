@@ -102,6 +102,7 @@ def test_a_replay_that_diverges_says_so(play):
 
 
 @pytest.mark.root
+@pytest.mark.filterwarnings("error")
 def test_an_exact_snapshot_is_restored_from_a_moved_root_and_captured_into_another(play, make_env, tmp_path):
     run = play(state_capture_mode="snapshot_exact", snapshot_artifact_root=tmp_path / "a")
     assert run.state.hidden.snapshot_ref.method == "snapshot_exact"
@@ -115,6 +116,8 @@ def test_an_exact_snapshot_is_restored_from_a_moved_root_and_captured_into_anoth
         harbor_snapshot_restore(env, saved)
     copy = Player(env, harbor_snapshot_restore(env, saved, artifact_root=tmp_path / "moved"))
     assert (copy(ASK), copy.info["restore_method"], copy.info["restore_faithful"]) == (number, "snapshot_exact", True)
+    assert Player(run.env, harbor_snapshot_restore(run.env, saved, tmp_path / "moved"))(ASK) == number
+    run.env.close()
     env.close()
     shutil.rmtree(tmp_path / "moved")
     assert Player(env, harbor_snapshot_restore(env, copy.state))(ASK) == number

@@ -185,5 +185,7 @@ def harbor_snapshot_restore(env: HarborEnvironment, state: State, artifact_root:
     task = task_of(state, env._tasks, env._params)
     mark, store = snapshot_of(state, artifact_root or env._params.snapshot_artifact_root)
     episode = wait(restore(env._clear_for(task), mark, state.hidden.turns, store), env._held.loop)
+    if (way := episode.restored) and way.method == "replay":
+        warnings.warn(f"The snapshot cannot be used, so the state was replayed: {way.reason}.", stacklevel=2)
     episode.renew_budget()
     return env._take_up(episode, state)

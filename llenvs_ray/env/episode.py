@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Protocol
 
-from llenvs_ray.core.errors import ContainerDestroyedError
+from llenvs_ray.core.errors import ContainerDestroyedError, ContainerUnreachableError, VerifierError
 from llenvs_ray.core.records import Restore, StopReason, Turn
 from llenvs_ray.env.extraction import storable
 from llenvs_ray.env.grading import Grade, grade
@@ -80,12 +80,18 @@ class Episode:
         wanted = self.stop_reason == "submitted" or self._params.verify_on_truncation
         if self.stop_reason == "container_destroyed" or not wanted:
             return Grade(0.0)
+        was_full = False
         try:
-            await self.sandbox.check_intact()
+            was_full = await self.sandbox.is_full()
+            return await grade(self.sandbox)
         except ContainerDestroyedError:  # By something that the policy left running.
-            self.stop_reason = "container_destroyed"
-            return Grade(0.0)
-        return await grade(self.sandbox)
+            output = None
+        except (VerifierError, ContainerUnreachableError) as error:
+            if not was_full or (isinstance(error, VerifierError) and error.rewards):
+                raise
+            output = f"The policy left the verifier no memory. {error}"
+        self.stop_reason = "container_destroyed"
+        return Grade(0.0, output=output)
 
     def _cost(self, turn: Turn) -> float:
         return turn.seconds + (turn.wait_seconds if self._params.timeout_accounting == "wall_clock" else 0)

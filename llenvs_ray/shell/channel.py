@@ -19,6 +19,7 @@ from llenvs_ray.shell.output import MAX_CHARS, Clip
 
 ENGINE_DIR = "/dev/.llenvs"
 _BOOTSTRAP = ("bash", "-c", 'IFS= read -r -d "" _llenvs; eval "$_llenvs"', "llenvs-ray-channel")
+_SCRIPTS = ("limits.sh", "channel.sh")
 _REQUEST_TIMEOUT = 120
 _NO_PROCESSES_LEFT = 75
 
@@ -91,7 +92,7 @@ class Channel:
     async def open(cls, container: Container) -> Self:
         channel = cls(await container.attach(_BOOTSTRAP))
         try:
-            await channel._write(script_text(__package__, "channel.sh").encode() + b"\0")
+            await channel._write("".join(script_text(__package__, name) for name in _SCRIPTS).encode() + b"\0")
             status, missing = await channel.call("hello")
             if status:
                 raise ContainerDestroyedError(f"the container has no `{missing.decode()}`")
@@ -130,7 +131,7 @@ class Channel:
         if status == _NO_PROCESSES_LEFT:
             raise ContainerDestroyedError("it has as many processes as it may, and can start no other")
         if status:
-            raise ContainerDestroyedError("bash, or something that it takes to run a command, is gone")
+            raise ContainerDestroyedError("the shell, or something that it takes to run a command, is gone")
 
     async def upload(self, source: Path, target: str) -> tuple[int, bytes]:
         archive = await asyncio.to_thread(_archive, source)

@@ -5,6 +5,7 @@
 # stdout, between two marks that carry the nonce; the second mark holds the status. Stderr relays the tmux pane.
 #
 # Starting a process costs more than all else here, so running a command starts no other: its helpers are long-lived.
+# shellcheck disable=SC2154  # limits.sh is sent ahead of this file.
 
 set +eu
 _environment=()
@@ -16,7 +17,7 @@ PATH=$PATH:/usr/sbin:/usr/bin:/sbin:/bin
 ENGINE_DIR=/dev/.llenvs  # A tmpfs, and so no part of any layer.
 exec {pane_output}>&2 2>/dev/null
 printf llenvs-ray >/proc/$$/comm  # Out of reach of `pkill bash`.
-relay_pid='' pane_relay_pid='' output_shared='' unsettled='' process_count=''
+relay_pid='' pane_relay_pid='' output_shared='' unsettled=''
 
 mark() { printf '\033]777;%s;%s\007' "$nonce" "$1"; }
 
@@ -34,29 +35,15 @@ hello() {
     done
     [[ -d $ENGINE_DIR ]] || mkdir -m 755 $ENGINE_DIR
     cd $ENGINE_DIR && : >attached
-    exec {watchdog}> >(watch) {never}<> <(:)
-    for path in /sys/fs/cgroup{,/pids}; do
-        read -r tool <"$path/pids.max" && [[ $tool != max ]] && most_processes=$tool process_count=$path/pids.current
-    done
-    return 0
-}
-
-# Bash ends when it cannot start a process, so the channel looks first. A crowd gets two seconds to thin out.
-has_room() {
-    local count tries
-    [[ $process_count ]] || return 0
-    for ((tries = 0; tries < 20; tries++)); do
-        read -r count <"$process_count"
-        ((count < most_processes - 16)) && return
-        read -r -t 0.1 -u "$never"
-    done
-    return 75
+    exec {watchdog}> >(watch)
+    find_limits
 }
 
 # Fails when the container can run no more commands.
 intact() {
     local path
     has_room || return
+    [[ ! $pane_relay_pid || -e ${BASH_CMDS[tmux]} ]] || return
     for path in "${essentials[@]}"; do
         if [[ ! -e $path ]]; then
             bash -c '"$0"' "$cat" </dev/null
@@ -112,6 +99,7 @@ run() {
 
 launch() {
     exec {pane_output}>&- {watchdog}>&- {never}<&- {output_start}<&- {output_end}>&-
+    [[ $oom_margin ]] && echo $((2 * oom_margin)) >/proc/self/oom_score_adj
     cd -- "$1" || cd /
     unset OLDPWD
     shift

@@ -77,13 +77,17 @@ class Sandbox:
         except ChannelClosedError:
             await self.reconnect()
             return Outcome("", 137, "The shell was killed and a new one was started.")
+        except ContainerUnreachableError as error:
+            await self._blame(error)
 
-    async def check_intact(self) -> None:
-        """Raise the reason why it can run no more commands, if there is one."""
+    async def is_full(self) -> bool:
+        """Whether its memory is nearly used up. Raises the reason why it can run no more commands, if there is one."""
         try:
             await self.channel.check_intact()
+            return (await self.channel.call("is_full"))[0] == 0
         except ChannelClosedError:
             await self.reconnect()
+            return await self.container.fate() == "broken"
 
     async def reconnect(self) -> None:
         """Open a new channel after the old one closed, or raise the reason why there can be none."""
@@ -91,7 +95,7 @@ class Sandbox:
         try:
             self.channel = await Channel.open(self.container)
             await self.shell.open(self.channel)
-        except (ChannelClosedError, RuntimeCallError) as error:
+        except (ChannelClosedError, ContainerUnreachableError, RuntimeCallError) as error:
             await self._blame(error)
 
     async def close(self) -> None:
@@ -110,7 +114,7 @@ class Sandbox:
                 case "broken":
                     raise ContainerDestroyedError("no process can start in it") from error
             await asyncio.sleep(0.1)
-        raise ContainerUnreachableError(f"The container runs, but bash does not start in it. {error}") from error
+        raise ContainerUnreachableError(f"The container runs, but does not answer. {error}") from error
 
     @asynccontextmanager
     async def _starting(self) -> AsyncIterator[None]:

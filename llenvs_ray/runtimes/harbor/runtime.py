@@ -19,6 +19,7 @@ from llenvs_ray.runtimes.base import NOT_OUR_RUNTIME, Capture, Container, Contai
 from llenvs_ray.runtimes.harbor.pipe import PolledPipe
 from llenvs_ray.runtimes.sessions import SOCKETS, new_session
 from llenvs_ray.tasks.images import ImageSource
+from llenvs_ray.tasks.services import COMPOSE_FILE
 from llenvs_ray.tasks.task import Task
 
 PREFIX = "harbor:"
@@ -28,8 +29,8 @@ _log = logging.getLogger(__name__)
 
 
 class HarborContainer:
-    def __init__(self, environment: Any, image: Image, trial: Path) -> None:
-        self.environment, self.image, self._trial = environment, image, trial
+    def __init__(self, environment: Any, image: Image, task: Task, trial: Path) -> None:
+        self.environment, self.image, self._task, self._trial = environment, image, task, trial
         self._pipes: list[PolledPipe] = []
 
     async def start(self, timeout: float) -> None:
@@ -57,12 +58,20 @@ class HarborContainer:
 
     async def remove(self) -> None:
         try:
-            await self.environment.stop(delete=True)
+            await self.environment.stop(delete=not self._would_delete_an_image())
         except Exception as error:  # Each environment has errors of its own.
             _log.warning("Harbor's environment %s may still be running: %s", self._trial.name, error)
         if polls := [pipe.polling for pipe in self._pipes if pipe.polling]:
             await asyncio.wait(polls, timeout=5)
         shutil.rmtree(self._trial, ignore_errors=True)
+
+    def _would_delete_an_image(self) -> bool:
+        """Told to delete what it made, podman-compose also deletes each `localhost/` image that it was given."""
+        task = self._task.harbor
+        named = (task.config.environment.docker_image or "").encode()
+        with suppress(FileNotFoundError):
+            named += (task.paths.environment_dir / COMPOSE_FILE).read_bytes()
+        return b"localhost/" in named and self.environment.type() == "podman"
 
 
 @dataclass(frozen=True)
@@ -91,7 +100,9 @@ class HarborRuntime:
             raise SnapshotError(NOT_OUR_RUNTIME)
         assert spec.task is not None
         trial, timeout = self.scratch / f"{self.session}-{secrets.token_hex(4)}", spec.task.image.timeout
-        container = HarborContainer(await asyncio.to_thread(self._create, spec.task, trial), spec.image, trial)
+        container = HarborContainer(
+            await asyncio.to_thread(self._create, spec.task, trial), spec.image, spec.task, trial
+        )
         try:
             await container.start(timeout)
         except BaseException as error:

@@ -44,3 +44,9 @@ def place(dump: Path, bundle: Path, identity: list[str]) -> None:
     for name in _DUMP:
         if (dump / name).exists():
             (bundle / name).symlink_to(dump / name)
+
+
+def unlink(bundle: Path) -> None:
+    """Once a copy runs. Its own dumps would otherwise be written through the links, over the one that it shares."""
+    for name in _DUMP:
+        (bundle / name).unlink(missing_ok=True)

@@ -11,15 +11,15 @@ from typing import Any
 from llenvs_ray.core.blobs import Blobs
 from llenvs_ray.core.errors import RuntimeCallError, SnapshotError
 from llenvs_ray.runtimes.base import Capture, ContainerSpec, Fate, Pipe
+from llenvs_ray.runtimes.podman import checkpoints
 from llenvs_ray.runtimes.podman.client import Client, NotFoundError
 from llenvs_ray.runtimes.podman.command import ENV, which
-from llenvs_ray.runtimes.podman.limits import MAX_PROCESSES
+from llenvs_ray.runtimes.podman.limits import has_hit_limits
 from llenvs_ray.tasks.images import Healthcheck
 
 _CRIU_ERROR = re.compile(r"Error \(.*?\): (?!rlimit: Can't setup)(.*)")  # CRIU logs that one, and carries on.
 _CRIU_SETTINGS = "criu.conf"
 _KILLED = 137
-_FULL = 0.95
 
 
 class PodmanContainer:
@@ -50,6 +50,7 @@ class PodmanContainer:
         await self._client.keeper("place_checkpoint", memory=memory, blobs=str(blobs.folder), **self._bundle(details))
         self._write_criu_settings()  # The dump's own spec decides whether they are read.
         await self._criu("restore", Path(details["StaticDir"], "restore.log"), tcpEstablished=True, fileLocks=True)
+        checkpoints.unlink(Path(details["StaticDir"]))
 
     async def attach(self, argv: Sequence[str]) -> Pipe:
         streams = {"AttachStdin": True, "AttachStdout": True, "AttachStderr": True}
@@ -105,7 +106,7 @@ class PodmanContainer:
         except NotFoundError:
             return "lost"
         if state["Status"] == "running":
-            return "broken" if await self._is_full() else "running"
+            return "broken" if has_hit_limits(state["Pid"], self._spec) else "running"
         # Nothing inside a container can send its first process SIGKILL, except by using up the memory.
         from_within = state["OOMKilled"] or state["ExitCode"] != _KILLED
         return "exited" if state["Status"] in ("exited", "stopped") and from_within else "lost"
@@ -118,16 +119,6 @@ class PodmanContainer:
 
     async def _inspect(self) -> Any:
         return await self._client.podman("get", f"{self._path}/json")
-
-    async def _is_full(self) -> bool:
-        try:
-            (used,) = (await self._client.podman("get", "/containers/stats", containers=self.name, stream=False))[
-                "Stats"
-            ]
-        except RuntimeCallError:  # No cgroups, and so no limits.
-            return False
-        memory = (self._spec.memory_mb or float("inf")) * 2**20
-        return bool(used["PIDs"] >= _FULL * MAX_PROCESSES or used["MemUsage"] >= _FULL * memory)
 
     def _write_criu_settings(self) -> str:
         (path := self._homes[0] / _CRIU_SETTINGS).write_text("tcp-close\n")

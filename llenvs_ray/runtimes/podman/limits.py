@@ -1,6 +1,8 @@
 """CPU, memory and process limits, as far as this user's cgroups can enforce them."""
 
 import os
+import re
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
@@ -9,6 +11,12 @@ from llenvs_ray.runtimes.base import ContainerSpec
 MAX_PROCESSES = 4096
 _CPU_PERIOD_US = 100_000
 _CONTROLLERS = frozenset({"cpu", "memory", "pids"})
+_REFUSALS = (  # Where cgroups v2 and v1 count them.
+    ("pids", "pids.events", "max"),
+    ("pids", "pids/pids.events", "max"),
+    ("memory", "memory.events", "oom_kill"),
+    ("memory", "memory/memory.oom_control", "oom_kill"),
+)
 
 
 @cache
@@ -29,3 +37,13 @@ def resource_limits(spec: ContainerSpec) -> dict[str, dict[str, int]]:
     if spec.memory_mb:
         limits["memory"] = {"limit": spec.memory_mb * 2**20, "swap": spec.memory_mb * 2**20}
     return {name: limit for name, limit in limits.items() if name not in unenforced()}
+
+
+def has_hit_limits(pid: int, spec: ContainerSpec) -> bool:
+    """Whether a running container has been refused a process, or has lost one for want of memory."""
+    for controller, name, counter in _REFUSALS:
+        with suppress(OSError):
+            counts = Path(f"/proc/{pid}/root/sys/fs/cgroup", name).read_text()
+            if controller in resource_limits(spec) and re.search(rf"^{counter} [1-9]", counts, re.MULTILINE):
+                return True
+    return False
