@@ -6,7 +6,7 @@ demo: setup
 	$(BIN)/llenvs-ray run configs/demo.yaml
 
 test: setup
-	$(BIN)/pytest $(PYTEST_ARGS)
+	$(BIN)/pytest -n 3 --dist loadfile $(PYTEST_ARGS)
 
 lint: setup
 	$(BIN)/ruff check .

@@ -307,7 +307,7 @@ async def test_random_histories_restore_to_what_find_sees_in_the_live_container(
     live = await lab.start(dockerfile="RUN mkdir -p /w/a/a /w/a/b /w/b/a && touch /w/a/a/a /w/a/b/x /w/b/a/y /w/b/b")
     for step in range(1, 61):
         for change in rng.choices(CHANGES, k=4):
-            await live.run(change.format(a=rng.choice(paths), b=rng.choice(paths), n=rng.choice("ab"), r=rng.random()))
+            await live.step(change.format(a=rng.choice(paths), b=rng.choice(paths), n=rng.choice("ab"), r=rng.random()))
         saved = await lab.save(live, "snapshot_fs")
         if step % 10 == 0:
             copy, way = await lab.restore(saved)
