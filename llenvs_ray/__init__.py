@@ -7,6 +7,7 @@ if TYPE_CHECKING:
     from llenvs_ray.api.adapter import HarborAdapter
     from llenvs_ray.api.environment import harbor_restore, harbor_snapshot_restore
     from llenvs_ray.api.runner import TrajectoryRunner
+    from llenvs_ray.api.validation import validate_replay_consistency
     from llenvs_ray.core.errors import LlenvsError
     from llenvs_ray.core.params import HarborSnapshotOptions
     from llenvs_ray.core.records import RewardType, Signal
@@ -28,6 +29,7 @@ __all__ = [
     "TrajectoryRunner",
     "harbor_restore",
     "harbor_snapshot_restore",
+    "validate_replay_consistency",
 ]
 
 # Loaded on first use, so that the CLI and helper processes start without importing Harbor.
@@ -35,6 +37,7 @@ _HOMES = {
     "api.adapter": ("HarborAdapter",),
     "api.environment": ("harbor_restore", "harbor_snapshot_restore"),
     "api.runner": ("TrajectoryRunner",),
+    "api.validation": ("validate_replay_consistency",),
     "core.errors": ("LlenvsError",),
     "core.params": ("HarborSnapshotOptions",),
     "core.records": ("RewardType", "Signal"),

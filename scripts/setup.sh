@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Makes .venv, Podman, CRIU and the base image ready. Each part is skipped when it is already in place.
+# Makes .venv, Podman, CRIU, gVisor and the base image ready. Each part is skipped when it is already in place.
 # It writes to .venv, .tools, Podman's image store and, for missing system packages, the package manager; never to
 # Podman's configuration.
 set -euo pipefail
@@ -122,7 +122,7 @@ install_private_criu() {
 
 set_up_criu() {
     if ((EUID != 0)); then
-        say 'CRIU needs root, so states with running processes will be restored by replay'
+        say 'CRIU needs root, so only environment_type gvisor will have snapshots of running processes'
         return
     fi
     local stamp
@@ -136,9 +136,32 @@ set_up_criu() {
     fi
 }
 
+# Debian's runsc is one static file. An apt with folders of its own fetches it, which needs no root.
+install_private_runsc() {
+    local work=$PWD/.tools/apt mirror keyring=/usr/share/keyrings/debian-archive-keyring.gpg
+    has apt-get && has dpkg-deb || return 1
+    [[ -r $keyring ]] || apt_install debian-archive-keyring || return 1
+    # shellcheck disable=SC2016  # The variable is apt's.
+    mirror=$(apt-get indextargets --no-release-info --format '$(REPO_URI)' | grep -m 1 '/debian/$') || return 1
+    say "installing gVisor's runsc into .venv/gvisor"
+    rm -rf "$work" && mkdir -p "$work"/{lists,cache/archives}/partial .venv/gvisor/bin
+    echo "deb [signed-by=$keyring] $mirror trixie main" >"$work/sources.list"
+    local apt=(apt-get -o "Dir::Etc::SourceList=$work/sources.list" -o Dir::Etc::SourceParts=- -o "Dir::Cache=$work/cache"
+        -o "Dir::State::Lists=$work/lists" -o Acquire::Languages=none)
+    quietly "${apt[@]}" update && quietly env -C "$work" "${apt[@]}" download runsc &&
+        dpkg-deb -x "$work"/runsc_*.deb "$work/root" && cp "$work/root/usr/bin/runsc" .venv/gvisor/bin
+}
+
+set_up_gvisor() {
+    has runsc || [[ -x .venv/gvisor/bin/runsc ]] || install_private_runsc ||
+        say 'runsc cannot be installed here. For environment_type gvisor, put one from gvisor.dev on PATH'
+    rm -rf .tools/apt
+}
+
 mkdir -p .tools
 set_up_python
 set_up_podman
 set_up_image
 set_up_criu
+set_up_gvisor
 say 'ready: .venv/bin/llenvs-ray'

@@ -4,6 +4,7 @@ from contextlib import ExitStack
 
 import pytest
 from hypothesis import settings
+from lab import Lab
 from model_server import ModelServer
 from support import APT, IS_ROOT, MODES, Player, write_task
 
@@ -13,6 +14,10 @@ from llenvs_ray.runtimes.podman.session import open_podman
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--runtime", default="podman", help="The `environment_type` for tests of one environment.")
 
 
 def pytest_runtest_setup(item):
@@ -36,12 +41,13 @@ def pytest_pyfunc_call(pyfuncitem):
 
 
 @pytest.fixture
-def make_env(tmp_path):
+def make_env(tmp_path, pytestconfig):
     """Opens an environment on a task, by default a trivial one."""
     with ExitStack() as stack:
 
         def make(task=None, **params):
             task = task or write_task(tmp_path / "trivial")
+            params.setdefault("environment_type", pytestconfig.getoption("runtime"))
             return stack.enter_context(HarborAdapter().get_environment(dataset_path=task, **params))
 
         yield make
@@ -79,6 +85,11 @@ RUN for n in $(seq 200); do git commit -qm "c$n" --allow-empty; done
 def runtime():
     with open_podman() as opened:
         yield opened
+
+
+@pytest.fixture
+def lab(runtime, tmp_path):
+    return Lab(runtime, tmp_path)
 
 
 @pytest.fixture

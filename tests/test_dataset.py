@@ -10,7 +10,7 @@ from support import write_task
 
 from llenvs_ray.core.config import Job
 from llenvs_ray.core.errors import JobError, MachineError
-from llenvs_ray.core.records import Planned, Restore, Rollout, SavedState, Turn
+from llenvs_ray.core.records import Mark, Planned, Restore, Rollout, SavedState, Turn
 from llenvs_ray.dataset import folder
 from llenvs_ray.dataset.tables import SCHEMAS
 from llenvs_ray.dataset.writer import open_dataset
@@ -31,7 +31,7 @@ def fill(job, catalog):
     task, turn = catalog.tasks[0].key, Turn("ls", "a\0b", 0)
     with open_dataset(job, catalog) as dataset:
         for step in range(3):
-            state = SavedState(f"s{step}", task, "collect", step, None, Restore("replay", None))
+            state = SavedState(f"s{step}", task, "collect", step, None, Mark(Restore("replay", None)))
             if state not in dataset.earlier_states:
                 dataset.add_state(state, turn if step else None)
             if f"b{step}" not in dataset.earlier_rollouts:

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from llenvs_ray.core.config import Job
-from llenvs_ray.core.records import Restore, SavedState, TaskKey, Turn
+from llenvs_ray.core.records import Mark, Restore, SavedState, TaskKey, Turn
 from llenvs_ray.scheduler.lineup import MAX_ATTEMPTS
 from llenvs_ray.scheduler.plan import Plan
 
@@ -44,7 +44,7 @@ class World:
         return plan
 
     def move(self, plan, assignment):
-        planned, last = assignment.planned, assignment.trail.last
+        planned, last = assignment.planned, assignment.start
         if planned.state:
             assert assignment.prefix == tuple(self.turns[planned.state.rollout_id][: planned.state.step])
         failed, step = self.rng.random() < self.failure_rate, last.step + 1 if last else 0
@@ -54,7 +54,7 @@ class World:
             return True
         turn = Turn(str(self.rng.random()), "", 0) if step else None
         state = SavedState(
-            str(self.rng.random()), planned.task, planned.rollout_id, step, None, Restore("replay", None)
+            str(self.rng.random()), planned.task, planned.rollout_id, step, None, Mark(Restore("replay", None))
         )
         self.states.append(state)
         self.turns.setdefault(planned.rollout_id, []).extend([turn] if turn else [])
@@ -89,7 +89,7 @@ def test_branching_starts_while_its_collection_still_runs():
     assert plan.take(9) == []
     plan.open(task)
     (collection,) = plan.take(9)
-    plan.saved(SavedState("s", task, collection.planned.rollout_id, 0, None, Restore("replay", None)), None)
+    plan.saved(SavedState("s", task, collection.planned.rollout_id, 0, None, Mark(Restore("replay", None))), None)
     assert [assignment.planned.index for assignment in plan.take(9)] == [0, 1, 2, 3]
 
 

@@ -2,79 +2,17 @@
 
 import asyncio
 import random
-from dataclasses import replace
 
 import pytest
-from support import IS_ROOT, MODES, write_task
+from lab import SERVER, Lab, ask, check_file_details, check_open_connection, do
+from support import IS_ROOT, MODES
 
-from llenvs_ray.core.params import EnvParams
-from llenvs_ray.env.episode import Episode
-from llenvs_ray.restore.planner import save
-from llenvs_ray.restore.restorer import restore
 from llenvs_ray.runtimes.overlay import syscalls
 from llenvs_ray.runtimes.overlay.roots import MAX_OWN_LAYERS
 from llenvs_ray.runtimes.podman.session import open_podman
-from llenvs_ray.shell.sandbox import Sandbox
-from llenvs_ray.shell.stage import build_stage
-from llenvs_ray.snapshots.store import SnapshotStore
-from llenvs_ray.tasks.task import load_task
 
 pytestmark = pytest.mark.portable
 EXACT = pytest.param("snapshot_exact", marks=pytest.mark.root)
-SERVER = """cat >/server.py <<'END'
-import random, socket
-number, listener = random.getrandbits(64), socket.create_server(("127.0.0.1", 7000))
-while True:
-    print("waiting", flush=True)
-    with listener.accept()[0] as client:
-        client.sendall(b"%d" % number)
-END
-python3 /server.py &
-until (cat </dev/tcp/127.0.0.1/7000) &>/dev/null; do sleep .05; done"""
-
-
-class Lab:
-    def __init__(self, runtime, folder):
-        self.runtime, self.folder = runtime, folder
-        (folder / "store").mkdir()
-        self.store = SnapshotStore(folder / "store")
-
-    async def start(self, mode="independent_exec", **task_settings):
-        task = load_task(write_task(self.folder / "task", **task_settings))
-        params = EnvParams(text_exec_mode=mode, max_steps=1000, exec_timeout=30)
-        self.stage = await build_stage(self.runtime, task, params)
-        return Episode(await Sandbox.start(self.stage))
-
-    async def save(self, episode, choice):
-        return await save(episode, self.store, choice), tuple(episode.turns)
-
-    async def restore(self, saved):
-        episode = await restore(self.stage, *saved, self.store)
-        return episode, episode.restored
-
-    async def copy(self, episode, method):
-        copy, way = await self.restore(await self.save(episode, method))
-        assert (way.method, way.faithful) == (method, None if method == "replay" else True), way
-        return copy
-
-    def stored_bytes(self):
-        return sum(path.stat().st_size for path in self.store.blobs.folder.iterdir())
-
-
-@pytest.fixture
-def lab(runtime, tmp_path):
-    return Lab(runtime, tmp_path)
-
-
-async def do(episode, command):
-    turn = await episode.step(command)
-    assert turn.exit_code == 0, turn
-    return turn.observation
-
-
-async def ask(episode):
-    await do(episode, "cat </dev/tcp/127.0.0.1/7000 >/answer; sleep .1")
-    return int(await do(episode, "cat /answer"))
 
 
 @pytest.mark.parametrize("method", ["replay", "snapshot_fs", EXACT])
@@ -94,7 +32,10 @@ async def test_r2_every_copy_answers_with_the_number_in_memory(lab, mode):
     live = await lab.start(mode)
     await do(live, SERVER)
     saved = await lab.save(live, "auto")
-    assert (saved[0].restore.method, saved[0].restore.reason) == ("snapshot_exact", "running: python3")
+    assert (saved[0].restore.method, saved[0].restore.reason) == (
+        "snapshot_exact",
+        "running: python3; listening on 7000",
+    )
     number = await ask(live)
     copies = [copy for copy, _ in await asyncio.gather(*(lab.restore(saved) for _ in range(3)))]
     copies.append(await lab.copy(copies[0], "snapshot_exact"))
@@ -179,19 +120,23 @@ async def test_r11_siblings_with_a_network_have_one_each(lab):
 @pytest.mark.parametrize("mode", MODES)
 async def test_auto_takes_files_only_while_nothing_else_is_there(lab, mode):
     live = await lab.start(mode)
-    heavy = "snapshot_exact" if IS_ROOT else "replay"
+    heavy = "snapshot_exact" if IS_ROOT else "snapshot_fs+replay"
     for command, method, reason in [
         ("touch /file; echo 127.0.0.9 db >>/etc/hosts", "snapshot_fs", ""),
         ("sleep 1000 & sleep .1", heavy, "running: sleep"),
         ("pkill sleep; sleep .2", "snapshot_fs", ""),
         ("touch /dev/shm/.hidden", heavy, "/dev/shm"),
         ("rm /dev/shm/.hidden", "snapshot_fs", ""),
+        ("touch /dev/note", heavy, "/dev/note"),
+        ("rm /dev/note", "snapshot_fs", ""),
+        *[("mkdir /gone; cd /gone; rmdir /gone", heavy, "directory"), ("cd /", "snapshot_fs", "")]
+        * (mode == "tmux_session"),
         *[("exec 3>/file", heavy, "descriptor 3")] * (mode == "tmux_session"),
-        ("echo renamed >/etc/hostname", "replay", "/etc/hostname"),
+        ("echo renamed >/etc/hostname", "+replay", "/etc/hostname"),
     ]:
         await do(live, command)
         copy, way = await lab.restore(await lab.save(live, "auto"))
-        assert way.method == method and reason in (way.reason or ""), (command, way)
+        assert way.method.endswith(method) and reason in (way.reason or ""), (command, way)
         await do(copy, "getent ahostsv4 db || grep db /etc/hosts")
 
 
@@ -209,44 +154,6 @@ async def test_files_only_on_request_is_marked_when_it_loses_a_process(lab):
     assert (way.method, way.faithful, way.reason) == ("snapshot_fs", False, "running: sleep")
 
 
-async def test_a_replay_that_ends_differently_is_marked(lab):
-    live = await lab.start()
-    await do(live, "true")
-    state, (turn,) = await lab.save(live, "replay")
-    _, way = await lab.restore((state, (replace(turn, action="false"),)))
-    assert (way.faithful, way.reason) == (False, "step 0 ended with exit code 1 in the replay, not exit code 0")
-
-
-@pytest.mark.root
-async def test_a_refused_dump_falls_back_and_spares_the_live_container(lab):
-    live = await lab.start()
-    await do(live, "touch /before; unshare --user sleep 99 & sleep .2")  # CRIU cannot dump a nested namespace.
-    way = (await lab.save(live, "auto"))[0].restore
-    assert way.method == "replay" and "CRIU checkpoint failed" in way.reason
-    await do(live, "pkill sleep; sleep .2")
-    await do(await lab.copy(live, "snapshot_fs"), "ls /before")
-
-
-@pytest.mark.parametrize(
-    ("damage", "reason"), [(lambda file: file.write_bytes(b"x"), "checksum"), (lambda file: file.unlink(), "missing")]
-)
-async def test_a_damaged_snapshot_falls_back_to_replay(lab, damage, reason):
-    live = await lab.start()
-    await do(live, "touch /a")
-    saved = await lab.save(live, "snapshot_fs")
-    damage(next(lab.store.blobs.folder.glob("*.tar")))
-    copy, way = await lab.restore(saved)
-    assert way.method == "replay" and reason in way.reason
-    await do(copy, "ls /a")
-
-
-async def test_a_snapshot_is_not_laid_on_another_image(lab):
-    saved = await lab.save(await lab.start(), "snapshot_fs")
-    await lab.start(dockerfile="RUN touch /other")
-    _, way = await lab.restore(saved)
-    assert way.method == "replay" and "rebuilt" in way.reason
-
-
 @pytest.mark.parametrize("method", ["snapshot_fs", EXACT])
 async def test_a_snapshot_stores_only_what_its_step_changed(lab, method):
     live = await lab.start()
@@ -259,20 +166,67 @@ async def test_a_snapshot_stores_only_what_its_step_changed(lab, method):
     assert await do(copy, "cksum /big /small") == await do(live, "cksum /big /small")
 
 
-async def test_a_step_that_changed_nothing_reuses_the_snapshot(lab):
-    live = await lab.start()
-    first, _ = await lab.save(live, "auto")
-    await do(live, "cat /etc/passwd")
-    assert (await lab.save(live, "auto"))[0].snapshot_id == first.snapshot_id
+@pytest.mark.parametrize("method", ["snapshot_fs", EXACT])
+async def test_a_step_that_changed_nothing_reuses_the_snapshot(lab, method):
+    live = await lab.start("tmux_session")
+    ids = []
+    for command in ("touch /a", "cat /etc/passwd", "touch -d 2001-01-01 /a", "A=1"):
+        await do(live, command)
+        ids.append((await lab.save(live, method))[0].snapshot_id)
+    assert ids[0] == ids[1] and len(set(ids)) == 3
 
 
-async def test_a_long_chain_of_layers_is_folded(lab):
+async def test_equal_steps_of_two_trajectories_share_their_files_and_keep_their_own_times(lab):
+    sizes = []
+    for year in (2001, 2002):
+        live = await lab.start()
+        await do(live, f"seq 1000000 >/big; touch -d {year}-06-01 /big")
+        assert await do(await lab.copy(live, "snapshot_fs"), "date -r /big +%Y") == str(year)
+        sizes.append(lab.stored_bytes())
+    assert sizes[0] > 6_000_000 and sizes[1] - sizes[0] < 10_000
+
+
+async def test_r9_three_hundred_steps_that_each_write_a_file(lab):
     live = await lab.start()
-    for number in range(MAX_OWN_LAYERS + 2):
-        await do(live, f"touch /tmp/{number}")
-        saved = await lab.save(live, "snapshot_fs")
-    assert len(lab.store.get(saved[0].snapshot_id).capture.layers) == 2
-    assert await do((await lab.restore(saved))[0], "ls /tmp | wc -l") == str(MAX_OWN_LAYERS + 2)
+    for number in range(300):
+        await do(live, f"echo {number} >/tmp/{number}")
+        saved = await lab.save(live, "auto")
+    assert len(lab.store.get(saved[0].snapshot_id).capture.layers) <= MAX_OWN_LAYERS
+    copy, way = await lab.restore(saved)
+    assert (way.method, await do(copy, "cat /tmp/* | sort -n | xargs")) == (
+        "snapshot_fs",
+        " ".join(map(str, range(300))),
+    )
+
+
+@pytest.mark.parametrize("mode", MODES)
+async def test_r3_shared_memory_and_hosts_are_there_afterwards(lab, mode):
+    live = await lab.start(mode)
+    await lab.save(live, "auto")
+    await do(live, "echo kept >/dev/shm/x; echo 127.0.0.9 db >>/etc/hosts")
+    copy, way = await lab.restore(await lab.save(live, "auto"))
+    assert way.method == ("snapshot_exact" if IS_ROOT else "snapshot_fs+replay")
+    assert await do(copy, "cat /dev/shm/x; tail -n 1 /etc/hosts") == "kept\n127.0.0.9 db"
+
+
+@pytest.mark.root
+async def test_a_copy_does_not_forget_that_it_holds_more_than_files(lab):
+    live = await lab.start()
+    await do(live, "touch /dev/note")
+    copy = await lab.copy(live, "snapshot_exact")
+    assert (await lab.save(copy, "auto"))[0].restore.method == "snapshot_exact"
+    await do(copy, "rm /dev/note")
+    assert (await lab.save(copy, "auto"))[0].restore.method == "snapshot_fs"
+
+
+@pytest.mark.root
+async def test_r5_an_open_loopback_connection_goes_on_in_every_copy(lab):
+    await check_open_connection(lab)
+
+
+@pytest.mark.parametrize("method", ["snapshot_fs", EXACT])
+async def test_r7_owners_modes_links_holes_and_times(lab, method):
+    await check_file_details(lab, method)
 
 
 CHANGES = [

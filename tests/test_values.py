@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from llenvs_ray.core.records import Restore, SavedState, TaskKey
+from llenvs_ray.core.records import Mark, Restore, SavedState, TaskKey
 from llenvs_ray.dataset.intervals import interval
 from llenvs_ray.dataset.values import Values
 
@@ -15,7 +15,7 @@ fractions = st.floats(0, 1)
 
 def row_after(*outcomes):
     values = Values("p", 8)
-    values.add_state(SavedState("s", TaskKey("t", ""), "r", 0, None, Restore("replay", None)))
+    values.add_state(SavedState("s", TaskKey("t", ""), "r", 0, None, Mark(Restore("replay", None))))
     for outcome in outcomes:
         values.add_outcome("s", *outcome)
     (row,) = values.rows()

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from llenvs_ray.core.config import PolicyConfig
 from llenvs_ray.core.errors import LlenvsError, RolloutError, VerifierError
-from llenvs_ray.core.records import Planned, RestoreChoice, Rollout, SavedState, Turn
+from llenvs_ray.core.records import Mark, Planned, RestoreChoice, Rollout, SavedState, Turn
 from llenvs_ray.env.episode import Episode
 from llenvs_ray.shell.stage import Stage
 from llenvs_ray.snapshots.store import SnapshotStore
@@ -23,7 +23,13 @@ class Work:
     start: SavedState | None
     """A branch's state, or the last one of an interrupted collection."""
     prefix: tuple[Turn, ...]
+    earlier: tuple[Mark, ...] = ()
+    """Those of the states before `start`, for when its own snapshot fails."""
+    shortcut_bytes: int = 0
+    """How much a node may keep in snapshots of replays."""
     save_by: RestoreChoice = "replay"
+    probes: bool = False
+    """Whether a branch reports marks even where it takes no snapshots."""
     save_at: Collection[int] | None = None
     """The steps whose states are saved that way, where not all. A replay serves for the others."""
     fresh_budget: bool = False

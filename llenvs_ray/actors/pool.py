@@ -36,10 +36,14 @@ class _Seat:
 
 class RayPool:
     def __init__(
-        self, runtime: Runtime, environ: dict[str, str], capacity: int, emit: Callable[[Sequence[Event]], None]
+        self,
+        runtimes: Sequence[Runtime],
+        environ: dict[str, str],
+        capacity: int,
+        emit: Callable[[Sequence[Event]], None],
     ) -> None:
         """`emit` gets the events, and is also called whenever slots open."""
-        self._runtime, self._environ, self._emit = runtime, environ, emit
+        self._runtimes, self._environ, self._emit = runtimes, environ, emit
         self._sending: set[asyncio.Task[None]] = set()
         count = math.ceil(capacity / SLOTS_PER_ACTOR)
         self._seats = [_Seat(len(range(number, capacity, count))) for number in range(count)]
@@ -73,7 +77,7 @@ class RayPool:
     async def running(self, address: str | None) -> AsyncIterator[None]:
         """Ray starts in the background."""
         connecting = asyncio.create_task(
-            asyncio.to_thread(cluster.connect, address, len(self._seats), self._runtime.short_folder)
+            asyncio.to_thread(cluster.connect, address, len(self._seats), self._runtimes[0].short_folder)
         )
         keepers = [asyncio.create_task(self._keep(seat, connecting)) for seat in self._seats]
         try:
@@ -96,7 +100,11 @@ class RayPool:
         ray.kill(seat.actor)
         if seat.running:
             with suppress(LlenvsError):
-                await self._runtime.reap(seat.name)
+                await self._reap(seat.name)
+
+    async def _reap(self, name: str) -> None:
+        for runtime in self._runtimes:
+            await runtime.reap(name)
 
     async def _keep(self, seat: _Seat, connecting: asyncio.Task[bool]) -> None:
         try:
@@ -132,6 +140,6 @@ class RayPool:
                 ray.kill(dead)  # It may only be out of reach.
                 if (deaths := deaths + 1) >= _DEATHS_WITHOUT_NEWS:
                     raise MachineError(f"Actors keep dying: {error}") from error
-            await self._runtime.reap(name)
+            await self._reap(name)
             lost, seat.running = seat.running.values(), {}
             self._emit([failure(work.planned, ActorLostError("The actor died."), work.attempt) for work in lost])

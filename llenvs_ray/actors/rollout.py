@@ -12,8 +12,8 @@ from llenvs_ray.core.records import Mark, Rollout, SavedState
 from llenvs_ray.env.episode import Episode
 from llenvs_ray.env.rewards import rollout_signals
 from llenvs_ray.policies.base import Decision, Policy, View
-from llenvs_ray.restore.planner import save
-from llenvs_ray.restore.restorer import replay, restore
+from llenvs_ray.restore.planner import last_look, save
+from llenvs_ray.restore.restorer import restore
 from llenvs_ray.shell.sandbox import Sandbox
 
 
@@ -57,6 +57,8 @@ class Attempt:
                 episode.stop_reason = "context_overflow"
             else:
                 await episode.step(decision.action, decision.reply, literal=decision.literal)
+        if work.probes and (mark := await last_look(episode)):
+            self._marks.append(mark)
         grade = await episode.grade()
         rollout = Rollout(work.planned, episode.stop_reason, work.attempt, grade.reward, grade.rewards, grade.output)
         try:
@@ -72,11 +74,11 @@ class Attempt:
             return Episode(await Sandbox.start(work.stage))
         if work.restorer:
             episode = await work.restorer(work.stage)
-        elif not work.planned.state and start.restore.faithful is False:
-            # A job may ask for lossy branches, but not for a lossy trajectory.
-            episode = await replay(work.stage, work.prefix, start.restore.reason)
         else:
-            episode = await restore(work.stage, start.mark, work.prefix, work.store)
+            # A job may ask for lossy branches, but not for a lossy trajectory.
+            is_lossy = not work.planned.state and start.mark.restore.faithful is False
+            mark = start.mark.by_replay() if is_lossy else start.mark
+            episode = await restore(work.stage, mark, work.prefix, work.store, work.earlier, work.shortcut_bytes)
         if work.fresh_budget:
             episode.renew_budget()
         return episode
@@ -91,16 +93,16 @@ class Attempt:
     async def _save(self, episode: Episode) -> None:
         """A collection reports each state at once, to be stored and branched. A branch's come with its result."""
         work, planned, step = self._work, self._work.planned, len(episode.turns)
+        if planned.state and work.save_by == "replay" and not work.probes:
+            return
         mark = await save(
             episode, work.store, work.save_by if work.save_at is None or step in work.save_at else "replay"
         )
         if planned.state:
-            self._marks += [mark] if work.save_by != "replay" else []
+            self._marks.append(mark)
             return
         turn, parent = (episode.turns[-1], self._last.state_id) if self._last else (None, None)
         history = (parent, turn.action, turn.observation, turn.exit_code, turn.reply) if turn else ()
         state_id = digest("state", planned.rollout_id, *history)
-        self._last = SavedState(
-            state_id, planned.task, planned.rollout_id, step, parent, mark.restore, mark.snapshot_id
-        )
+        self._last = SavedState(state_id, planned.task, planned.rollout_id, step, parent, mark)
         self._report(Saved(self._last, turn))

@@ -35,7 +35,7 @@ class HarborAdapter:
     ) -> HarborEnvironment:
         """A task that the runtime cannot honour keeps its index, and `reset` refuses it."""
         config, catalog = _load("get_environment", name, params, difficulties=difficulties, reward_key=reward_key)
-        for key, refusal in catalog.runnable(own_runtime=is_own(config.params)).broken.items():
+        for key, refusal in catalog.runnable(lambda _: is_own(config.params)).broken.items():
             if key not in catalog.broken:
                 warnings.warn(str(refusal), stacklevel=2)
         return HarborEnvironment(dict(enumerate(catalog.tasks)), config)

@@ -16,10 +16,10 @@ from llenvs_ray.core.params import EnvironmentConfig
 from llenvs_ray.env.episode import Episode
 from llenvs_ray.env.rewards import other_signals, step_result
 from llenvs_ray.env.state import Action, State, StepResult
-from llenvs_ray.env.transitions import action_as_text, after, first_state, marked, with_info
+from llenvs_ray.env.transitions import action_as_text, after, first_state, mark_of, marked, with_info
 from llenvs_ray.restore.forking import fork
-from llenvs_ray.restore.planner import save
-from llenvs_ray.restore.restorer import replay, restore
+from llenvs_ray.restore.planner import last_look, save
+from llenvs_ray.restore.restorer import restore
 from llenvs_ray.runtimes.base import Runtime
 from llenvs_ray.runtimes.registry import is_own
 from llenvs_ray.shell.sandbox import Sandbox
@@ -103,10 +103,12 @@ class HarborEnvironment:
             raise
         if episode.stop_reason:
             try:
+                mark = wait(last_look(episode), loop)
                 grade = wait(episode.grade(), loop)
             finally:
                 self._held.end_episode()
-            self._state = after(current, turn, (episode.stop_reason, grade))
+            ended = after(current, turn, (episode.stop_reason, grade))
+            self._state = marked(ended, mark, self._params) if mark else ended
         else:
             self._state = self._captured(episode, after(current, turn))
         with episode.paused():
@@ -156,9 +158,10 @@ class HarborEnvironment:
         return stage
 
     def _captured(self, episode: Episode, state: State) -> State:
-        if not self._store:
+        if not (self._store or self._params.runtime_probing):
             return state
-        return marked(state, wait(save(episode, self._store, self._params.state_capture_mode), self._held.loop))
+        mark = wait(save(episode, self._store, self._params.state_capture_mode), self._held.loop)
+        return marked(state, mark, self._params)
 
     def _take_up(self, episode: Episode, state: State) -> State:
         way = episode.restored
@@ -175,7 +178,7 @@ class HarborEnvironment:
 def harbor_restore(env: HarborEnvironment, state: State) -> State:
     """Bring `env` to `state` by replay, with a fresh time budget."""
     stage = env._clear_for(task_of(state, env._tasks, env._params))
-    episode = wait(replay(stage, state.hidden.turns), env._held.loop)
+    episode = wait(restore(stage, mark_of(state).by_replay(), state.hidden.turns, None), env._held.loop)
     episode.renew_budget()
     return env._take_up(episode, state)
 
@@ -185,7 +188,7 @@ def harbor_snapshot_restore(env: HarborEnvironment, state: State, artifact_root:
     task = task_of(state, env._tasks, env._params)
     mark, store = snapshot_of(state, artifact_root or env._params.snapshot_artifact_root)
     episode = wait(restore(env._clear_for(task), mark, state.hidden.turns, store), env._held.loop)
-    if (way := episode.restored) and way.method == "replay":
+    if (way := episode.restored) and way.method != mark.restore.method:
         warnings.warn(f"The snapshot cannot be used, so the state was replayed: {way.reason}.", stacklevel=2)
     episode.renew_budget()
     return env._take_up(episode, state)

@@ -15,7 +15,7 @@ from llenvs_ray.api.blocking import wait
 from llenvs_ray.api.environment import HarborEnvironment, harbor_restore, harbor_snapshot_restore
 from llenvs_ray.api.holding import close_with, shared, shared_runtime
 from llenvs_ray.api.restore_fn import RestoreFn, Restorer
-from llenvs_ray.api.saved import BY_REPLAY, snapshot_of, task_of
+from llenvs_ray.api.saved import snapshot_of, task_of
 from llenvs_ray.api.trajectory import Trajectory, trajectory
 from llenvs_ray.core.config import ClusterConfig, PolicyConfig
 from llenvs_ray.core.errors import JobError
@@ -25,7 +25,7 @@ from llenvs_ray.core.params import EnvParams
 from llenvs_ray.core.records import Planned, SavedState
 from llenvs_ray.core.sections import Count, Section
 from llenvs_ray.env.state import Action, State
-from llenvs_ray.env.transitions import action_as_text
+from llenvs_ray.env.transitions import action_as_text, mark_of
 from llenvs_ray.runtimes.registry import is_own
 from llenvs_ray.scheduler.batch import Batch, Request
 from llenvs_ray.scheduler.driver import Driver
@@ -107,17 +107,21 @@ class TrajectoryRunner:
         with self._resources.pop_all():
             runtime = self._resources.enter_context(shared_runtime(params))
             self._resources.enter_context(shared("ray", partial(_ray, params)))
-        wait(Driver(batch, runtime, self._config, tasks).run(ClusterConfig(max_containers=size)))
+        wait(
+            Driver(batch, {params.environment_type: runtime}, self._config, tasks).run(
+                ClusterConfig(max_containers=size)
+            )
+        )
         return [trajectory(state, batch.results[index], params) for index, (state, _) in enumerate(inputs)]
 
     def _request(self, state: State, forced: tuple[str, str | None] | None, batch: int, index: int) -> Request:
         params, function, policy_id = self._config.params, self._restore_fn, self._policy.policy_id
         task, root = task_of(state, self._tasks, params), params.snapshot_artifact_root
-        mark, store = BY_REPLAY, self._store
+        mark, store = mark_of(state).by_replay(), self._store
         if function is harbor_snapshot_restore or (function is None and state.hidden.snapshot_ref and root):
             mark, store = snapshot_of(state, root)
         state_id = digest("state", task.key, state.hidden.trajectory)
-        start = SavedState(state_id, task.key, "", len(state.hidden.turns), None, mark.restore, mark.snapshot_id)
+        start = SavedState(state_id, task.key, "", len(state.hidden.turns), None, mark)
         planned = Planned(
             digest("runner", self._seed, batch, index, state_id, policy_id), task.key, policy_id, index, start
         )
@@ -130,6 +134,7 @@ class TrajectoryRunner:
             start=start,
             prefix=state.hidden.turns,
             save_by=params.state_capture_mode,
+            probes=params.runtime_probing,
             fresh_budget=not is_users,
             forced=forced,
             restorer=Restorer(function, state) if function and is_users else None,

@@ -5,12 +5,11 @@ from pathlib import Path
 
 from llenvs_ray.core.errors import JobError
 from llenvs_ray.core.params import EnvParams
-from llenvs_ray.core.records import Mark, Restore
+from llenvs_ray.core.records import Mark
 from llenvs_ray.env.state import State
+from llenvs_ray.env.transitions import mark_of
 from llenvs_ray.snapshots.store import SnapshotStore
 from llenvs_ray.tasks.task import Task
-
-BY_REPLAY = Mark(Restore("replay", None))
 
 
 def task_of(state: State, tasks: Mapping[int, Task], params: EnvParams) -> Task:
@@ -48,7 +47,7 @@ def snapshot_of(state: State, artifact_root: Path | str | None) -> tuple[Mark, S
         raise JobError("Say where the snapshots are, in `artifact_root` or the environment's `snapshot_artifact_root`.")
     if not (store := store_at(artifact_root)).has(ref.snapshot_id):
         raise JobError(f"{artifact_root} does not have the state's snapshot. Give the root that it was saved under.")
-    return Mark(Restore(ref.method, ref.faithful, ref.reason), ref.snapshot_id), store
+    return mark_of(state), store
 
 
 def store_for_captures(params: EnvParams) -> SnapshotStore | None:

@@ -50,7 +50,7 @@ def trajectory(start: State, rollout: Rollout, params: EnvParams) -> Trajectory:
     for number, turn in enumerate(rollout.turns):
         before, state = state, after(state, turn, ending if number == len(rollout.turns) - 1 else None)
         if number < len(rollout.marks):
-            state = marked(state, rollout.marks[number])
+            state = marked(state, rollout.marks[number], params)
         result = step_result(state, signals[before.hidden.episode_step])
         transitions.append(Transition(**vars(result), state=before, action=action_of(turn, params)))
     way = rollout.restore

@@ -19,15 +19,19 @@ app = typer.Typer(
 )
 
 
+Overrides = Annotated[list[str] | None, typer.Argument(help="Keys to change, as key.path=value.")]
+
+
 class Snapshot(StrEnum):
     snapshot_fs = "snapshot_fs"
     snapshot_exact = "snapshot_exact"
+    gvisor = "gvisor"
 
 
 @app.command()
 def run(
     job: Annotated[Path, typer.Argument(help="The job file, in YAML.")],
-    overrides: Annotated[list[str] | None, typer.Argument(help="Keys to change, as key.path=value.")] = None,
+    overrides: Overrides = None,
 ) -> None:
     """Run a job, or resume it.
 
@@ -40,6 +44,43 @@ def run(
         from llenvs_ray.cli.run import run_and_show
 
         raise typer.Exit(run_and_show(loaded))
+
+
+@app.command()
+def validate(
+    job: Annotated[Path, typer.Argument(help="A job file, or a dataset's folder.")],
+    overrides: Overrides = None,
+    trials: Annotated[int, typer.Option(min=1, help="How often to replay each trajectory.")] = 2,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+) -> None:
+    """Try which restore methods are safe for each state, and name the tasks that need exact snapshots.
+
+    Exits with 0 when every state has a safe method here, 1 when some do not, and 2 for a bad job.
+    """
+    from llenvs_ray.cli.validate import validate_and_show
+    from llenvs_ray.core.jobfile import load_job
+    from llenvs_ray.dataset.manifest import job_of
+
+    with _plain_errors():
+        raise typer.Exit(
+            validate_and_show((job_of if job.is_dir() else load_job)(job, overrides or ()), trials, as_json)
+        )
+
+
+@app.command()
+def shell(
+    dataset: Annotated[Path, typer.Argument(help="A job's output folder.")],
+    state_id: Annotated[str, typer.Argument(help="A state's id, or the start of it.")],
+    overrides: Overrides = None,
+) -> None:
+    """Open a shell in a copy of a saved state."""
+    import asyncio
+
+    from llenvs_ray.cli.shell import open_shell
+    from llenvs_ray.dataset.manifest import job_of
+
+    with _plain_errors():
+        raise typer.Exit(asyncio.run(open_shell(job_of(dataset, overrides or ()), state_id)))
 
 
 @app.command()

@@ -7,9 +7,10 @@ from collections.abc import AsyncIterator
 import typer
 
 from llenvs_ray.cli.text import printable
-from llenvs_ray.core.errors import MachineError, RolloutError
+from llenvs_ray.core.errors import JobError, MachineError, RolloutError
 from llenvs_ray.restore.trial import why_no_snapshot
-from llenvs_ray.runtimes.base import ContainerSpec, Runtime
+from llenvs_ray.runtimes.base import ContainerSpec, Image, Runtime
+from llenvs_ray.runtimes.gvisor.runtime import open_gvisor
 from llenvs_ray.runtimes.podman.limits import unenforced
 from llenvs_ray.runtimes.podman.session import open_podman
 from llenvs_ray.shell.channel import Channel
@@ -22,8 +23,10 @@ _WITHOUT = {
     "network": 'Only tasks with network_mode = "no-network" can run.',
     "limits": "One rollout can starve the others.",
     "snapshot_fs": "Every state is restored by replay. LLENVS_RAY_SCRATCH picks another folder for overlays.",
-    "snapshot_exact": "`auto` restores states with running processes by replay.",
+    "snapshot_exact": "`auto` restores states with running processes by replay, unless they run under gVisor.",
+    "gvisor": "`environment_type: gvisor` cannot run.",
 }
+_NOTES = {"gvisor": " (exact snapshots, and no limits on CPU, memory or processes)"}
 
 
 def examine(required: str | None) -> bool:
@@ -32,7 +35,9 @@ def examine(required: str | None) -> bool:
     async def show(runtime: Runtime) -> set[str]:
         failed = set()
         async for name, problem in _checks(runtime):
-            verdict = f"no: {printable(problem).rstrip('.')}. {_WITHOUT[name]}" if problem else "ok"
+            verdict = (
+                f"no: {printable(problem).rstrip('.')}. {_WITHOUT[name]}" if problem else "ok" + _NOTES.get(name, "")
+            )
             typer.echo(f"{name:<15} {verdict}")
             failed |= {name} if problem else set()
         return failed
@@ -54,6 +59,15 @@ async def _checks(runtime: Runtime) -> AsyncIterator[tuple[str, str | None]]:
         yield "limits", f"cgroups do not enforce {', '.join(sorted(unenforced()))}" if unenforced() else None
         yield "snapshot_fs", await why_no_snapshot(runtime, image, memory=False)
         yield "snapshot_exact", await why_no_snapshot(runtime, image, memory=True)
+    yield "gvisor", await _why_no_gvisor(image)
+
+
+async def _why_no_gvisor(image: Image) -> str | None:
+    try:
+        with open_gvisor() as runtime:
+            return await why_no_snapshot(runtime, image, memory=True)
+    except JobError as error:
+        return str(error).partition(": ")[2]
 
 
 async def _why_no_start(runtime: Runtime, spec: ContainerSpec) -> str | None:

@@ -23,7 +23,7 @@ def run_and_show(job: Job) -> int:
     except asyncio.CancelledError:
         console.print(f"Stopped. What had finished is in {job.output}; the same command resumes.", soft_wrap=True)
         return _STOPPED
-    show_summary(console, job.output)
+    show_summary(console, job.output, counts_unfaithful=bool(job.branch and job.branch.count_unfaithful))
     return 0 if complete else 1
 
 

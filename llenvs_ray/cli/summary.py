@@ -17,7 +17,7 @@ _BAR = 10
 _COLUMNS = ("task_name", "kind", "state_id", "reward", "error", "restore_method", "restore_faithful")
 
 
-def show_summary(console: Console, output: Path) -> None:
+def show_summary(console: Console, output: Path, *, counts_unfaithful: bool) -> None:
     folder = Folder(output)
     values = list(folder.read("values", derived=True))
     rollouts = list(folder.read("rollouts", _COLUMNS, derived=True))
@@ -30,7 +30,10 @@ def show_summary(console: Console, output: Path) -> None:
     if methods := Counter(row["restore_method"] for row in rollouts if row["restore_method"]):
         lines.append(f"Restored by: {_listed(methods)}")
     if unfaithful := sum(row["restore_faithful"] is False for row in rollouts):
-        lines.append(f"{unfaithful} restores were unfaithful and are left out of the values; see `restore_reason`.")
+        fate = "count in" if counts_unfaithful else "are left out of"
+        lines.append(f"{unfaithful} restores were unfaithful and {fate} the values; see `restore_reason`.")
+    if unchecked := sum(bool(row["restore_method"]) and row["restore_faithful"] is None for row in rollouts):
+        lines.append(f"{unchecked} restores could not be checked in full, and count; see `restore_reason`.")
     if errors:
         lines.append("Each error's cause is in the `error_message` column of the rollouts table.")
     console.print("\n".join([*lines, f"Dataset: {output}"]), soft_wrap=True)

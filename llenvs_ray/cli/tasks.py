@@ -61,13 +61,14 @@ def _environment(source: str, where: dict[str, str]) -> EnvironmentConfig:
 
 
 def _rows(config: EnvironmentConfig) -> list[dict[str, Any]]:
-    own, catalog = is_own(config.params), asyncio.run(load_catalog(config))
+    is_own(config.params)  # A wrong type is named before any download.
+    catalog = asyncio.run(load_catalog(config))
     rows: list[dict[str, Any]] = [
-        vars(eligibility(task, config.params))
+        vars(eligibility(task, params := config.params_for(*task.names)))
         | {
             "difficulty": task.difficulty,
             "recommended_timeout_sec": task.harbor.config.agent.timeout_sec,
-            "problem": str(task.refusal(own_runtime=own) or "") or None,
+            "problem": str(task.refusal(own_runtime=is_own(params)) or "") or None,
         }
         for task in catalog.tasks
     ]

@@ -1,8 +1,9 @@
 """The job file's keys, declared once. The environment's are in `params`."""
 
+from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, JsonValue, model_validator
+from pydantic import ConfigDict, Field, JsonValue, model_validator
 
 from llenvs_ray.core.ids import digest
 from llenvs_ray.core.params import EnvironmentConfig, EnvParams
@@ -91,6 +92,10 @@ class CollectConfig(Section):
 
 
 class BranchConfig(Section):
+    model_config = ConfigDict(serialize_by_alias=True)
+
+    source: Anchored | None = Field(None, alias="from")
+    """An earlier dataset, whose states are branched in place of collecting new ones."""
     states: Annotated[list[Annotated[int, Field(strict=True, ge=0)]], Field(min_length=1)] | Literal["all"] = "all"
     """Every non-terminal state, or a list of step numbers. Step 0 is the state after reset."""
     rollouts_per_state: Annotated[Count, Field(le=MAX_ROLLOUTS)] = 8
@@ -102,8 +107,30 @@ class BranchConfig(Section):
     fresh_budget: bool = False
     """Give a branch the whole `trajectory_timeout`, and not what its prefix left."""
 
+    count_unfaithful: Annotated[bool, Field(strict=True)] = False
+    """Let rollouts whose restore was not faithful into the values. May change on an existing output folder."""
+
     def covers(self, step: int) -> bool:
         return self.states == "all" or step in self.states
+
+
+class SnapshotsConfig(Section):
+    quota_gb: Annotated[float, Field(strict=True, gt=0)] | None = None
+    """The most that the dataset's snapshots may take. Further states start from an earlier one, and replay the rest."""
+    keep: Literal["all", "needed"] = "all"
+    """`needed` removes a trajectory's snapshots once all its branches are stored."""
+    cache_gb: Annotated[float, Field(strict=True, ge=0)] = 20
+    """The most that this node keeps unpacked beyond what live containers stand on."""
+    with_images: Annotated[bool, Field(strict=True)] = False
+    """Also store the task images, without which another machine can only replay."""
+
+    @property
+    def quota_bytes(self) -> int | None:
+        return None if self.quota_gb is None else round(self.quota_gb * 1e9)
+
+    @property
+    def cache_bytes(self) -> int:
+        return round(self.cache_gb * 1e9)
 
 
 class ClusterConfig(Section):
@@ -124,7 +151,12 @@ class Job(Section):
     collect: CollectConfig = CollectConfig()
     branch: BranchConfig | None = None
     """Leave out to only collect."""
+    snapshots: SnapshotsConfig = SnapshotsConfig()
     cluster: ClusterConfig = ClusterConfig()
+
+    @property
+    def source(self) -> Path | None:
+        return self.branch.source if self.branch else None
 
     @property
     def branch_policy(self) -> PolicyConfig:
@@ -143,6 +175,10 @@ class Job(Section):
             raise ValueError(why)
         if params.snapshot_artifact_root:
             raise ValueError("a job keeps its snapshots under `output`; remove `snapshot_artifact_root`")
+        if self.source == self.output:
+            raise ValueError("`branch.from` is the job's own `output`; choose a new one")
+        if self.source and self.collect != CollectConfig():
+            raise ValueError("a job with `branch.from` collects nothing; remove `collect`")
         limit = params.max_steps
         if self.branch and self.branch.states != "all" and max(self.branch.states) >= limit:
             raise ValueError(f"branch.states has step {max(self.branch.states)}, but max_steps is {limit}")

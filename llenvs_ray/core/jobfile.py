@@ -40,12 +40,16 @@ def load_job(path: Path, overrides: Sequence[str] = ()) -> Job:
     data = _parse(content, str(path))
     if not isinstance(data, dict):
         raise JobError(f"{path} is not a job: it needs the keys `output`, `environment` and `policy`.")
+    return with_overrides(data, overrides, str(path), path.parent)
+
+
+def with_overrides(data: object, overrides: Sequence[str], source: str, folder: Path = Path()) -> Job:
     for override in overrides:
         key, equals, value = override.partition("=")
         if not equals or not all(key.split(".")):
             raise JobError(f"The override `{override}` should look like `branch.rollouts_per_state=16`.")
         data = _with(data, key.split("."), _parse(value, f"The override of `{key}`"))
-    return validated(Job, data, str(path), path.parent)
+    return validated(Job, data, source, folder)
 
 
 def validated[M: BaseModel](model: type[M], data: object, source: str, folder: Path = Path()) -> M:
@@ -112,7 +116,7 @@ def _explain(model: type[BaseModel], detail: ErrorDetails) -> tuple[str, str]:
 def _keys(annotation: object, prefix: str = "") -> Iterator[str]:
     if isinstance(annotation, type) and issubclass(annotation, BaseModel):
         for name, field in annotation.model_fields.items():
-            yield prefix + name
+            yield prefix + (field.alias or name)
             yield from _keys(field.annotation, f"{prefix}{name}.")
     if dataclasses.is_dataclass(annotation):
         yield from (prefix + field.name for field in dataclasses.fields(annotation))

@@ -1,6 +1,7 @@
 """The environment's settings, which a job file and `HarborAdapter.get_environment()` share."""
 
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -75,7 +76,7 @@ class EnvParams(Section):
     registry_url: Url | None = None
     """The address of such a file. With neither, Harbor's public registry is used."""
     environment_type: str = "podman"
-    """`podman`, or one of Harbor's environments. Harbor's own Podman is `harbor:podman`."""
+    """`podman`, `gvisor`, or one of Harbor's environments. Harbor's own Podman is `harbor:podman`."""
     env_factory: Hook | None = None
     """From a Harbor task to a Harbor environment that is not started. Wins over `environment_type`."""
     verify_factory: Hook | None = None
@@ -114,6 +115,8 @@ class EnvParams(Section):
     """Functions that give a signal of their own for a step."""
     state_capture_mode: RestoreChoice = "replay"
     """How every state is saved."""
+    runtime_probing: Annotated[bool, Field(strict=True)] = False
+    """Give the Python API's states their `fs_restore_risk_*` fields and a fingerprint. A job always stores both."""
     snapshot_artifact_root: Anchored | None = None
     """Where the Python API keeps snapshots. A job keeps them in its output folder."""
     snapshot_options: HarborSnapshotOptions | None = None
@@ -167,7 +170,16 @@ class EnvironmentConfig(Section):
     """Drop tasks whose name matches one of these shell patterns."""
     reward_key: str | None = None
     """Which of the verifier's rewards is the outcome. The default is `reward`, or the only one."""
+    runtimes: dict[str, Names] = {}
+    """Another `environment_type` for the tasks whose name matches one of its shell patterns."""
     params: EnvParams = EnvParams()
+
+    def params_for(self, *names: str) -> EnvParams:
+        """For the task that goes by these names. The first runtime that matches wins."""
+        for kind, patterns in self.runtimes.items():
+            if any(fnmatchcase(name, pattern) for name in names for pattern in patterns):
+                return self.params.model_copy(update={"environment_type": kind})
+        return self.params
 
     @model_validator(mode="after")
     def _has_tasks(self) -> Self:

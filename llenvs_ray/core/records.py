@@ -4,7 +4,8 @@ from dataclasses import dataclass
 from enum import StrEnum
 from typing import Literal, NamedTuple
 
-type RestoreMethod = Literal["replay", "snapshot_fs", "snapshot_exact"]
+type SnapshotMethod = Literal["snapshot_fs", "snapshot_exact"]
+type RestoreMethod = Literal["replay", "snapshot_fs", "snapshot_exact", "snapshot_fs+replay", "snapshot_exact+replay"]
 type RestoreChoice = Literal["auto", "replay", "snapshot_fs", "snapshot_exact"]
 type StopReason = Literal[
     "submitted", "max_steps", "trajectory_timeout", "context_overflow", "container_destroyed", "error"
@@ -83,12 +84,58 @@ class Restore:
     """Why no cheaper method served, or what this one loses."""
 
 
+def then_replay(method: RestoreMethod) -> RestoreMethod:
+    return (
+        "snapshot_fs+replay"
+        if method == "snapshot_fs"
+        else "snapshot_exact+replay"
+        if method == "snapshot_exact"
+        else method
+    )
+
+
+@dataclass(frozen=True, slots=True)
+class Fingerprint:
+    """What a replay of a state must give again."""
+
+    image_id: str
+    files: str | None
+    shell: str | None
+    unseen: str | None
+    """What else the state has, which cannot be compared."""
+
+
+@dataclass(frozen=True, slots=True)
+class Risk:
+    """What the probe found in a state and not after the trajectory's reset."""
+
+    reasons: tuple[str, ...]
+    ever: bool
+    baseline: tuple[str, ...]
+
+
 @dataclass(frozen=True, slots=True)
 class Mark:
     """What saving a state leaves."""
 
     restore: Restore
     snapshot_id: str | None = None
+    snapshot_step: int | None = None
+    """The state's own, or for a method that ends in a replay an earlier one."""
+    fingerprint: Fingerprint | None = None
+    risk: Risk | None = None
+
+    @property
+    def is_snapshot(self) -> bool:
+        return not self.restore.method.endswith("replay")
+
+    @property
+    def is_safe_start(self) -> bool:
+        """Whether a replay can go on from its snapshot. One that already does so was given a faithful one."""
+        return bool(self.snapshot_id and (self.restore.faithful or not self.is_snapshot))
+
+    def by_replay(self) -> "Mark":
+        return Mark(Restore("replay", None), fingerprint=self.fingerprint, risk=self.risk)
 
 
 @dataclass(frozen=True, slots=True)
@@ -100,12 +147,7 @@ class SavedState:
     rollout_id: str
     step: int
     parent_state_id: str | None
-    restore: Restore
-    snapshot_id: str | None = None
-
-    @property
-    def mark(self) -> Mark:
-        return Mark(self.restore, self.snapshot_id)
+    mark: Mark
 
 
 @dataclass(frozen=True, slots=True)
@@ -142,4 +184,4 @@ class Rollout:
     signals: tuple[tuple[int, Signal], ...] = ()
     """Those of `extra_rewards` and tool monitoring, each with its step."""
     marks: tuple[Mark, ...] = ()
-    """For a runner that captures states: one for each of `turns` but the last."""
+    """For a runner that captures or probes states: one for each of `turns`, as far as there was a container."""

@@ -7,6 +7,7 @@ Every file is renamed into place whole, so readers need no lock.
 import shutil
 import time
 import uuid
+from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -18,8 +19,9 @@ from filelock import FileLock, Timeout
 
 from llenvs_ray.core.errors import JobError, MachineError
 from llenvs_ray.core.files import publish, staged
+from llenvs_ray.core.records import Turn
 from llenvs_ray.dataset import manifest
-from llenvs_ray.dataset.tables import SCHEMAS, Row
+from llenvs_ray.dataset.tables import SCHEMAS, Row, turn_from
 
 UNSTARTED = "unstarted.parquet"
 """Error rows for tasks that did not load or build. They stand for no work, and each run finds them afresh."""
@@ -53,12 +55,12 @@ class Folder:
 
     def prepare(self, manifest_text: str) -> None:
         """Lay the folder out, and remove what a killed run did not commit."""
-        with self._writing():
+        with self.writing():
             shutil.rmtree(self.path / _STAGING, ignore_errors=True)
             (self.path / _STAGING).mkdir()
         with self._replacing(self.path / manifest.NAME) as file:
             file.write_text(manifest_text, encoding="utf-8")
-        with self._writing():
+        with self.writing():
             for name in (self.snapshots.name, *SCHEMAS):
                 (self.path / name).mkdir(exist_ok=True)
             # With this, a table that has no rows yet still opens.
@@ -91,35 +93,52 @@ class Folder:
         for file in self._files(table):
             file.unlink()
 
-    def read(self, table: str, columns: Sequence[str] | None = None, *, derived: bool = False) -> Iterator[Row]:
-        """The committed batches, and with `derived` also the files that every run writes anew."""
+    def read(
+        self,
+        table: str,
+        columns: Sequence[str] | None = None,
+        *,
+        derived: bool = False,
+        only: Collection[str] | None = None,
+    ) -> Iterator[Row]:
+        """The committed batches, and with `derived` also those that every run writes anew. `only` has rollout ids."""
         for file in self._files(table, "*" if derived else "part-*"):
-            yield from _read(file, columns).to_pylist()
+            if table != "steps" or any((self.path / other / file.name).exists() for other in ("states", "rollouts")):
+                yield from _rows(file, columns, only)
 
-    def read_prefixes(self, rollout_ids: Collection[str]) -> Iterator[Row]:
-        """The steps that were stored with these trajectories' states."""
+    def read_prefixes(self, rollout_ids: Collection[str]) -> dict[str, list[Turn]]:
+        """Each trajectory's turns up to its last stored state."""
+        rows, turns = [], defaultdict(list)
         for states in self._files("states") if rollout_ids else ():
             if (file := self.path / "steps" / states.name).exists():
-                ids = _read(file, ["rollout_id"])["rollout_id"].to_pylist()
-                if any(rollout_id in rollout_ids for rollout_id in ids):
-                    yield from (row for row in _read(file, None).to_pylist() if row["rollout_id"] in rollout_ids)
+                rows += _rows(file, None, rollout_ids)
+        for row in sorted(rows, key=lambda row: row["step"]):
+            turns[row["rollout_id"]].append(turn_from(row))
+        return turns
 
     def _files(self, table: str, pattern: str = "part-*") -> list[Path]:
         return sorted((self.path / table).glob(f"{pattern}.parquet"))
 
     @contextmanager
     def _replacing(self, target: Path) -> Iterator[Path]:
-        with self._writing(), staged(self.path / _STAGING) as file:
+        with self.writing(), staged(self.path / _STAGING) as file:
             yield file
             publish(file, target)
 
     @contextmanager
-    def _writing(self) -> Iterator[None]:
+    def writing(self) -> Iterator[None]:
         try:
             yield
         except OSError as error:
             advice = "Stored rows are intact; mend that and run the job again."
             raise MachineError(f"Cannot write to {self.path}: {error.strerror or error}. {advice}") from error
+
+
+def _rows(file: Path, columns: Sequence[str] | None, only: Collection[str] | None) -> list[Row]:
+    if only is None:
+        return list(_read(file, columns).to_pylist())
+    wanted = [rollout_id in only for rollout_id in _read(file, ["rollout_id"])["rollout_id"].to_pylist()]
+    return list(_read(file, columns).filter(wanted).to_pylist()) if any(wanted) else []
 
 
 def _read(file: Path, columns: Sequence[str] | None) -> Any:

@@ -1,13 +1,14 @@
 """The manifest says which job a folder holds, and so which jobs may go on writing to it."""
 
 import json
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 from llenvs_ray.core.config import Job
 from llenvs_ray.core.errors import JobError
+from llenvs_ray.core.jobfile import with_overrides
 from llenvs_ray.core.params import TASK_SOURCES
 from llenvs_ray.core.records import TaskKey
 from llenvs_ray.dataset.tables import FORMAT_VERSION
@@ -39,6 +40,14 @@ def read_job(folder: Path) -> Job:
     raise JobError(f"{folder} has format version {content['format_version']}. Upgrade llenvs-ray to open it.")
 
 
+def job_of(folder: Path, overrides: Sequence[str]) -> Job:
+    """The job that wrote a dataset, wherever that lies now."""
+    if not (folder / NAME).is_file():
+        raise JobError(f"{folder} holds no dataset. Name a job's `output`.")
+    data = read_job(folder).model_dump(mode="json") | {"output": str(folder)}
+    return with_overrides(data, overrides, f"The job of {folder}")
+
+
 def check_continues(job: Job, catalog: Catalog, stored: Job, worked_on: Collection[TaskKey]) -> None:
     """Refuse a job whose rows could not stand beside the stored ones."""
     before, after = dict(_identity(stored)), dict(_identity(job))
@@ -68,10 +77,12 @@ def _identity(job: Job) -> Iterator[tuple[str, object]]:
     params = job.environment.params.model_dump(mode="json", exclude=set(TASK_SOURCES))
     yield "seed", job.seed
     yield "environment.reward_key", job.environment.reward_key
+    yield "environment.runtimes", job.environment.runtimes
     yield from _prefixed("environment.params", params)
     yield from _prefixed("policy", job.policy.identity)
     if job.branch:
         yield "branch.states", job.branch.states if job.branch.states == "all" else sorted(set(job.branch.states))
+        yield "branch.from", "given" if job.source else None
         yield "branch.restore", job.branch.restore
         yield "branch.fresh_budget", job.branch.fresh_budget
         if job.branch_policy.policy_id != job.policy.policy_id:

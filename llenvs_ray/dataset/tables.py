@@ -6,7 +6,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from llenvs_ray.core.records import Restore, Rollout, SavedState, TaskKey, ToolResult, Turn
+from llenvs_ray.core.records import Fingerprint, Mark, Restore, Risk, Rollout, SavedState, TaskKey, ToolResult, Turn
 
 FORMAT_VERSION = 1
 type Row = dict[str, Any]
@@ -17,12 +17,25 @@ def _schema(**columns: Any) -> Any:
 
 
 _TEXT, _INT, _REAL, _BOOL = pa.string(), pa.int64(), pa.float64(), pa.bool_()
+_TEXTS = pa.list_(_TEXT)
 _TASK = {"task_name": _TEXT, "task_checksum": _TEXT}
 _RESTORE = {"restore_method": _TEXT, "restore_faithful": _BOOL, "restore_reason": _TEXT}
 
 SCHEMAS = {
     "states": _schema(
-        state_id=_TEXT, **_TASK, rollout_id=_TEXT, step=_INT, parent_state_id=_TEXT, snapshot_id=_TEXT, **_RESTORE
+        state_id=_TEXT,
+        **_TASK,
+        rollout_id=_TEXT,
+        step=_INT,
+        parent_state_id=_TEXT,
+        snapshot_id=_TEXT,
+        snapshot_step=_INT,
+        **_RESTORE,
+        fingerprint=_TEXT,
+        fs_restore_risk_now=_BOOL,
+        fs_restore_risk_ever=_BOOL,
+        fs_restore_risk_reasons=_TEXTS,
+        probe_baseline=_TEXTS,
     ),
     "rollouts": _schema(
         rollout_id=_TEXT,
@@ -82,16 +95,32 @@ def place_columns(state: SavedState) -> Row:
 
 
 def state_row(state: SavedState) -> Row:
-    links = {"parent_state_id": state.parent_state_id, "snapshot_id": state.snapshot_id}
-    return place_columns(state) | links | _restore_columns(state.restore)
+    mark = state.mark
+    row = place_columns(state) | _restore_columns(mark.restore)
+    row |= {
+        "parent_state_id": state.parent_state_id,
+        "snapshot_id": mark.snapshot_id,
+        "snapshot_step": mark.snapshot_step,
+        "fingerprint": mark.fingerprint and json.dumps(asdict(mark.fingerprint)),
+    }
+    if risk := mark.risk:
+        row |= {
+            "fs_restore_risk_now": bool(risk.reasons),
+            "fs_restore_risk_ever": risk.ever,
+            "fs_restore_risk_reasons": risk.reasons,
+            "probe_baseline": risk.baseline,
+        }
+    return row
 
 
 def state_from(row: Row) -> SavedState:
-    restore = Restore(row["restore_method"], row["restore_faithful"], row["restore_reason"])
+    restore, risk = Restore(row["restore_method"], row["restore_faithful"], row["restore_reason"]), None
+    if row["probe_baseline"] is not None:
+        risk = Risk(tuple(row["fs_restore_risk_reasons"]), row["fs_restore_risk_ever"], tuple(row["probe_baseline"]))
+    fingerprint = row["fingerprint"] and Fingerprint(**json.loads(row["fingerprint"]))
+    mark = Mark(restore, row["snapshot_id"], row["snapshot_step"], fingerprint, risk)
     task = TaskKey(row["task_name"], row["task_checksum"])
-    return SavedState(
-        row["state_id"], task, row["rollout_id"], row["step"], row["parent_state_id"], restore, row["snapshot_id"]
-    )
+    return SavedState(row["state_id"], task, row["rollout_id"], row["step"], row["parent_state_id"], mark)
 
 
 def step_row(rollout_id: str, step: int, turn: Turn) -> Row:

@@ -17,6 +17,7 @@ class _Tally:
     n: int = 0
     errors: int = 0
     unfaithful: int = 0
+    left_out: int = 0
     total: float = 0
     bounded: bool = True
     early: dict[int, tuple[float | None, bool | None]] = field(default_factory=dict)
@@ -24,12 +25,12 @@ class _Tally:
 
     @property
     def taken(self) -> int:
-        return self.n + self.errors + self.unfaithful
+        return self.n + self.errors + self.left_out
 
 
 class Values:
-    def __init__(self, policy_id: str, n_planned: int) -> None:
-        self._policy_id, self._n_planned = policy_id, n_planned
+    def __init__(self, policy_id: str, n_planned: int, count_unfaithful: bool = False) -> None:
+        self._policy_id, self._n_planned, self._count_unfaithful = policy_id, n_planned, count_unfaithful
         self._tallies: dict[str, _Tally] = {}
 
     def add_state(self, state: SavedState) -> None:
@@ -40,10 +41,11 @@ class Values:
         tally.early[index] = reward, faithful
         while tally.taken in tally.early:
             reward, faithful = tally.early.pop(tally.taken)
+            tally.unfaithful += reward is not None and faithful is False
             if reward is None:
                 tally.errors += 1
-            elif faithful is False:
-                tally.unfaithful += 1
+            elif faithful is False and not self._count_unfaithful:
+                tally.left_out += 1
             else:
                 tally.n += 1
                 tally.total += reward
@@ -67,5 +69,5 @@ class Values:
             "ci_low": low,
             "ci_high": high,
             "value_low": tally.total / tally.taken if has_range else None,
-            "value_high": (tally.total + tally.errors + tally.unfaithful) / tally.taken if has_range else None,
+            "value_high": (tally.total + tally.errors + tally.left_out) / tally.taken if has_range else None,
         }

@@ -1,8 +1,8 @@
 """A job's open dataset: what earlier runs stored, and the rows of this one on their way to disk."""
 
 import time
-from collections import Counter, defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 from llenvs_ray.core.config import Job
@@ -10,6 +10,7 @@ from llenvs_ray.core.errors import JobError
 from llenvs_ray.core.records import Rollout, SavedState, TaskKey, Turn
 from llenvs_ray.dataset import manifest, tables
 from llenvs_ray.dataset.folder import UNSTARTED, VALUES, Folder
+from llenvs_ray.dataset.source import Source
 from llenvs_ray.dataset.tables import Row
 from llenvs_ray.dataset.values import Values
 from llenvs_ray.snapshots.store import SnapshotStore
@@ -31,10 +32,14 @@ _OUTCOME = (
 
 
 class Dataset:
-    def __init__(self, job: Job, catalog: Catalog, folder: Folder) -> None:
+    def __init__(self, job: Job, catalog: Catalog, folder: Folder, source: Source | None) -> None:
         self._folder, self._branch = folder, job.branch
-        self.store = SnapshotStore(folder.snapshots)
-        self.values = Values(job.branch_policy.policy_id, job.branch.rollouts_per_state if job.branch else 0)
+        self.store = SnapshotStore(folder.snapshots, job.snapshots.quota_bytes)
+        planned, lenient = (job.branch.rollouts_per_state, job.branch.count_unfaithful) if job.branch else (0, False)
+        self.values = Values(job.branch_policy.policy_id, planned, lenient)
+        self.after_flush: list[Callable[[], None]] = []
+        """Called once, when the rows so far are durable."""
+        self.prefixes = folder.read_prefixes
         self.errors: Counter[str] = Counter()
         """Error rows by cause."""
         self.n_rollouts = 0
@@ -44,18 +49,19 @@ class Dataset:
         self._pending_chars = 0
         self._unstarted: list[Row] = []
         self._opened = self._flushed = time.monotonic()
-        if folder.has_manifest:
-            self._resume(job, catalog)
+        outcomes = self._resume(job, catalog) if folder.has_manifest else []
+        self.resumed = bool(outcomes or self.earlier_states)
         folder.prepare(manifest.manifest_text(job, catalog))
-        self.store.keep_only(state.snapshot_id for state in self.earlier_states if state.snapshot_id)
+        if source:
+            source.copy_to(folder, self.earlier_states, {row["rollout_id"] for row in outcomes})
+            outcomes = self._load()
+        for state in self.earlier_states:
+            self._count_state(state)
+        for row in outcomes:
+            self.earlier_rollouts.add(row["rollout_id"])
+            self._count_rollout(row)
+        self.store.keep_only(state.mark.snapshot_id for state in self.earlier_states if state.mark.snapshot_id)
         folder.write("values", VALUES, self.values.rows())
-
-    def prefixes(self, rollout_ids: Collection[str]) -> dict[str, list[Turn]]:
-        """Each trajectory's turns up to its last stored state."""
-        turns = defaultdict(list)
-        for row in sorted(self._folder.read_prefixes(rollout_ids), key=lambda row: row["step"]):
-            turns[row["rollout_id"]].append(tables.turn_from(row))
-        return turns
 
     def add_state(self, state: SavedState, turn: Turn | None) -> None:
         """`turn` led to the state. Step 0 has none."""
@@ -89,12 +95,16 @@ class Dataset:
             for table, (rows, steps) in pending.items():
                 self._folder.write_batch(table, rows, steps)
             self._folder.write("values", VALUES, self.values.rows())
+        while self.after_flush:
+            self.after_flush.pop()()
 
-    def _resume(self, job: Job, catalog: Catalog) -> None:
-        stored = manifest.read_job(self._folder.path)
+    def _load(self) -> list[Row]:
         self.earlier_states = [tables.state_from(row) for row in self._folder.read("states")]
+        return list(self._folder.read("rollouts", _OUTCOME))
+
+    def _resume(self, job: Job, catalog: Catalog) -> list[Row]:
+        stored, outcomes = manifest.read_job(self._folder.path), self._load()
         worked_on = {state.task for state in self.earlier_states}
-        outcomes = list(self._folder.read("rollouts", _OUTCOME))
         worked_on |= {TaskKey(row["task_name"], row["task_checksum"]) for row in outcomes}
         try:
             manifest.check_continues(job, catalog, stored, worked_on)
@@ -104,11 +114,7 @@ class Dataset:
             # No action was ever taken, as when the model's name was wrong, so the corrected job may start over.
             self._folder.discard("states")
             self.earlier_states = []
-        for state in self.earlier_states:
-            self._count_state(state)
-        for row in outcomes:
-            self.earlier_rollouts.add(row["rollout_id"])
-            self._count_rollout(row)
+        return outcomes
 
     def _queue(self, table: str, row: Row, first_step: int, turns: Sequence[Turn]) -> None:
         rows, steps = self._pending[table]
@@ -123,7 +129,7 @@ class Dataset:
 
     def _count_rollout(self, row: Row) -> None:
         self.n_rollouts += 1
-        if row["error"]:
+        if row["error"] and (row["state_id"] or not (self._branch and self._branch.source)):
             self.errors[row["error"]] += 1
         if row["state_id"]:
             self.values.add_outcome(row["state_id"], row["rollout_index"], row["reward"], row.get("restore_faithful"))
@@ -133,8 +139,11 @@ class Dataset:
 def open_dataset(job: Job, catalog: Catalog) -> Iterator[Dataset]:
     """Create or resume the job's dataset. However the block ends, what was added is stored."""
     folder = Folder(job.output)
+    # The folder stands by itself, so a job can be resumed after its source is gone.
+    needs_source = job.source and (job.source.exists() or not folder.has_manifest)
+    source = Source(job, catalog, job.source) if job.source and needs_source else None
     with folder.locked():
-        dataset = Dataset(job, catalog, folder)
+        dataset = Dataset(job, catalog, folder, source)
         try:
             yield dataset
         finally:

@@ -8,12 +8,13 @@ from dataclasses import replace
 from typing import Protocol
 
 from llenvs_ray.core.errors import ContainerDestroyedError, ContainerUnreachableError, VerifierError
-from llenvs_ray.core.records import Restore, StopReason, Turn
+from llenvs_ray.core.records import Mark, Restore, StopReason, Turn
 from llenvs_ray.env.extraction import storable
 from llenvs_ray.env.grading import Grade, grade
 from llenvs_ray.env.text import TextMode
 from llenvs_ray.env.tools import ToolMode
 from llenvs_ray.shell.sandbox import Sandbox
+from llenvs_ray.snapshots.capture import Snapshotter
 
 
 class Mode(Protocol):
@@ -25,13 +26,18 @@ class Mode(Protocol):
 
 
 class Episode:
-    def __init__(self, sandbox: Sandbox, prefix: Sequence[Turn] = ()) -> None:
+    def __init__(
+        self, sandbox: Sandbox, prefix: Sequence[Turn] = (), mark: Mark | None = None, restored: Restore | None = None
+    ) -> None:
         """`sandbox` is in the state that `prefix` led to, and the prefix's steps and time are already spent."""
         self.sandbox = sandbox
         self.turns = list(prefix)
         self.stop_reason: StopReason | None = None
-        self.restored: Restore | None = None
+        self.restored = restored
         """How the sandbox got to the end of the prefix."""
+        self.mark = mark
+        """That of the newest state that was saved."""
+        self.snapshotter = Snapshotter(sandbox)
         self._params = sandbox.stage.params
         self.mode: Mode = ToolMode(sandbox) if self._params.tool_mode else TextMode(sandbox)
         self.renew_budget()

@@ -8,7 +8,7 @@ from typing import Any
 from pydantic import TypeAdapter
 
 from llenvs_ray.core.errors import JobError
-from llenvs_ray.core.records import RestoreMethod, RewardType, Signal, ToolResult, Turn
+from llenvs_ray.core.records import Fingerprint, RestoreMethod, RewardType, Signal, ToolResult, Turn
 
 FORMAT_VERSION = 1
 """Of a state as JSON."""
@@ -62,6 +62,8 @@ class HarborSnapshotRef:
     method: RestoreMethod
     faithful: bool | None
     reason: str | None = None
+    step: int | None = None
+    """Where it was taken: an earlier step for a method that ends in a replay."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -86,6 +88,8 @@ class HarborHidden:
     """The `text_exec_mode`, or `tool_mode`."""
     turns: tuple[Turn, ...] = field(default=(), repr=False)
     """The whole record, which a restore plays and checks."""
+    fingerprint: Fingerprint | None = field(default=None, repr=False)
+    probe_baseline: tuple[str, ...] | None = field(default=None, repr=False)
 
 
 @dataclass(frozen=True)

@@ -1,12 +1,12 @@
 """States as a function of turns, so that a live step, a job and a runner all show a history alike."""
 
 import json
-from dataclasses import replace
+from dataclasses import asdict, replace
 from typing import Any
 
 from llenvs_ray.core.errors import JobError
 from llenvs_ray.core.params import EnvParams
-from llenvs_ray.core.records import Mark, StopReason, Turn
+from llenvs_ray.core.records import Mark, Restore, Risk, StopReason, Turn
 from llenvs_ray.env.grading import Grade
 from llenvs_ray.env.state import (
     Action,
@@ -47,6 +47,9 @@ def after(state: State, turn: Turn, ending: Ending | None = None) -> State:
         trajectory=before.trajectory if turn.invalid_action else (*before.trajectory, turn.action),
         turns=(*before.turns, turn),
         snapshot_ref=None,
+        fingerprint=None,
+        fs_restore_risk_now=False,
+        fs_restore_risk_reasons=(),
     )
     observation = replace(
         seen,
@@ -68,13 +71,31 @@ def after(state: State, turn: Turn, ending: Ending | None = None) -> State:
     return State(observation, hidden, StateMetadata(hidden.episode_step, bool(ending), info))
 
 
-def marked(state: State, mark: Mark) -> State:
-    """With its snapshot, or with the reason why it has none."""
-    way = mark.restore
-    if not mark.snapshot_id:
-        return with_info(state, snapshot_error=way.reason) if way.reason else state
-    ref = HarborSnapshotRef(snapshot_id=mark.snapshot_id, method=way.method, faithful=way.faithful, reason=way.reason)
-    return replace(state, hidden=replace(state.hidden, snapshot_ref=ref))
+def marked(state: State, mark: Mark, params: EnvParams) -> State:
+    """With its fingerprint, its risks where they were asked for, and its snapshot or the reason why it has none."""
+    way, hidden = mark.restore, replace(state.hidden, fingerprint=mark.fingerprint)
+    if params.runtime_probing and (risk := mark.risk):
+        hidden = replace(
+            hidden,
+            fs_restore_risk_now=bool(risk.reasons),
+            fs_restore_risk_reasons=risk.reasons,
+            fs_restore_risk_ever=risk.ever,
+            probe_baseline=risk.baseline,
+        )
+    if mark.snapshot_id:
+        ref = HarborSnapshotRef(snapshot_id=mark.snapshot_id, step=mark.snapshot_step, **asdict(way))
+        hidden = replace(hidden, snapshot_ref=ref)
+    state = replace(state, hidden=hidden)
+    return with_info(state, snapshot_error=way.reason) if way.reason and not mark.is_snapshot else state
+
+
+def mark_of(state: State) -> Mark:
+    hidden, ref, risk = state.hidden, state.hidden.snapshot_ref, None
+    if hidden.probe_baseline is not None:
+        risk = Risk(hidden.fs_restore_risk_reasons, hidden.fs_restore_risk_ever, hidden.probe_baseline)
+    if not ref:
+        return Mark(Restore("replay", None), fingerprint=hidden.fingerprint, risk=risk)
+    return Mark(Restore(ref.method, ref.faithful, ref.reason), ref.snapshot_id, ref.step, hidden.fingerprint, risk)
 
 
 def with_info(state: State, **info: object) -> State:

@@ -1,54 +1,78 @@
-"""Chooses a state's restore method. `auto` never takes one that the probe shows would lose something."""
+"""Saves a state and chooses its restore method. `auto` never takes one that the probe shows would lose something."""
 
-from llenvs_ray.core.errors import MachineError, SnapshotError
-from llenvs_ray.core.records import Mark, Restore, RestoreChoice, RestoreMethod
+from dataclasses import replace
+
+from llenvs_ray.core.errors import MachineError, RuntimeCallError, SnapshotError
+from llenvs_ray.core.records import Mark, Restore, RestoreChoice, SnapshotMethod, then_replay
 from llenvs_ray.env.episode import Episode
+from llenvs_ray.runtimes.base import Survey
 from llenvs_ray.shell.channel import ChannelClosedError
-from llenvs_ray.shell.sandbox import Sandbox
-from llenvs_ray.snapshots.capture import take_snapshot
-from llenvs_ray.snapshots.probe import probe
+from llenvs_ray.snapshots.probe import Probe, probe
 from llenvs_ray.snapshots.store import SnapshotStore
+from llenvs_ray.snapshots.survey import fingerprint, survey
 
 
 async def save(episode: Episode, store: SnapshotStore | None, choice: RestoreChoice) -> Mark:
-    """Make the episode's present state restorable."""
-    if choice == "replay" or not store:
-        return Mark(Restore("replay", None))
-    if why := episode.sandbox.stage.why_no_snapshot(memory=False):
-        return Mark(Restore("replay", None, why))
+    """Make the episode's present state restorable, and record what a replay of it must give."""
+    sandbox, before = episode.sandbox, episode.mark
     try:
         with episode.paused():
-            mark = await _snapshot(episode.sandbox, store, choice)
-    except ChannelClosedError as error:  # The next step finds out why.
-        return Mark(Restore("replay", None, str(error)))
+            found = await probe(sandbox)
+            mark, files = await _snapshot(episode, store, choice, found)
+            files = files or (None if mark.is_snapshot else await survey(sandbox, found))
+            risk = found.risk(before.risk if before else None)
+            mark = replace(mark, fingerprint=await fingerprint(sandbox, found, files), risk=risk)
+    except (ChannelClosedError, RuntimeCallError) as error:  # The next step finds out why.
+        mark = replace(_by_replay(episode, store, str(error)), risk=before.risk if before else None)
     except OSError as error:
-        raise MachineError(f"Cannot write to {store.blobs.folder}: {error.strerror}.") from error
+        raise MachineError(f"Cannot store a snapshot: {error}.") from error
     # A snapshot is only as true to its history as the container that it was taken of.
     if mark.restore.faithful and (origin := episode.restored) and not origin.faithful:
         cause = origin.reason if origin.faithful is False else "an unchecked replay"
-        return Mark(
-            Restore(mark.restore.method, origin.faithful, f"its container was restored: {cause}"), mark.snapshot_id
+        mark = replace(
+            mark, restore=Restore(mark.restore.method, origin.faithful, f"its container was restored: {cause}")
         )
+    episode.mark = mark
     return mark
 
 
-async def _snapshot(sandbox: Sandbox, store: SnapshotStore, choice: RestoreChoice) -> Mark:
-    found = await probe(sandbox)
-    cheapest_first: list[tuple[RestoreMethod, str | None, str | None]] = [
-        ("snapshot_fs", None, found.beyond_files),
-        ("snapshot_exact", sandbox.stage.why_no_snapshot(memory=True), found.beyond_memory),
+async def last_look(episode: Episode) -> Mark | None:
+    """For `runtime_probing`, the risks of an ended episode before it is graded."""
+    wanted = episode.sandbox.stage.params.runtime_probing and episode.stop_reason != "container_destroyed"
+    return await save(episode, None, "replay") if wanted else None
+
+
+async def _snapshot(
+    episode: Episode, store: SnapshotStore | None, choice: RestoreChoice, found: Probe
+) -> tuple[Mark, Survey | None]:
+    if choice == "replay" or not store:
+        return Mark(Restore("replay", None)), None
+    # A dump does all the work of a files-only snapshot and more, so it is never the cheaper one.
+    options: list[tuple[SnapshotMethod, str | None]] = [
+        ("snapshot_fs", found.beyond_files),
+        ("snapshot_exact", found.beyond_memory),
     ]
     reasons: list[str] = []
-    for method, obstacle, loss in cheapest_first:
+    for method, loss in options:
         if choice not in ("auto", method):
             continue
-        if why_not := obstacle or (loss if choice == "auto" else None):
+        memory = method == "snapshot_exact"
+        if why_not := episode.sandbox.stage.why_no_snapshot(memory=memory) or (loss if choice == "auto" else None):
             reasons.append(why_not)
             continue
         try:
-            snapshot_id = await take_snapshot(sandbox, store, memory=method == "snapshot_exact", idle=found.idle)
+            snapshot_id, files = await episode.snapshotter.take(store, found, memory=memory)
         except SnapshotError as error:
             reasons.append(str(error))
         else:
-            return Mark(Restore(method, not loss, loss or "; ".join(reasons) or None), snapshot_id)
-    return Mark(Restore("replay", None, "; ".join(dict.fromkeys(reasons))))
+            way = Restore(method, not loss, loss or "; ".join(reasons) or None)
+            return Mark(way, snapshot_id, len(episode.turns)), files
+    return _by_replay(episode, store, "; ".join(dict.fromkeys(reasons))), None
+
+
+def _by_replay(episode: Episode, store: SnapshotStore | None, reason: str) -> Mark:
+    """From the nearest faithful snapshot, where there is one."""
+    before = episode.mark
+    if before and before.is_safe_start and store and store.has(before.snapshot_id or ""):
+        return Mark(Restore(then_replay(before.restore.method), None, reason), before.snapshot_id, before.snapshot_step)
+    return Mark(Restore("replay", None, reason))

@@ -1,57 +1,110 @@
 """Brings a new container to a saved state, and records the way that it really took."""
 
-import math
-from collections.abc import Sequence
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import cast
 
-from llenvs_ray.core.errors import ContainerDestroyedError, RestoreError, SnapshotError
-from llenvs_ray.core.records import Mark, Restore, Turn
+from llenvs_ray.core.errors import SnapshotError
+from llenvs_ray.core.records import Mark, Restore, RestoreMethod, Turn, then_replay
 from llenvs_ray.env.episode import Episode
+from llenvs_ray.restore.replay import judge, play_again
+from llenvs_ray.restore.shortcuts import Shortcuts
 from llenvs_ray.shell.sandbox import Sandbox
 from llenvs_ray.shell.stage import Stage
+from llenvs_ray.snapshots.machine import this_machine
 from llenvs_ray.snapshots.store import SnapshotStore
 
 
-async def restore(stage: Stage, mark: Mark, prefix: Sequence[Turn], store: SnapshotStore | None) -> Episode:
-    """A snapshot that cannot be used falls back to replay, with the cause as the reason."""
-    if not (mark.snapshot_id and store):
-        return await replay(stage, prefix, mark.restore.reason)
-    try:
-        snapshot = store.get(mark.snapshot_id)
-        if snapshot.image_id != stage.image.id:
-            raise SnapshotError("the task's image was rebuilt after the snapshot was taken")
-        episode = Episode(await Sandbox.copy(stage, snapshot.capture, store.blobs, snapshot.shell_state), prefix)
-    except SnapshotError as error:
-        return await replay(stage, prefix, str(error))
-    episode.restored = mark.restore
-    return episode
+@dataclass(frozen=True)
+class _Start:
+    step: int
+    method: RestoreMethod
+    snapshot_id: str
+    store: SnapshotStore
 
 
-async def replay(stage: Stage, prefix: Sequence[Turn], reason: str | None = None) -> Episode:
-    episode = Episode(await Sandbox.start(stage), prefix)
+async def restore(
+    stage: Stage,
+    mark: Mark,
+    prefix: Sequence[Turn],
+    store: SnapshotStore | None,
+    earlier: Sequence[Mark] = (),
+    shortcut_bytes: int = 0,
+) -> Episode:
+    """From the newest snapshot that works, or from the task's start, and then by a checked replay of the rest.
+
+    `earlier` has the marks of the states before, from step 0. Replays leave shortcuts of up to `shortcut_bytes`.
+    """
+    marks = dict(enumerate(earlier)) | {len(prefix): mark}
+    causes = [] if mark.is_snapshot else [mark.restore.reason]
+    if store and mark.snapshot_id and mark.is_snapshot:
+        own = _Start(len(prefix), mark.restore.method, mark.snapshot_id, store)
+        if sandbox := await _copy(stage, own, causes):
+            return Episode(sandbox, prefix, mark, mark.restore)
+    shortcuts = Shortcuts(stage, prefix, shortcut_bytes) if shortcut_bytes else None
+    method: RestoreMethod
+    for start in _starts(marks, store, shortcuts):
+        if sandbox := await _copy(stage, start, causes):
+            step, method = start.step, then_replay(start.method)
+            break
+    else:
+        step, method, sandbox = 0, "replay", await Sandbox.start(stage)
+    episode = Episode(sandbox, prefix, mark)
     try:
         with episode.paused():
-            divergence = await _play_again(episode, prefix)
+            faithful, why = await _replay(episode, step, marks, method, shortcuts)
     except BaseException:
-        await episode.sandbox.close()
+        await sandbox.close()
         raise
-    # Equal exit codes do not prove equal files, so a replay is unchecked at best.
-    episode.restored = Restore("replay", False if divergence else None, divergence or reason)
+    reason = "; ".join(dict.fromkeys(filter(None, [why if faithful is False else None, *causes, why])))
+    episode.restored = Restore(method, faithful, reason or None)
     return episode
 
 
-async def _play_again(episode: Episode, prefix: Sequence[Turn]) -> str | None:
-    """Describe the first step that ends differently."""
-    divergence = None
-    for step, turn in enumerate(prefix):
-        try:
-            again, _ = await episode.mode.play(turn, math.inf)
-        except ContainerDestroyedError as error:
-            raise RestoreError(f"The replay of step {step} destroyed the container: {error}.") from error
-        if _ending(again) != _ending(turn) and not divergence:
-            divergence = f"step {step} ended with {_ending(again)} in the replay, not {_ending(turn)}"
-    return divergence
+def _starts(marks: Mapping[int, Mark], store: SnapshotStore | None, shortcuts: Shortcuts | None) -> Iterator[_Start]:
+    """Nearest first, without the last state's own snapshot."""
+    last = max(marks)
+    safe = {mark.snapshot_step: mark for mark in marks.values() if mark.is_safe_start and mark.snapshot_step != last}
+    for step in range(last, -1, -1):
+        if shortcuts and step in marks and (found := shortcuts.find(step, marks[step].fingerprint)):
+            yield _Start(step, cast(RestoreMethod, found[1]), found[0], shortcuts.store)
+        if store and (mark := safe.get(step)) and mark.snapshot_id:
+            yield _Start(step, mark.restore.method, mark.snapshot_id, store)
 
 
-def _ending(turn: Turn) -> str:
-    codes = [result.exit_code for result in turn.tool_results if result.status != "invalid"] or [turn.exit_code]
-    return " and ".join("a timeout" if code is None else f"exit code {code}" for code in codes)
+async def _copy(stage: Stage, start: _Start, causes: list[str | None]) -> Sandbox | None:
+    """Adds to `causes` why there is none. What failed for a later snapshot is not tried again."""
+    known, note = " ".join(filter(None, causes)), ""
+    try:
+        snapshot = start.store.get(start.snapshot_id)
+        if snapshot.image_id != stage.image.id:
+            raise SnapshotError("the task's image was rebuilt after the snapshot was taken")
+        here = this_machine(stage.params.environment_type)
+        if there := snapshot.machine:
+            if why := there.why_not_on(here):
+                raise SnapshotError(why)
+            note = "" if there.kernel == here.kernel else f" (taken on Linux {there.kernel}, and this is {here.kernel})"
+        if any(name in known for name in snapshot.capture.blobs) or (note and note in known):
+            return None
+        return await Sandbox.copy(stage, snapshot.capture, start.store.blobs, snapshot.shell_state)
+    except SnapshotError as error:
+        if len(set(causes)) < 3:
+            causes.append(f"{error}{note}")
+        return None
+
+
+async def _replay(
+    episode: Episode, first: int, marks: Mapping[int, Mark], method: RestoreMethod, shortcuts: Shortcuts | None
+) -> tuple[bool | None, str | None]:
+    last, divergence, since = len(episode.turns), None, time.monotonic()
+    recorded = marks[last].fingerprint
+    for step in range(first, last):
+        differs = await play_again(episode, step, episode.turns[step], watch=bool(recorded and recorded.unseen))
+        divergence = divergence or differs
+        here = marks[step + 1].fingerprint if step + 1 in marks else None
+        if shortcuts and not divergence and shortcuts.pays(episode, here, time.monotonic() - since):
+            if (await judge(episode.sandbox, here))[0]:
+                await shortcuts.leave(episode, step + 1, here, method)
+            since = time.monotonic()
+    return (False, divergence) if divergence else await judge(episode.sandbox, recorded)

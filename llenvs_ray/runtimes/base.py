@@ -3,15 +3,18 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal, Protocol
+from typing import Literal, NamedTuple, Protocol
 
 from llenvs_ray.core.blobs import Blobs
+from llenvs_ray.core.files import script_text
 from llenvs_ray.core.params import HarborSnapshotOptions
 from llenvs_ray.tasks.images import Healthcheck, ImageSource
 from llenvs_ray.tasks.task import Task
 
 NOT_OUR_RUNTIME = "Harbor's environments have no snapshots"
 SEVERAL_CONTAINERS = "a compose task has no snapshots"
+CACHE_BYTES = 20 * 10**9
+"""How much of unpacked snapshots a node keeps that no container stands on, unless a job says otherwise."""
 type Fate = Literal["running", "broken", "exited", "lost"]
 """`broken` runs but can start nothing, `exited` ended from within, and `lost` was stopped or removed from outside."""
 
@@ -42,14 +45,33 @@ class ContainerSpec:
     """The task's other services, by name."""
 
 
+class Survey(NamedTuple):
+    """Of a container's files."""
+
+    digest: str
+    """Leaves out their times. It starts with the name of the way that it was taken, and a colon."""
+    stamp: str
+    """Within one container, it differs after any change at all."""
+
+
 @dataclass(frozen=True)
 class Capture:
     """A container at one instant, as names of blobs."""
 
     layers: tuple[str, ...]
-    """Changes to the image's files, oldest first."""
+    """Changes to the image's files, oldest first. A plus joins the blobs of one."""
     memory: str | None = None
     """Its processes, which are only valid on exactly those layers."""
+    survey: Survey | None = field(default=None, compare=False)
+    """Where taking it gave one at no cost."""
+
+    @property
+    def blobs(self) -> list[str]:
+        return [name for part in (*self.layers, self.memory) if part for name in part.split("+")]
+
+
+def users_script() -> str:
+    return script_text(__package__, "users.sh")
 
 
 class Pipe(Protocol):
@@ -69,7 +91,17 @@ class Container(Protocol):
     """The spec's, with whatever the runtime only learns by starting it."""
 
     async def attach(self, argv: Sequence[str]) -> Pipe:
-        """Start a process as root. It is no part of a capture."""
+        """Start a process as root.
+
+        It is no part of a capture, or else a copy's first attach reaches it again, and starts it anew when it exits
+        with status 76.
+        """
+
+    def terminal(self, argv: Sequence[str], *, tty: bool) -> list[str]:
+        """A command for this machine that runs `argv` as root, on the caller's own standard streams."""
+
+    async def survey(self, *, idle: bool) -> Survey | None:
+        """None where the files cannot be read from outside."""
 
     async def capture(self, blobs: Blobs, *, memory: bool, idle: bool) -> Capture:
         """Store what changed since the last capture, and leave the container running as it was.
@@ -107,6 +139,11 @@ class Runtime(Protocol):
 
     async def image(self, source: ImageSource) -> Image:
         """Find, pull or build an image, once per content."""
+
+    async def export_image(self, image: Image, archive: Path) -> None: ...
+
+    async def earlier_image(self, image_id: str, archive: Path) -> Image | None:
+        """The image with that id, from this machine or else from its export, if either has it."""
 
     async def start(self, spec: ContainerSpec, origin: tuple[Capture, Blobs] | None = None) -> Container:
         """Start a container, on the image alone or as a copy of a capture."""

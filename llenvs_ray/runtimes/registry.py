@@ -7,20 +7,21 @@ from typing import NamedTuple
 
 from llenvs_ray.core.errors import JobError
 from llenvs_ray.core.params import EnvParams
-from llenvs_ray.runtimes.base import Runtime
+from llenvs_ray.runtimes.base import CACHE_BYTES, Runtime
+from llenvs_ray.runtimes.gvisor.runtime import open_gvisor, why_no_runsc
 from llenvs_ray.runtimes.harbor.runtime import PREFIX, harbor_kinds, open_harbor
 from llenvs_ray.runtimes.podman.runtime import why_no_criu
 from llenvs_ray.runtimes.podman.session import open_podman
 
 
 class Entry(NamedTuple):
-    open: Callable[[], AbstractContextManager[Runtime]]
-    """Opens the runtime on this node, and on exit removes all that was started through it."""
+    open: Callable[[int], AbstractContextManager[Runtime]]
+    """Opens the runtime on this node with a cache of so many bytes, and on exit removes all that it started."""
     why_no_dump: Callable[[], str | None]
     """Why it could take no exact snapshot here, as far as that shows without opening it."""
 
 
-RUNTIMES = {"podman": Entry(open_podman, why_no_criu)}
+RUNTIMES = {"podman": Entry(open_podman, why_no_criu), "gvisor": Entry(open_gvisor, why_no_runsc)}
 """The engine's own."""
 
 
@@ -36,5 +37,5 @@ def is_own(params: EnvParams) -> bool:
     raise JobError(f"`environment_type` {kind} is unknown. {known}" + (f"; did you mean {close[0]}?" if close else "."))
 
 
-def open_runtime(params: EnvParams) -> AbstractContextManager[Runtime]:
-    return RUNTIMES[params.environment_type].open() if is_own(params) else open_harbor(params)
+def open_runtime(params: EnvParams, cache_bytes: int = CACHE_BYTES) -> AbstractContextManager[Runtime]:
+    return RUNTIMES[params.environment_type].open(cache_bytes) if is_own(params) else open_harbor(params)

@@ -31,8 +31,8 @@ class Batch:
     def work(self, assignment: Assignment, stage: Stage) -> Work:
         return self._requests[assignment.planned.index].work(attempt=assignment.attempt, stage=stage)
 
-    async def check(self, stage: Stage) -> None:
-        pass
+    async def prepare(self, stage: Stage) -> Stage:
+        return stage
 
     def give_up(self, task: TaskKey, error: RolloutError) -> None:
         for assignment in self.lineup.abandon(task):

@@ -3,7 +3,7 @@
 import asyncio
 import os
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import Protocol
 
@@ -36,8 +36,8 @@ class Client(Protocol):
 
     def work(self, assignment: Assignment, stage: Stage) -> Work: ...
 
-    async def check(self, stage: Stage) -> None:
-        """Raise to stop the run before the task's first rollout."""
+    async def prepare(self, stage: Stage) -> Stage:
+        """The stage to use. Raise to stop the run before the task's first rollout."""
 
     def give_up(self, task: TaskKey, error: RolloutError) -> None: ...
 
@@ -49,8 +49,11 @@ class Client(Protocol):
 
 
 class Driver:
-    def __init__(self, client: Client, runtime: Runtime, environment: EnvironmentConfig, tasks: Iterable[Task]) -> None:
-        self._client, self._lineup, self._runtime, self._environment = client, client.lineup, runtime, environment
+    def __init__(
+        self, client: Client, runtimes: Mapping[str, Runtime], environment: EnvironmentConfig, tasks: Iterable[Task]
+    ) -> None:
+        """`runtimes` are by `environment_type`."""
+        self._client, self._lineup, self._runtimes, self._environment = client, client.lineup, runtimes, environment
         self._tasks = {task.key: task for task in tasks}
         self._stages: dict[TaskKey, Stage] = {}
         self._inbox: asyncio.Queue[Sequence[Event]] = asyncio.Queue()
@@ -59,7 +62,7 @@ class Driver:
         if self._lineup.done:
             return
         capacity = cluster.max_containers or default_capacity(self._tasks.values())
-        pool = RayPool(self._runtime, self._environ(), capacity, self._inbox.put_nowait)
+        pool = RayPool(list(self._runtimes.values()), self._environ(), capacity, self._inbox.put_nowait)
         async with pool.running(cluster.address):
             building = asyncio.create_task(self._build_all())
             try:
@@ -115,21 +118,23 @@ class Driver:
             raise errors.exceptions[0] from None
 
     async def _build(self, tasks: list[Task]) -> None:
-        environment, shared_error = self._environment, None
-        try:
-            await self._runtime.image(tasks[0].image)
-        except RolloutError as error:
-            shared_error = error
+        failures: dict[str, RolloutError] = {}  # An image that does not build is tried once.
         for task in tasks:
+            params = self._environment.params_for(*task.names)
+            runtime = self._runtimes[kind := params.environment_type]
             try:
-                if shared_error:
-                    raise shared_error
-                stage = await build_stage(self._runtime, task, environment.params, environment.reward_key)
+                if kind in failures:
+                    raise failures[kind]
+                try:
+                    await runtime.image(task.image)
+                except RolloutError as error:
+                    failures[kind] = error
+                    raise
+                stage = await build_stage(runtime, task, params, self._environment.reward_key)
             except RolloutError as error:
                 self._client.give_up(task.key, error)
             else:
-                await self._client.check(stage)
-                self._stages[task.key] = stage
+                self._stages[task.key] = await self._client.prepare(stage)
                 self._lineup.open(task.key, len(task.services) or 1)
             self._inbox.put_nowait([])
 

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 
 from llenvs_ray.core.ids import digest
-from llenvs_ray.core.records import Planned, SavedState, TaskKey, Turn
+from llenvs_ray.core.records import Mark, Planned, SavedState, TaskKey, Turn
 
 MAX_ATTEMPTS = 3
 
@@ -22,7 +22,7 @@ class Trail:
 
     index: int
     turns: list[Turn] = field(default_factory=list)
-    last: SavedState | None = None
+    states: list[SavedState] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -33,11 +33,15 @@ class Assignment:
 
     @property
     def start(self) -> SavedState | None:
-        return self.planned.state or self.trail.last
+        return self.planned.state or next(reversed(self.trail.states), None)
 
     @property
     def prefix(self) -> tuple[Turn, ...]:
         return tuple(self.trail.turns[: self.start.step]) if self.start else ()
+
+    @property
+    def earlier(self) -> tuple[Mark, ...]:
+        return tuple(state.mark for state in self.trail.states[: self.start.step]) if self.start else ()
 
 
 class _Queue:

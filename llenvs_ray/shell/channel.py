@@ -14,12 +14,14 @@ from typing import Self
 
 from llenvs_ray.core.errors import ContainerDestroyedError, ContainerUnreachableError, RolloutError
 from llenvs_ray.core.files import script_text
-from llenvs_ray.runtimes.base import Container, Pipe
+from llenvs_ray.runtimes.base import Container, Pipe, users_script
 from llenvs_ray.shell.output import MAX_CHARS, Clip
 
 ENGINE_DIR = "/dev/.llenvs"
-_BOOTSTRAP = ("bash", "-c", 'IFS= read -r -d "" _llenvs; eval "$_llenvs"', "llenvs-ray-channel")
-_SCRIPTS = ("limits.sh", "channel.sh")
+# Takes empty fields, a length, and a script of that length. Snapshots hold this, so it must stay as it is.
+_LOADER = 'until [[ $_size ]]; do read -r -d "" _size || exit; done; read -r -N "$_size" _llenvs; eval "$_llenvs"'
+_BOOTSTRAP = ("bash", "-c", _LOADER, "llenvs-ray-channel")
+_SCRIPTS = ("limits.sh", "surroundings.sh", "channel.sh")
 _REQUEST_TIMEOUT = 120
 _NO_PROCESSES_LEFT = 75
 
@@ -92,7 +94,8 @@ class Channel:
     async def open(cls, container: Container) -> Self:
         channel = cls(await container.attach(_BOOTSTRAP))
         try:
-            await channel._write("".join(script_text(__package__, name) for name in _SCRIPTS).encode() + b"\0")
+            script = "".join([users_script(), *(script_text(__package__, name) for name in _SCRIPTS)]).encode("ascii")
+            await channel._write(b"\0%d\0%s" % (len(script), script))
             status, missing = await channel.call("hello")
             if status:
                 raise ContainerDestroyedError(f"the container has no `{missing.decode()}`")

@@ -5,7 +5,7 @@
 # stdout, between two marks that carry the nonce; the second mark holds the status. Stderr relays the tmux pane.
 #
 # Starting a process costs more than all else here, so running a command starts no other: its helpers are long-lived.
-# shellcheck disable=SC2154  # limits.sh is sent ahead of this file.
+# shellcheck disable=SC2154  # users.sh, limits.sh and surroundings.sh are sent ahead of this file.
 
 set +eu
 _environment=()
@@ -34,7 +34,8 @@ hello() {
         [[ $path == /*.so* && -e $path && $path != "${essentials[-1]}" ]] && essentials+=("$path")
     done
     [[ -d $ENGINE_DIR ]] || mkdir -m 755 $ENGINE_DIR
-    cd $ENGINE_DIR && : >attached
+    cd $ENGINE_DIR || return
+    [[ -s surroundings ]] || surroundings >surroundings
     exec {watchdog}> >(watch)
     find_limits
 }
@@ -52,24 +53,6 @@ intact() {
     done
 }
 
-# Sets uid, gid, home and become (a command prefix) for a user given as Docker takes one: name or number, then :group.
-find_user() {
-    local wanted=${1%%:*} name id group folder groups=--clear-groups
-    uid=$wanted gid=0 home=/ become=()
-    while IFS=: read -r name _ id group _ folder _; do
-        if [[ $wanted == "$name" || $wanted == "$id" ]]; then
-            uid=$id gid=$group home=$folder groups=--init-groups
-            break
-        fi
-    done </etc/passwd
-    [[ $uid == root ]] && uid=0
-    [[ $1 == *:* ]] && gid=${1#*:} groups=--clear-groups
-    [[ $uid == *[!0-9]* ]] && { echo "the image has no user $wanted"; return 1; }
-    [[ $uid:$gid == 0:0 ]] && return
-    hash setpriv || { echo "the image needs setpriv (util-linux) to run commands as $1"; return 1; }
-    become=("${BASH_CMDS[setpriv]}" --reuid "$uid" --regid "$gid" "$groups" --)
-}
-
 # run SECONDS USER DIRECTORY [NAME=VALUE ...] -- PROGRAM ARGUMENT...
 # Ends its own reply, with the program's status, "timeout" or "destroyed", and "unsettled" if it left a process.
 # What it leaves is adopted by the container's first process, and so can be dumped.
@@ -83,7 +66,7 @@ run() {
     before=(/proc/[0-9]*)
     set -m  # For a process group of its own.
     launch "${@:3}" </dev/null >&"$output_end" 2>&1 &
-    leader=$!
+    leader=$! last_leader=$!
     set +m
     echo "$leader $1" >&"$watchdog"
     wait "$leader"
@@ -234,15 +217,25 @@ wake_tmux() {
     kill -CHLD "$parent"
 }
 
+# Call this before any other `run` after the one that typed the step. What the step started has higher ids.
+note_step() { step_began=$last_leader; }
+
 # Kills the pane's foreground job, or its shell when that is in the foreground itself.
 kill_foreground() {
-    local pid line group
+    local pid line group file parent groups=()
     read -r pid <shell/pid && read -r line <"/proc/$pid/stat" || return
     read -r _ _ _ _ _ group _ <<<"${line##*) }"
-    ((group > 1)) && kill -KILL -- "-$group"
+    ((group > 1)) && { kill -KILL -- "-$group"; return; }
+    # gVisor does not say which job that is, so it goes by those that the step started.
+    for file in /proc/[0-9]*/stat; do
+        read -r line <"$file" && read -r _ parent group _ <<<"${line##*) }" || continue
+        ((parent == pid && group > step_began)) && groups+=("-$group")
+    done
+    kill -KILL -- "${groups[@]:--$pid}"
 }
 
 while IFS= read -r -d '' count; do
+    [[ $count ]] || exit 76  # This one came with a gVisor snapshot, and makes way for the engine's present script.
     request=()
     while ((${#request[@]} < count)) && IFS= read -r -d '' field; do request+=("$field"); done
     ((${#request[@]} == count)) || break

@@ -53,7 +53,9 @@ case ${1-start} in
         ;;
     enter)
         IFS= builtin read -r __llenvs_nonce </dev/.llenvs/nonce
-        builtin printf '\033]777;%s;begin\007' "$__llenvs_nonce" >|/dev/tty
+        # gVisor has no /dev/tty.
+        builtin printf '\033]777;%s;begin\007' "$__llenvs_nonce" >|/dev/tty ||
+            builtin printf '\033]777;%s;begin\007' "$__llenvs_nonce" >&0
         builtin return "${__llenvs_last-0}"
         ;;
     leave)
@@ -67,7 +69,8 @@ case ${1-start} in
             { . /dev/.llenvs/pane.sh state "${@:3}" >|/dev/.llenvs/shell/state; } || :
         fi
         IFS= builtin read -r __llenvs_nonce </dev/.llenvs/nonce
-        builtin printf '\033]777;%s;%s\007' "$__llenvs_nonce" "$__llenvs_last" >|/dev/tty
+        builtin printf '\033]777;%s;%s\007' "$__llenvs_nonce" "$__llenvs_last" >|/dev/tty ||
+            builtin printf '\033]777;%s;%s\007' "$__llenvs_nonce" "$__llenvs_last" >&0
         builtin unset __llenvs_status
         ;;
     variables)  # Lists those that belong to the policy and not to bash.
@@ -85,6 +88,7 @@ case ${1-start} in
         done
         ;;
     state)  # Prints a script that gives a new shell this one's state. Options that change parsing come last.
+        [[ ${PWD-} -ef . ]] || builtin return  # No path leads to its directory any more.
         for ((__llenvs_index = ${#DIRSTACK[@]} - 1; __llenvs_index > 0; __llenvs_index--)); do
             builtin printf 'pushd -n -- %q >/dev/null\n' "${DIRSTACK[__llenvs_index]}"
         done

@@ -144,6 +144,7 @@ class Sandbox:
             ending, output = await self.channel.execute(["sh", "-c", script], timeout=TMUX_INSTALL_SECONDS)
             if ending != 0:
                 raise StartError(f"Cannot install tmux for {task.name}: {output.text(500)}")
+            await self.channel.call("write", "started", "")  # The installation's logs are no part of a fingerprint.
 
     async def _await_health(self) -> None:
         checks, seat = [self.stage.image.healthcheck], self.stage.seat(None)

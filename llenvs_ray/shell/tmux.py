@@ -70,7 +70,7 @@ class TmuxShell:
     async def state(self) -> bytes:
         _, state = await self._channel.call("fetch", "shell/state", str(MAX_CHARS))
         if not state.endswith(b"# complete\n"):
-            raise SnapshotError(f"the shell's state is unreadable or over {MAX_CHARS} bytes")
+            raise SnapshotError(f"the shell's directory was moved or removed, or its state is over {MAX_CHARS} bytes")
         return state
 
     async def _start(self, state: bytes | None) -> None:
@@ -90,6 +90,7 @@ class TmuxShell:
 
     async def _interrupt(self) -> str:
         """Get back to a prompt, by the mildest means that works."""
+        await self._channel.call("note_step")
         reply = await self._expect(Reply(begun=True))
         for keys in _INTERRUPTS:
             await self._tmux("send-keys", *keys)

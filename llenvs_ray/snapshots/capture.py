@@ -1,16 +1,57 @@
-"""Taking a snapshot of a sandbox, which goes on running as it was."""
+"""Taking snapshots of one sandbox, which goes on running as it was."""
 
 import asyncio
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 
+from llenvs_ray.runtimes.base import Survey
 from llenvs_ray.shell.sandbox import Sandbox
+from llenvs_ray.snapshots.machine import this_machine
+from llenvs_ray.snapshots.probe import Probe
 from llenvs_ray.snapshots.store import Snapshot, SnapshotStore
+from llenvs_ray.snapshots.survey import walk
 
 
-async def take_snapshot(sandbox: Sandbox, store: SnapshotStore, *, memory: bool, idle: bool) -> str:
-    """Return the id of a durable snapshot, or raise `SnapshotError`."""
-    shell_state = None if memory else await sandbox.shell.state()
-    capture = await sandbox.container.capture(store.blobs, memory=memory, idle=idle)
-    sandbox.stores.add(store.blobs)
-    for layer in capture.layers if len(sandbox.stores) > 1 else ():
-        await asyncio.to_thread(store.blobs.adopt, layer, sandbox.stores)
-    return await asyncio.to_thread(store.put, Snapshot(sandbox.stage.image.id, capture, shell_state))
+class Snapshotter:
+    def __init__(self, sandbox: Sandbox) -> None:
+        self._sandbox = sandbox
+        self.seconds = {"files": 0.05, "dump": 0.5, "walk": 1.0}
+        """What each took the last time, and until then a guess."""
+        self._last: tuple[SnapshotStore, Snapshot, str] | None = None
+        self._last_still: tuple[str, bytes | None] | None = None
+        """The stamp and the shell of the last dump, if it had nothing else in it."""
+
+    async def take(self, store: SnapshotStore, found: Probe, *, memory: bool) -> tuple[str, Survey | None]:
+        """Return the id of a durable snapshot, which is the last one if nothing changed. Raises `SnapshotError`."""
+        sandbox, files, still = self._sandbox, None, None
+        if memory and not found.beyond_files and (files := await self._survey_if_cheaper()):
+            still = files.stamp, await sandbox.shell.state()
+            if still == self._last_still and self._last and self._last[0] is store:
+                return self._last[2], files
+        shell_state = None if memory else await sandbox.shell.state()
+        with self._timed("dump" if memory else "files"):
+            capture = await sandbox.container.capture(store.blobs, memory=memory, idle=found.idle)
+            sandbox.stores.add(store.blobs)
+            for name in capture.blobs if len(sandbox.stores) > 1 else ():
+                await asyncio.to_thread(store.blobs.adopt, name, sandbox.stores)
+            machine = this_machine(sandbox.stage.params.environment_type) if memory else None
+            snapshot = Snapshot(sandbox.stage.image.id, capture, shell_state, machine)
+            if not self._last or self._last[:2] != (store, snapshot):
+                self._last = store, snapshot, await asyncio.to_thread(store.put, snapshot)
+        self._last_still = still
+        return self._last[2], capture.survey or files
+
+    async def _survey_if_cheaper(self) -> Survey | None:
+        if outside := await self._sandbox.container.survey(idle=True):
+            return outside
+        if self.seconds["walk"] >= self.seconds["dump"]:
+            return None
+        with self._timed("walk"):
+            return await walk(self._sandbox)
+
+    @contextmanager
+    def _timed(self, work: str) -> Iterator[None]:
+        began = time.monotonic()
+        yield
+        self.seconds[work] = time.monotonic() - began

@@ -22,11 +22,11 @@ for folder in /proc/[0-9]*; do
             [[ ${line##*) } == [RD]* ]] || break
         done
         for file in "$folder"/fd/*; do
-            case ${file##*/} in 0 | 1 | 2 | 255 | '*') ;; *) echo "shell the shell holds descriptor ${file##*/}" ;; esac
+            case ${file##*/} in 0 | 1 | 2 | 255 | '*') ;; *) echo "descriptor ${file##*/}" ;; esac
         done
         read -r -d '' own <"$folder/limits"
         read -r -d '' theirs <"/proc/$parent/limits"
-        [[ $own == "$theirs" ]] || echo 'shell the shell has its own ulimit'
+        [[ $own == "$theirs" ]] || echo 'shell ulimit'
         continue
     fi
     argv=()
@@ -42,23 +42,40 @@ for folder in /proc/[0-9]*; do
     [[ -e $folder ]] && printf 'process %s\n' "${name//$'\n'/ }"
 done
 
-for file in /dev/shm/{*,.[!.]*,..?*} /dev/mqueue/*; do
-    [[ -e $file || -L $file ]] && echo "memory ${file%/*} is not empty" && break
+surroundings >now
+mapfile -t now <now
+mapfile -t first <surroundings
+if [[ ${now[*]} != "${first[*]}" ]]; then
+    printf -v both '\n%s' "${first[@]}" '' "${now[@]}" ''
+    for line in "${now[@]}" "${first[@]}"; do
+        # The quoted content of an edited file is no part of the report.
+        [[ $both == *$'\n'"$line"$'\n'*"$line"$'\n'* ]] || { read -r kind path _ <<<"$line" && echo "$kind $path"; }
+    done
+fi
+
+mapfile -t rows </proc/self/mounts
+for row in "${rows[@]}"; do
+    row=${row#* } && printf -v path '%b' "${row%% *}" && row=${row#* }
+    [[ ${row%% *} == @(tmpfs|mqueue) && $path != @(/dev|/proc/*|/sys/*) ]] || continue
+    for file in "$path"/{*,.[!.]*,..?*}; do
+        [[ -e $file || -L $file ]] && printf 'tmpfs %q\n' "$file" && break
+    done
 done
-[[ /dev -nt attached ]] && echo 'memory /dev was changed'
+for file in /staging/{*,.[!.]*,..?*}; do
+    [[ (-e $file || -L $file) && $file != /staging/@(upload|download) ]] && printf 'staging %q\n' "${file#/staging/}"
+done
 for file in /proc/sysvipc/*; do
-    { read -r && read -r; } 2>/dev/null <"$file" && echo "memory System V ${file##*/} is in use"
+    { read -r && read -r; } 2>/dev/null <"$file" && echo "ipc ${file##*/}"
 done
 
-for file in /etc/resolv.conf /etc/hostname; do
-    [[ $file -nt attached ]] && echo "outside $file was changed"
-done
-for file in /proc/net/tcp /proc/net/tcp6; do
+for file in /proc/net/{tcp,tcp6,udp,udp6}; do
     [[ -r $file ]] || continue
     while read -r _ own remote state _; do
-        # State 01 is an established connection. One to loopback or to the container's own address can be restored.
-        [[ $state == 01 && $2 ]] && echo 'outside tcp_close ends an open connection'
-        [[ $state == 01 && $remote != *7F:* && ${remote%:*} != "${own%:*}" ]] && echo 'outside a connection is open'
+        [[ $file:$state == @(*tcp*:0A|*udp*:07) ]] && echo "port $((16#${own##*:}))"
+        [[ $file:$state == *tcp*:01 ]] || continue
+        # An established connection to loopback or to the container's own address can be restored.
+        [[ $2 ]] && echo 'connection and tcp_close ends it'
+        [[ $remote != *7F:* && ${remote%:*} != "${own%:*}" ]] && echo 'connection to another host'
     done <"$file"
 done
 return 0

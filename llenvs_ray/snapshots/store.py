@@ -2,12 +2,13 @@
 
 import json
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from llenvs_ray.core.blobs import Blobs
 from llenvs_ray.core.errors import SnapshotError
 from llenvs_ray.runtimes.base import Capture
+from llenvs_ray.snapshots.machine import Machine
 
 FORMAT_VERSION = 1
 
@@ -18,11 +19,13 @@ class Snapshot:
     """The layers mean nothing on any other image."""
     capture: Capture
     shell_state: bytes | None
+    machine: Machine | None = None
+    """Where the capture has processes."""
 
 
 class SnapshotStore:
-    def __init__(self, folder: Path) -> None:
-        self.blobs = Blobs(folder)
+    def __init__(self, folder: Path, quota: int | None = None) -> None:
+        self.blobs = Blobs(folder, quota)
 
     def put(self, snapshot: Snapshot) -> str:
         """Store a snapshot whose capture is already in `blobs`. Equal snapshots get one id."""
@@ -32,6 +35,7 @@ class SnapshotStore:
             "layers": snapshot.capture.layers,
             "memory": snapshot.capture.memory,
             "shell_state": snapshot.shell_state and snapshot.shell_state.decode(errors="surrogateescape"),
+            "machine": snapshot.machine and asdict(snapshot.machine),
         }
         return self.blobs.put([json.dumps(record).encode()], ".json").removesuffix(".json")
 
@@ -43,17 +47,16 @@ class SnapshotStore:
         if record["format_version"] != FORMAT_VERSION:
             raise SnapshotError(f"the snapshot has format {record['format_version']}; upgrade llenvs-ray to read it")
         shell_state = record["shell_state"] and record["shell_state"].encode(errors="surrogateescape")
-        return Snapshot(record["image_id"], Capture(tuple(record["layers"]), record["memory"]), shell_state)
+        machine = record["machine"] and Machine(**record["machine"])
+        return Snapshot(record["image_id"], Capture(tuple(record["layers"]), record["memory"]), shell_state, machine)
+
+    def blobs_of(self, snapshot_id: str) -> list[str]:
+        """Raises `SnapshotError` for a damaged record. One that is gone has none."""
+        return [f"{snapshot_id}.json", *self.get(snapshot_id).capture.blobs] if self.has(snapshot_id) else []
 
     def keep_only(self, snapshot_ids: Iterable[str]) -> None:
-        """Remove what a killed run stored for states that never became durable."""
-        wanted: set[str | None] = set()
-        for snapshot_id in set(snapshot_ids):
-            try:
-                capture = self.get(snapshot_id).capture
-            except SnapshotError:
-                return  # There is no telling which blobs a damaged record names, so all stay.
-            wanted |= {f"{snapshot_id}.json", capture.memory, *capture.layers}
-        for path in self.blobs.folder.iterdir():
-            if path.name not in wanted:
-                path.unlink(missing_ok=True)
+        """Remove all else, such as what a killed run stored for states that never became durable."""
+        try:
+            self.blobs.keep_only({name for snapshot_id in set(snapshot_ids) for name in self.blobs_of(snapshot_id)})
+        except SnapshotError:
+            self.blobs.keep_only({path.name for path in self.blobs.folder.glob("[!.]*.*")})  # Any may be that record's.

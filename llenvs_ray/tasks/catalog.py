@@ -1,6 +1,6 @@
 """The tasks that a job names. A broken task is reported beside the good ones and stops none of them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -21,9 +21,9 @@ class Catalog:
     """Sorted by name unless they were given one by one, so that a task's index is stable."""
     broken: dict[TaskKey, TaskError]
 
-    def runnable(self, *, own_runtime: bool) -> "Catalog":
-        """With the tasks that such a runtime refuses among the broken ones."""
-        refused = {task.key: error for task in self.tasks if (error := task.refusal(own_runtime=own_runtime))}
+    def runnable(self, has_own_runtime: Callable[[Task], bool]) -> "Catalog":
+        """With the tasks that their runtime refuses among the broken ones."""
+        refused = {task.key: error for task in self.tasks if (error := task.refusal(own_runtime=has_own_runtime(task)))}
         tasks, broken = tuple(task for task in self.tasks if task.key not in refused), self.broken | refused
         if not tasks:
             raise JobError("\n".join(map(str, broken.values())))
@@ -43,7 +43,7 @@ async def load_catalog(config: EnvironmentConfig) -> Catalog:
                 broken[TaskKey(folder.name, checksum(folder))] = error
         else:
             wanted = config.difficulties is None or task.difficulty in config.difficulties
-            if wanted and _named(config, task.key.name, folder.name):
+            if wanted and _named(config, *task.names):
                 tasks[task.key] = task
     if not tasks:
         filtered = f"None of the {len(sources)} tasks passes `difficulties`, `include` and `exclude`. Loosen them."

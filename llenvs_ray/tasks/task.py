@@ -37,6 +37,11 @@ class Task:
         return self.harbor.instruction.removeprefix("\ufeff")
 
     @property
+    def names(self) -> tuple[str, str]:
+        """A pattern may match either."""
+        return self.key.name, self.harbor.paths.task_dir.name
+
+    @property
     def difficulty(self) -> str:
         return str(self.harbor.config.metadata.get("difficulty") or "n/a")
 

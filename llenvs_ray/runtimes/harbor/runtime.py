@@ -45,6 +45,12 @@ class HarborContainer:
         self._pipes.append(pipe := PolledPipe(self.environment))
         return await pipe.start(argv)
 
+    def terminal(self, argv: Sequence[str], *, tty: bool) -> list[str]:
+        raise JobError("Harbor's environments have no terminal. Add environment.params.environment_type=podman.")
+
+    async def survey(self, *, idle: bool) -> None:
+        return None
+
     async def capture(self, blobs: Blobs, *, memory: bool, idle: bool) -> Capture:
         raise SnapshotError(NOT_OUR_RUNTIME)
 
@@ -94,6 +100,12 @@ class HarborRuntime:
 
     async def image(self, source: ImageSource) -> Image:
         return Image(source.identity)
+
+    async def export_image(self, image: Image, archive: Path) -> None:
+        pass
+
+    async def earlier_image(self, image_id: str, archive: Path) -> None:
+        return None
 
     async def start(self, spec: ContainerSpec, origin: tuple[Capture, Blobs] | None = None) -> Container:
         if origin:

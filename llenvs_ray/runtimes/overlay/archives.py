@@ -1,12 +1,10 @@
-"""The stored form of a layer or a memory image, written and read by GNU tar.
+"""The stored form of a layer's files or a memory image, written and read by GNU tar.
 
-An archive's first member is `header.json`, with the format version. Its files are under `root/`. A layer's header also
-lists what tar cannot say: removed paths, replaced directories and socket files.
+An archive's first member is `header.json`, with the format version. Its files are under `root/`, without their times.
 """
 
 import json
 import os
-import stat
 import subprocess
 import tarfile
 import tempfile
@@ -16,7 +14,6 @@ from typing import Any
 
 from llenvs_ray.core.blobs import Blobs
 from llenvs_ray.core.errors import SnapshotError
-from llenvs_ray.runtimes.overlay.changes import Changes
 
 FORMAT_VERSION = 1
 _TAR = (
@@ -29,41 +26,6 @@ _TAR = (
 )
 
 
-def pack_layer(root: Path, changes: Changes, blobs: Blobs, sockets: Iterable[str]) -> str:
-    owners = {path: os.lstat(root / path) for path in sockets}
-    header = {
-        "removed": sorted(changes.removed),
-        "replaced": sorted(changes.replaced),
-        "sockets": {path: (s.st_mode, s.st_uid, s.st_gid, s.st_mtime_ns) for path, s in owners.items()},
-    }
-    return pack(root, changes.written - owners.keys(), header, blobs)
-
-
-def unpack_layer(archive: Path, folder: Path, xattr_prefix: str) -> None:
-    """Make `folder/root` a lower directory of an overlay."""
-    header = read_header(archive)
-
-    # These come first: no symbolic link exists yet to lead them astray, and tar then sets their parents' times.
-    def place(path: str) -> Path:
-        if os.path.isabs(path) or ".." in path.split("/"):
-            raise SnapshotError(f"layer {archive.name} names a path outside the container")
-        target = folder / "root" / path
-        target.parent.mkdir(parents=True, exist_ok=True)
-        return target
-
-    for path in header["replaced"]:
-        place(path).mkdir(exist_ok=True)
-        os.setxattr(place(path), f"{xattr_prefix}opaque", b"y")
-    for path in header["removed"]:
-        os.mknod(place(path), stat.S_IFCHR, 0)
-    for path, (mode, uid, gid, modified) in header["sockets"].items():
-        os.mknod(place(path), stat.S_IFSOCK)
-        os.chown(place(path), uid, gid)
-        os.chmod(place(path), stat.S_IMODE(mode))
-        os.utime(place(path), ns=(modified, modified))
-    unpack(archive, folder)
-
-
 def pack(root: Path, paths: Iterable[str], header: dict[str, Any], blobs: Blobs) -> str:
     """Store `paths`, which start with `.`, from a directory that is itself named `root`."""
     (root.parent / "header.json").write_text(json.dumps({"format_version": FORMAT_VERSION, **header}))
@@ -72,26 +34,35 @@ def pack(root: Path, paths: Iterable[str], header: dict[str, Any], blobs: Blobs)
         listing.write(b"\0".join(map(os.fsencode, members)))
         listing.seek(0)
         options = ("--format=posix", "--pax-option=delete=atime,delete=ctime", "--sparse", "--blocking-factor=128")
-        command = [*_TAR, "-c", *options, "-C", str(root.parent), "--no-recursion", "--null", "-T", "-"]
+        command = [*_TAR, "-c", *options, "--mtime=@0", "-C", str(root.parent), "--no-recursion", "--null", "-T", "-"]
         return blobs.put(_output(command, listing.fileno(), root.parent), ".tar")
 
 
-def read_header(archive: Path) -> dict[str, Any]:
+def pack_folder(root: Path, header: dict[str, Any], blobs: Blobs) -> str:
+    return pack(root, [".", *(f"./{path.relative_to(root)}" for path in root.rglob("*"))], header, blobs)
+
+
+def check_version(content: dict[str, Any], file: Path) -> None:
+    if content.get("format_version") != FORMAT_VERSION:
+        raise SnapshotError(f"{file.name} has format {content.get('format_version')}; upgrade llenvs-ray to read it")
+
+
+def unpack_folder(name: str, blobs: Blobs, folder: Path) -> tuple[Path, int]:
+    return (folder / "root").absolute(), unpack(blobs.verified(name), folder)
+
+
+def unpack(archive: Path, folder: Path) -> int:
+    """Returns the archive's size."""
     with tarfile.open(archive, "r|") as members:
         first = members.next()
         content = members.extractfile(first) if first else None
-        header: dict[str, Any] = json.load(content) if content else {}
-    if header.get("format_version") != FORMAT_VERSION:
-        raise SnapshotError(f"{archive.name} has format {header.get('format_version')}; upgrade llenvs-ray to read it")
-    return header
-
-
-def unpack(archive: Path, folder: Path) -> None:
-    options = ("--same-owner", "--same-permissions", "--delay-directory-restore", "--blocking-factor=128")
+        check_version(json.load(content) if content else {}, archive)
+    options = ("--same-owner", "--same-permissions", "--delay-directory-restore", "--touch", "--blocking-factor=128")
     command = [*_TAR, "-x", *options, "-C", str(folder), "-f", str(archive)]
     done = subprocess.run(command, capture_output=True, text=True, errors="replace")
     if done.returncode:
         raise SnapshotError(f"cannot unpack {archive.name}: {done.stderr[:500].strip()}")
+    return archive.stat().st_size
 
 
 def _output(command: list[str], stdin: int, scratch: Path) -> Iterator[bytes]:

@@ -36,19 +36,32 @@ class Changes:
 
 
 def index(upper: PurePath, xattr_prefix: str) -> Index:
+    """This runs after every step, so it spends as little on a file as it can."""
     marks = (f"{xattr_prefix}opaque", f"{xattr_prefix}redirect")
-    entries = {}
-    for path, status in _walk(upper, "."):
-        kind = stat.S_IFMT(status.st_mode)
-        if kind == stat.S_IFCHR and status.st_rdev == 0:
-            entries[path] = WHITEOUT
-        elif kind == stat.S_IFDIR:
-            with suppress(FileNotFoundError):
-                folder = f"{upper}/{path}"
-                cut_off = tuple(os.getxattr(folder, name) for name in sorted(os.listxattr(folder)) if name in marks)
-                entries[path] = Entry(kind, status.st_ino, status.st_ctime_ns, cut_off)
-        else:
-            entries[path] = Entry(kind, status.st_ino, status.st_ctime_ns)
+    entries, pending, new = {}, ["."], tuple.__new__
+    while pending:
+        folder = pending.pop()
+        try:
+            descriptor = os.open(f"{upper}/{folder}", os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+        except (FileNotFoundError, NotADirectoryError):  # Only where a running process got there first.
+            continue
+        try:
+            cut_off = tuple(os.getxattr(descriptor, name) for name in sorted(os.listxattr(descriptor)) if name in marks)
+            status = os.fstat(descriptor)
+            entries[folder] = Entry(stat.S_IFDIR, status.st_ino, status.st_ctime_ns, cut_off)
+            for name in os.listdir(descriptor):
+                try:
+                    status = os.lstat(name, dir_fd=descriptor)
+                except FileNotFoundError:
+                    continue
+                if (kind := stat.S_IFMT(status.st_mode)) == stat.S_IFDIR:
+                    pending.append(f"{folder}/{name}")
+                elif kind == stat.S_IFCHR and status.st_rdev == 0:
+                    entries[f"{folder}/{name}"] = WHITEOUT
+                else:
+                    entries[f"{folder}/{name}"] = new(Entry, (kind, status.st_ino, status.st_ctime_ns, ()))
+        finally:
+            os.close(descriptor)
     return entries
 
 
@@ -66,7 +79,7 @@ def compare(before: Index, after: Index, mount: PurePath) -> Changes:
         elif entry.kind == stat.S_IFDIR and _is_another_directory(old, entry):
             whole.add(path)
             changes.replaced.append(path)
-            changes.written.update(inner for inner, _ in _walk(mount, path))
+            changes.written.update(_walk(mount, path))
         else:
             changes.written.add(path)
     for path in before.keys() - after.keys():
@@ -87,12 +100,12 @@ def _is_another_directory(old: Entry | None, new: Entry) -> bool:
     return bool(new.cut_off) if old is None else old._replace(changed_ns=new.changed_ns) != new
 
 
-def _walk(root: PurePath, top: str) -> Iterator[tuple[str, os.stat_result]]:
+def _walk(root: PurePath, top: str) -> Iterator[str]:
     pending = [top]
     while pending:
         path = pending.pop()
         with suppress(FileNotFoundError, NotADirectoryError):  # Only where a running process got there first.
             status = os.lstat(f"{root}/{path}")
-            yield path, status
+            yield path
             if stat.S_ISDIR(status.st_mode):
                 pending += [f"{path}/{name}" for name in os.listdir(f"{root}/{path}")]

@@ -3,20 +3,19 @@
 Starting a copy is one mount, whatever its layers hold. Capturing reads a root from outside and never restarts it.
 """
 
-import itertools
 import os
 import shutil
 import stat
-import threading
 import time
-from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 from llenvs_ray.core.blobs import Blobs
-from llenvs_ray.runtimes.overlay import archives, syscalls
-from llenvs_ray.runtimes.overlay.changes import Index, compare, index
+from llenvs_ray.runtimes.overlay import contents, layers, syscalls
+from llenvs_ray.runtimes.overlay.cache import Cache
+from llenvs_ray.runtimes.overlay.changes import WHITEOUT, Index, compare, index
 
 HOSTNAME = "sandbox"
 """The same in every container, so that a copy or a replay cannot tell itself from the original."""
@@ -28,20 +27,24 @@ _CLOCK_TICK_NS = 10_000_000
 @dataclass
 class _Root:
     inherited: tuple[str, ...]
+    stack: list[layers.Layer]
     own: tuple[str, ...] = ()
-    seen: Index = field(default_factory=dict)
+    captured: Index = field(default_factory=dict)
+    surveyed: Index = field(default_factory=dict)
+    descriptions: dict[str, str] = field(default_factory=dict)
+    """Of what is in the upper directory, as of the last survey."""
+    digest: str = ""
+    generation: int = 0
 
 
 class Roots:
     """Works in the current directory, because a mount's options must fit in one page. Safe across threads."""
 
-    def __init__(self, rootless: bool) -> None:
+    def __init__(self, rootless: bool, cache: Cache) -> None:
         self._options = "volatile," + ("userxattr" if rootless else "redirect_dir=on") + ",index=off,metacopy=off"
         self._xattr_prefix = "user.overlay." if rootless else "trusted.overlay."
+        self._cache = cache
         self._roots: dict[str, _Root] = {}
-        self._shared: dict[str, Path] = {}
-        self._locks: defaultdict[str, threading.Lock] = defaultdict(threading.Lock)
-        self._numbers = itertools.count()
         # A hosts file inside the overlay is captured like any other file. The runtime's own is a mount, and is not.
         Path("hosts/etc").mkdir(parents=True)
         Path("hosts/etc/hosts").write_text(f"127.0.0.1\tlocalhost\n::1\tlocalhost\n127.0.1.1\t{HOSTNAME}\n")
@@ -50,54 +53,64 @@ class Roots:
 
     def check(self) -> None:
         """Raise `OSError` unless this kernel, user and filesystem can do all that layers need."""
-        empty = self.shared("empty", lambda folder: (folder / "root").mkdir())
+        (empty := Path("empty")).mkdir()
         os.setxattr(empty, f"{self._xattr_prefix}opaque", b"y")
         os.mknod(empty / "whiteout", stat.S_IFCHR, 0)
         self.mount("check", empty, (), None)
         self.release("check")
 
-    def shared(self, key: str, fill: Callable[[Path], None]) -> Path:
-        """A directory that all containers share. The first caller's `fill(folder)` creates it as `folder/root`."""
-        with self._locks[key]:
-            if key not in self._shared:
-                folder = Path(f"{next(self._numbers):x}")
-                folder.mkdir()
-                fill(folder)
-                self._shared[key] = folder / "root"
-        return self._shared[key]
-
-    def mount(self, name: str, image: Path, layers: Iterable[str], blobs: Blobs | None) -> Path:
-        self._roots[name] = root = _Root(tuple(layers))
-        stack = [self._layer(layer, blobs) for layer in reversed(root.inherited) if blobs]
+    def mount(self, name: str, image: Path, inherited: Sequence[str], blobs: Blobs | None) -> Path:
+        stack = [
+            self._cache.hold(name, layer, partial(layers.unpack, layer, blobs, xattr_prefix=self._xattr_prefix))
+            for layer in reversed(inherited)
+            if blobs
+        ]
+        self._roots[name] = root = _Root(tuple(inherited), stack)
         home = Path("containers", name)
         for part in ("upper", "work", "root"):
             (home / part).mkdir(parents=True)
-        top = [*stack, image][0]
-        os.chown(home / "upper", top.stat().st_uid, top.stat().st_gid)
-        os.chmod(home / "upper", top.stat().st_mode)
-        os.utime(home / "upper", ns=(top.stat().st_atime_ns, top.stat().st_mtime_ns))
-        lower = ":".join(map(str, [*stack, "hosts", image]))
+        top = (stack[0].root if stack else image).stat()
+        os.chown(home / "upper", top.st_uid, top.st_gid)
+        os.chmod(home / "upper", top.st_mode)
+        os.utime(home / "upper", ns=(top.st_atime_ns, top.st_mtime_ns))
+        lower = ":".join(map(str, [*(layer.root for layer in stack), "hosts", image]))
         options = f"lowerdir={lower},upperdir={home}/upper,workdir={home}/work,{self._options}"
         syscalls.mount_overlay(home / "root", options)
+        if any(layer.links for layer in stack):
+            layers.relink(home / "root", stack)
+            root.captured = self._index(name)
         return (home / "root").absolute()
 
-    def capture(self, name: str, blobs: Blobs, mapped: Iterable[str]) -> tuple[str, ...]:
-        """Store what changed since the last capture, and return all the root's layers.
+    def survey(self, name: str, mapped: Iterable[str]) -> tuple[str, str]:
+        """A digest of the files, and a stamp that changes whenever anything about them does.
 
         A write through a shared memory map need not touch a file's times, so `mapped` files count as changed next time.
         """
-        root, home = self._roots[name], Path("containers", name)
-        own, seen = (root.own, root.seen) if len(root.own) < MAX_OWN_LAYERS else ((), {})
-        now = index(home / "upper", self._xattr_prefix)
-        changes = compare(seen, now, home / "root")
-        if changes.written:
-            sockets = [path for path in changes.written if path in now and now[path].kind == stat.S_IFSOCK]
-            own = (*own, archives.pack_layer(home / "root", changes, blobs, sockets))
-        # File times move in ticks. A later write within the newest one's tick would look like no change.
-        newest = max(entry.changed_ns for entry in now.values())
-        time.sleep(min(max(newest + _CLOCK_TICK_NS - time.time_ns(), 0), _CLOCK_TICK_NS) / 1e9)
-        root.own, root.seen = own, now | {path: now[path]._replace(changed_ns=0) for path in mapped if path in now}
-        return root.inherited + own
+        root, mount, now = self._roots[name], Path("containers", name, "root"), self._index(name)
+        if now != root.surveyed:
+            written = compare(root.surveyed, now, mount).written
+            root.descriptions |= {path: contents.describe(f"{mount}/{path}") for path in written}
+            changed: dict[str, str] = {}
+            for layer in reversed(root.stack):
+                changed |= layer.descriptions
+            root.digest = contents.digest_of(str(mount), changed | root.descriptions)
+            root.generation += 1
+        root.surveyed = now | {
+            path: now[path]._replace(changed_ns=root.generation)
+            for path in mapped
+            if now.get(path, WHITEOUT) != WHITEOUT
+        }
+        return f"overlay:{root.digest}", str(root.generation)
+
+    def capture(self, name: str, blobs: Blobs) -> tuple[str, ...]:
+        """Store what changed between the last capture and the last survey, and return all the root's layers."""
+        root, mount = self._roots[name], Path("containers", name, "root")
+        if root.surveyed != root.captured:
+            own, captured = (root.own, root.captured) if len(root.own) < MAX_OWN_LAYERS else ((), {})
+            if (changes := compare(captured, root.surveyed, mount)).written:
+                root.own = (*own, layers.pack(mount, changes, root.descriptions, blobs))
+            root.captured = root.surveyed
+        return root.inherited + root.own
 
     def names(self) -> list[str]:
         return [home.name for home in Path("containers").glob("*")]
@@ -109,5 +122,9 @@ class Roots:
         syscalls.unmount(home / "net")
         shutil.rmtree(home, ignore_errors=True)
 
-    def _layer(self, name: str, blobs: Blobs) -> Path:
-        return self.shared(name, lambda folder: archives.unpack_layer(blobs.verified(name), folder, self._xattr_prefix))
+    def _index(self, name: str) -> Index:
+        now = index(Path("containers", name, "upper"), self._xattr_prefix)
+        # File times move in ticks. A later write within the newest one's tick would look like no change.
+        newest = max(entry.changed_ns for entry in now.values())
+        time.sleep(min(max(newest + _CLOCK_TICK_NS - time.time_ns(), 0), _CLOCK_TICK_NS) / 1e9)
+        return now

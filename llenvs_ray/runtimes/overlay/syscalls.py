@@ -12,7 +12,7 @@ from pathlib import Path
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _MS_NOATIME, _MS_BIND, _MNT_DETACH = 1024, 4096, 2
-_PR_SET_PDEATHSIG = 1
+_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 _SIOCSIFFLAGS, _IFF_UP = 0x8914, 1
 
 
@@ -53,6 +53,10 @@ def make_loopback_namespace(target: Path) -> None:
 
 def die_with_parent() -> None:
     _libc.prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)
+
+
+def adopt_orphans() -> None:
+    _libc.prctl(_PR_SET_CHILD_SUBREAPER, 1)
 
 
 def _check(result: int, target: Path) -> None:

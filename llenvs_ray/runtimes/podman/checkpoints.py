@@ -24,16 +24,9 @@ def store(bundle: Path, home: Path, identity: list[str], blobs: Blobs) -> str:
         for name in _DUMP:
             if (bundle / name).exists():
                 shutil.move(bundle / name, root)
-        paths = [".", *(f"./{path.relative_to(root)}" for path in root.rglob("*"))]
-        return archives.pack(root, paths, {"identity": identity}, blobs)
+        return archives.pack_folder(root, {"identity": identity}, blobs)
     finally:
         shutil.rmtree(root.parent)
-
-
-def unpack(memory: str, folder: Path, blobs: Blobs) -> None:
-    archive = blobs.verified(memory)
-    archives.read_header(archive)
-    archives.unpack(archive, folder)
 
 
 def place(dump: Path, bundle: Path, identity: list[str]) -> None:

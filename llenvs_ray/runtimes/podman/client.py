@@ -10,6 +10,7 @@ from typing import Any
 from podman import PodmanClient
 from podman.errors import APIError
 
+from llenvs_ray.core.blobs import Blobs
 from llenvs_ray.core.errors import MachineError, RuntimeCallError
 from llenvs_ray.runtimes.sessions import SOCKETS
 
@@ -81,6 +82,8 @@ class Client:
         return ExecPipe(reader, writer)
 
     async def keeper(self, method: str, **arguments: object) -> Any:
+        if isinstance(blobs := arguments.get("blobs"), Blobs):
+            arguments["blobs"] = {"folder": str(blobs.folder), "quota": blobs.quota}
         reader, writer = await self._connect("keeper")
         try:
             writer.write(json.dumps([method, arguments]).encode() + b"\n")

@@ -7,9 +7,9 @@ import sys
 from pathlib import Path
 
 SEARCH_PATH = os.pathsep.join(
-    [str(Path(sys.prefix, "criu", "bin")), os.environ.get("PATH", os.defpath), "/usr/sbin", "/sbin"]
+    [f"{sys.prefix}/criu/bin", f"{sys.prefix}/gvisor/bin", os.environ.get("PATH", os.defpath), "/usr/sbin", "/sbin"]
 )
-"""Podman and runc find CRIU by name. Set-up puts a private one in the virtual environment when it must."""
+"""Set-up puts a private CRIU and runsc in the virtual environment when it must. Podman and runc find CRIU by name."""
 
 ENV = {**os.environ, "PATH": SEARCH_PATH}
 """Taken on import, because HOME points elsewhere while Ray starts, and rootless Podman needs the real one."""

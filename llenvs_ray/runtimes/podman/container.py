@@ -10,10 +10,10 @@ from typing import Any
 
 from llenvs_ray.core.blobs import Blobs
 from llenvs_ray.core.errors import RuntimeCallError, SnapshotError
-from llenvs_ray.runtimes.base import Capture, ContainerSpec, Fate, Pipe
+from llenvs_ray.runtimes.base import Capture, ContainerSpec, Fate, Pipe, Survey
 from llenvs_ray.runtimes.podman import checkpoints
 from llenvs_ray.runtimes.podman.client import Client, NotFoundError
-from llenvs_ray.runtimes.podman.command import ENV, which
+from llenvs_ray.runtimes.podman.command import ENV, podman, which
 from llenvs_ray.runtimes.podman.limits import has_hit_limits
 from llenvs_ray.tasks.images import Healthcheck
 
@@ -47,7 +47,9 @@ class PodmanContainer:
 
     async def restore(self, memory: str, blobs: Blobs) -> None:
         details = await self._inspect()
-        await self._client.keeper("place_checkpoint", memory=memory, blobs=str(blobs.folder), **self._bundle(details))
+        await self._client.keeper(
+            "place_checkpoint", name=self.name, memory=memory, blobs=blobs, **self._bundle(details)
+        )
         self._write_criu_settings()  # The dump's own spec decides whether they are read.
         await self._criu("restore", Path(details["StaticDir"], "restore.log"), tcpEstablished=True, fileLocks=True)
         checkpoints.unlink(Path(details["StaticDir"]))
@@ -82,11 +84,21 @@ class PodmanContainer:
         lines = log.read_text(errors="replace").splitlines()[-5:] if log.is_file() else []
         return details["State"]["ExitCode"], " ".join(line.split(" ", 3)[-1] for line in lines)[-500:]
 
+    def terminal(self, argv: Sequence[str], *, tty: bool) -> list[str]:
+        return podman("exec", "--interactive", *["--tty"] * tty, "--user=0:0", "--workdir=/", self.name, *argv)
+
+    async def survey(self, *, idle: bool) -> Survey | None:
+        if not self._homes:
+            return None
+        pid = None if idle else (await self._inspect())["State"]["Pid"]
+        return Survey(*await self._client.keeper("survey", name=self.name, pid=pid))
+
     async def capture(self, blobs: Blobs, *, memory: bool, idle: bool) -> Capture:
-        where = {"name": self.name, "blobs": str(blobs.folder)}
+        where = {"name": self.name, "blobs": blobs}
         try:
             if idle and not memory:
-                return Capture(tuple(await self._client.keeper("capture", pid=None, **where)))
+                survey, layers = await self._client.keeper("capture", pid=None, **where)
+                return Capture(tuple(layers), survey=Survey(*survey))
             details = await self._inspect()
             # Files and memory must come from one instant. Without root there is no freezer, and no memory to match.
             async with self._frozen() if os.geteuid() == 0 and which("runc") else nullcontext():
@@ -94,11 +106,11 @@ class PodmanContainer:
                     dump, log = self._spec.dump, Path(details["StaticDir"], "dump.log")
                     options = {"tcpEstablished": dump.tcp_established, "fileLocks": dump.file_locks}
                     await self._criu("checkpoint", log, leaveRunning=True, **options)
-                layers = await self._client.keeper("capture", pid=details["State"]["Pid"], **where)
+                survey, layers = await self._client.keeper("capture", pid=details["State"]["Pid"], **where)
             name = await self._client.keeper("store_checkpoint", **where, **self._bundle(details)) if memory else None
         except RuntimeCallError as error:
             raise SnapshotError(str(error)) from error
-        return Capture(tuple(layers), name)
+        return Capture(tuple(layers), name, Survey(*survey))
 
     async def fate(self) -> Fate:
         try:

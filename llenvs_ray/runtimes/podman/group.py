@@ -8,7 +8,7 @@ from typing import Any
 
 from llenvs_ray.core.blobs import Blobs
 from llenvs_ray.core.errors import RuntimeCallError, SnapshotError, StartError
-from llenvs_ray.runtimes.base import SEVERAL_CONTAINERS, Capture, ContainerSpec, Fate, Pipe
+from llenvs_ray.runtimes.base import SEVERAL_CONTAINERS, Capture, ContainerSpec, Fate, Pipe, Survey
 from llenvs_ray.runtimes.health import await_health
 from llenvs_ray.runtimes.podman.client import Client
 from llenvs_ray.runtimes.podman.container import PodmanContainer
@@ -52,6 +52,12 @@ class PodmanGroup:
 
     async def attach(self, argv: Sequence[str]) -> Pipe:
         return await self._members[MAIN].attach(argv)
+
+    def terminal(self, argv: Sequence[str], *, tty: bool) -> list[str]:
+        return self._members[MAIN].terminal(argv, tty=tty)
+
+    async def survey(self, *, idle: bool) -> Survey | None:
+        return await self._members[MAIN].survey(idle=idle)
 
     async def capture(self, blobs: Blobs, *, memory: bool, idle: bool) -> Capture:
         raise SnapshotError(SEVERAL_CONTAINERS)

@@ -5,12 +5,14 @@ import os
 import signal
 import subprocess
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
 from filelock import AsyncFileLock
 
-from llenvs_ray.core.errors import BuildError
+from llenvs_ray.core.errors import BuildError, MachineError
+from llenvs_ray.core.files import publish, staged
 from llenvs_ray.runtimes.base import Image
 from llenvs_ray.runtimes.podman.client import Client, NotFoundError
 from llenvs_ray.runtimes.podman.command import ENV, podman, ulimits
@@ -37,6 +39,27 @@ async def ensure_image(client: Client, source: ImageSource) -> Image:
     if image := await _find(client, name):
         return image
     raise BuildError(f"Podman made the image {name}, but does not list it.")
+
+
+async def export_image(client: Client, image: Image, archive: Path) -> None:
+    """In the image's own format, because a conversion would give it another id."""
+    is_oci = "oci" in (await client.podman("get", f"/images/{image.id}/json"))["ManifestType"]
+    command = podman("save", "--quiet", f"--format={'oci' if is_oci else 'docker'}-archive", image.id)
+    with staged(archive.parent) as file:
+        with file.open("wb") as output:
+            done = await asyncio.to_thread(subprocess.run, command, env=ENV, stdout=output, stderr=subprocess.PIPE)
+        if done.returncode:
+            raise MachineError(f"Cannot write {archive}: {done.stderr.decode(errors='replace').strip()[-300:]}")
+        publish(file, archive)
+
+
+async def earlier_image(client: Client, image_id: str, archive: Path) -> Image | None:
+    if not await _find(client, image_id) and archive.exists():
+        with archive.open("rb") as file:
+            await asyncio.to_thread(subprocess.run, podman("load"), env=ENV, stdin=file, capture_output=True)
+        with suppress(NotFoundError):  # A damaged archive loads nothing, or an image with another id.
+            await client.podman("post", f"/images/{image_id}/tag", repo=TASK_IMAGES, tag=image_id[:32])
+    return await _find(client, image_id)
 
 
 def remove_task_images() -> int:

@@ -17,12 +17,15 @@ import sys
 import threading
 import time
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from llenvs_ray.core.blobs import Blobs
 from llenvs_ray.core.errors import LlenvsError, RuntimeCallError
-from llenvs_ray.runtimes.overlay import syscalls
+from llenvs_ray.runtimes.gvisor.sandboxes import Sandboxes
+from llenvs_ray.runtimes.overlay import archives, syscalls
+from llenvs_ray.runtimes.overlay.cache import Cache
 from llenvs_ray.runtimes.overlay.roots import Roots
 from llenvs_ray.runtimes.podman import checkpoints, links, sweep
 from llenvs_ray.runtimes.podman.command import ENV, podman
@@ -32,28 +35,33 @@ from llenvs_ray.runtimes.sessions import SOCKETS
 class Keeper:
     """Each public method but `tidy` is a request, with JSON arguments and a JSON result."""
 
-    def __init__(self, session: str, roots: Roots) -> None:
-        self._session = session
-        self._roots = roots
+    def __init__(self, session: str, roots: Roots, cache: Cache) -> None:
+        self._session, self._roots, self._cache = session, roots, cache
+        self._sandboxes = Sandboxes(session, cache)
         self._removed: queue.SimpleQueue[str] = queue.SimpleQueue()
 
-    def mount(self, name: str, image: str, layers: list[str], blobs: str | None, loopback: bool) -> str:
+    def mount(self, name: str, image: str, layers: list[str], blobs: Blobs | None, loopback: bool) -> str:
         """Mount a container's root. With `loopback`, a network namespace is beside it, as `net`."""
-        base = self._roots.shared(image, lambda folder: _bind_image(image, folder / "root"))
-        root = self._roots.mount(name, base, layers, Blobs(Path(blobs)) if blobs else None)
+        root = self._roots.mount(name, self._cache.hold(name, image, partial(_bind_image, image)), layers, blobs)
         if loopback:
             syscalls.make_loopback_namespace(root.with_name("net"))
         return str(root)
 
-    def capture(self, name: str, blobs: str, pid: int | None) -> tuple[str, ...]:
-        return self._roots.capture(name, Blobs(Path(blobs)), _mapped_files(pid) if pid else ())
+    def survey(self, name: str, pid: int | None) -> tuple[str, str]:
+        return self._roots.survey(name, _mapped_files(pid) if pid else ())
 
-    def store_checkpoint(self, name: str, bundle: str, identity: list[str], blobs: str) -> str:
-        return checkpoints.store(Path(bundle), Path("containers", name), identity, Blobs(Path(blobs)))
+    def capture(self, name: str, blobs: Blobs, pid: int | None) -> tuple[tuple[str, str], tuple[str, ...]]:
+        return self.survey(name, pid), self._roots.capture(name, blobs)
 
-    def place_checkpoint(self, memory: str, bundle: str, identity: list[str], blobs: str) -> None:
-        unpacked = self._roots.shared(memory, lambda folder: checkpoints.unpack(memory, folder, Blobs(Path(blobs))))
-        checkpoints.place(unpacked.absolute(), Path(bundle), identity)
+    def store_checkpoint(self, name: str, bundle: str, identity: list[str], blobs: Blobs) -> str:
+        return checkpoints.store(Path(bundle), Path("containers", name), identity, blobs)
+
+    def place_checkpoint(self, name: str, memory: str, bundle: str, identity: list[str], blobs: Blobs) -> None:
+        dump = self._cache.hold(name, memory, partial(archives.unpack_folder, memory, blobs))
+        checkpoints.place(dump, Path(bundle), identity)
+
+    def gvisor(self, action: str, **arguments: object) -> object:
+        return getattr(self._sandboxes, action)(**arguments)
 
     def connect(self, pids: dict[str, int]) -> None:
         links.connect(pids)
@@ -75,6 +83,7 @@ class Keeper:
         sweep.remove_containers(self._session, prefix)
         for name in self._roots.names():
             if name.startswith(prefix):
+                self._sandboxes.stop(name)
                 self.release(name)
 
     def tidy(self) -> None:
@@ -87,16 +96,17 @@ class Keeper:
             sweep.end_monitors(names.__contains__)
             for name in names:
                 self._roots.release(name)
+            self._cache.release(names)
 
 
-def _bind_image(image: str, target: Path) -> None:
+def _bind_image(image: str, folder: Path) -> tuple[Path, int]:
     """Hold the image through a mount of our own, so that Podman's store keeps no count of ours after a crash."""
     mounted = subprocess.run(podman("image", "mount", image), env=ENV, capture_output=True, text=True)
     if mounted.returncode:
         raise RuntimeCallError(f"Podman cannot mount image {image[:12]}: {mounted.stderr.strip()}")
     try:
-        target.mkdir()
-        syscalls.bind(Path(mounted.stdout.strip()), target)
+        syscalls.bind(Path(mounted.stdout.strip()), folder)
+        return folder, 0
     finally:
         subprocess.run(podman("image", "unmount", image), env=ENV, capture_output=True)
 
@@ -115,6 +125,8 @@ def _serve(keeper: Keeper, address: Path) -> None:
     class Handler(socketserver.StreamRequestHandler):
         def handle(self) -> None:
             method, arguments = json.loads(self.rfile.readline())
+            if blobs := arguments.get("blobs"):
+                arguments["blobs"] = Blobs(Path(blobs["folder"]), blobs["quota"])
             reply: dict[str, Any]
             try:
                 reply = {"result": getattr(keeper, method)(**arguments)}
@@ -143,7 +155,7 @@ def _await_service(service: subprocess.Popen[bytes], address: Path, log: Path) -
     sys.exit(log.read_text(errors="replace").strip())
 
 
-def keep(session: str, scratch: Path, rootless: bool) -> None:
+def keep(session: str, scratch: Path, rootless: bool, cache: Cache) -> None:
     sockets = SOCKETS / session
     fcntl.flock(os.open(scratch, os.O_RDONLY), fcntl.LOCK_EX)
     os.chdir(scratch)
@@ -154,14 +166,14 @@ def keep(session: str, scratch: Path, rootless: bool) -> None:
             command, env=ENV, stdin=subprocess.DEVNULL, stdout=log, stderr=log, preexec_fn=syscalls.die_with_parent
         )
     try:
-        roots, why_no_layers = Roots(rootless), None
+        roots, why_no_layers = Roots(rootless, cache), None
         try:
             roots.check()
         except OSError as error:
             why_no_layers = f"an overlay cannot be mounted in {scratch.parent} ({error.strerror})"
         if not shutil.which("tar"):
             why_no_layers = "tar is not installed"
-        _serve(Keeper(session, roots), sockets / "keeper.sock")
+        _serve(Keeper(session, roots, cache), sockets / "keeper.sock")
         _await_service(service, sockets / "podman.sock", sockets / "podman.log")
         with suppress(BrokenPipeError):
             os.write(1, json.dumps(why_no_layers).encode() + b"\n")
@@ -175,7 +187,7 @@ def keep(session: str, scratch: Path, rootless: bool) -> None:
 
 if __name__ == "__main__":
     match sys.argv[1:]:
-        case ["keep", session, scratch, user]:
-            keep(session, Path(scratch), rootless=user != "0")
+        case ["keep", session, scratch, user, cache_bytes]:
+            keep(session, Path(scratch), user != "0", Cache(int(cache_bytes)))
         case ["remove", session, scratch]:
             sweep.remove_session(session, Path(scratch) if scratch else None)

@@ -14,7 +14,7 @@ from llenvs_ray.runtimes.podman.client import Client, client_for
 from llenvs_ray.runtimes.podman.command import ulimits, which
 from llenvs_ray.runtimes.podman.container import PodmanContainer
 from llenvs_ray.runtimes.podman.group import PodmanGroup
-from llenvs_ray.runtimes.podman.images import ensure_image
+from llenvs_ray.runtimes.podman.images import earlier_image, ensure_image, export_image
 from llenvs_ray.runtimes.podman.limits import resource_limits
 from llenvs_ray.runtimes.sessions import LABEL, SOCKETS
 from llenvs_ray.tasks.images import ImageSource
@@ -24,6 +24,14 @@ def why_no_criu() -> str | None:
     if os.geteuid():
         return "CRIU needs root"
     return next((f"{program} is not installed" for program in ("criu", "runc") if not which(program)), None)
+
+
+def check_network(spec: ContainerSpec) -> None:
+    if spec.network and not os.access("/dev/net/tun", os.R_OK | os.W_OK) and os.geteuid():
+        raise TaskError(
+            "The task wants a network, and without root it takes access to /dev/net/tun to give it one. "
+            'Ask for that access, or set `network_mode = "no-network"` in task.toml.'
+        )
 
 
 @dataclass(frozen=True)
@@ -49,15 +57,17 @@ class PodmanRuntime:
     async def image(self, source: ImageSource) -> Image:
         return await ensure_image(self._client, source)
 
+    async def export_image(self, image: Image, archive: Path) -> None:
+        await export_image(self._client, image, archive)
+
+    async def earlier_image(self, image_id: str, archive: Path) -> Image | None:
+        return await earlier_image(self._client, image_id, archive)
+
     async def start(self, spec: ContainerSpec, origin: tuple[Capture, Blobs] | None = None) -> Container:
-        if spec.network and not os.access("/dev/net/tun", os.R_OK | os.W_OK) and os.geteuid():
-            raise TaskError(
-                "The task wants a network, and without root Podman needs access to /dev/net/tun to give it one. "
-                'Ask for that access, or set `network_mode = "no-network"` in task.toml.'
-            )
+        check_network(spec)
         if origin and (why := self.why_no_memory if origin[0].memory else self.why_no_layers):
             raise SnapshotError(why)
-        name = f"{self.session}-{self.owner}-{secrets.token_hex(4)}"
+        name = self.new_name()
         container: PodmanContainer | PodmanGroup
         try:
             if spec.task and spec.task.services:
@@ -76,6 +86,9 @@ class PodmanRuntime:
                 raise SnapshotError(str(error)) if origin else StartError(str(error)) from error
             raise
         return container
+
+    def new_name(self) -> str:
+        return f"{self.session}-{self.owner}-{secrets.token_hex(4)}"
 
     def owned_by(self, owner: str) -> Self:
         return replace(self, owner=owner)
@@ -104,7 +117,7 @@ class PodmanRuntime:
         await container.create(self._request(spec, root, home) | settings, [root.parent, home] if root else [])
 
     async def _mount(self, name: str, spec: ContainerSpec, origin: tuple[Capture, Blobs] | None) -> Path:
-        layers, blobs = (origin[0].layers, str(origin[1].folder)) if origin else ((), None)
+        layers, blobs = (origin[0].layers, origin[1]) if origin else ((), None)
         loopback = self._has_own_loopback(spec)
         root = await self._client.keeper(
             "mount", name=name, image=spec.image.id, layers=layers, blobs=blobs, loopback=loopback

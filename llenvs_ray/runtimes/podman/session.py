@@ -10,7 +10,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from llenvs_ray.core.errors import MachineError
-from llenvs_ray.runtimes.base import Runtime
+from llenvs_ray.runtimes.base import CACHE_BYTES
 from llenvs_ray.runtimes.podman.command import ENV, podman, which
 from llenvs_ray.runtimes.podman.runtime import PodmanRuntime
 from llenvs_ray.runtimes.sessions import LABEL, SOCKETS, is_abandoned, new_session
@@ -19,7 +19,7 @@ _SCRATCH_SUFFIX = ".scratch"
 
 
 @contextmanager
-def open_podman() -> Iterator[Runtime]:
+def open_podman(cache_bytes: int = CACHE_BYTES) -> Iterator[PodmanRuntime]:
     remove_abandoned()
     session = new_session()
     sockets, scratch = SOCKETS / session, _scratch_parent() / (session + _SCRATCH_SUFFIX)
@@ -36,7 +36,7 @@ def open_podman() -> Iterator[Runtime]:
         (sockets / "keeper.log").open("w+", errors="replace") as log,
         # Its own session keeps Ctrl-C away from it. Leaving this block closes its input and waits for it to clear up.
         subprocess.Popen(
-            _keeper("keep", session, str(scratch), str(os.geteuid())),
+            _keeper("keep", session, str(scratch), str(os.geteuid()), str(cache_bytes)),
             env=ENV,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
+from llenvs_ray.runtimes.gvisor.sandboxes import end_sandboxes
 from llenvs_ray.runtimes.overlay import syscalls
 from llenvs_ray.runtimes.podman.command import ENV, podman
 from llenvs_ray.runtimes.sessions import LABEL, SOCKETS
@@ -36,6 +37,7 @@ def end_monitors(is_removed: Callable[[str], bool]) -> None:
 
 def remove_session(session: str, scratch: Path | None) -> None:
     remove_containers(session, session)
+    end_sandboxes(session)
     end_monitors(lambda name: name.startswith(session))
     folders = [scratch, SOCKETS / session] if scratch else [SOCKETS / session]
     for mount in syscalls.mounts_under(scratch) if scratch else ():

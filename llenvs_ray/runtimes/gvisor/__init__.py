@@ -1,0 +1,1 @@
+"""gVisor: Podman's images under `runsc`, whose checkpoints need no root."""

@@ -1,0 +1,155 @@
+"""gVisor as a `Runtime`. A Podman session of its own gives it images, roots and a keeper."""
+
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar
+
+from llenvs_ray.core.blobs import Blobs
+from llenvs_ray.core.errors import JobError, RuntimeCallError, SnapshotError, StartError, TaskError
+from llenvs_ray.core.files import script_text
+from llenvs_ray.runtimes.base import CACHE_BYTES, Capture, Container, ContainerSpec, Fate, Pipe, users_script
+from llenvs_ray.runtimes.gvisor.pipe import FifoPipe
+from llenvs_ray.runtimes.gvisor.sandboxes import runsc
+from llenvs_ray.runtimes.overlay.roots import HOSTNAME
+from llenvs_ray.runtimes.podman.client import client_for
+from llenvs_ray.runtimes.podman.command import podman, ulimits, which
+from llenvs_ray.runtimes.podman.runtime import PodmanRuntime, check_network
+from llenvs_ray.runtimes.podman.session import open_podman
+from llenvs_ray.runtimes.sessions import SOCKETS
+
+NO_LAYERS = "gVisor has exact snapshots only"
+_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+_CAPABILITIES = "CHOWN DAC_OVERRIDE FOWNER FSETID KILL NET_BIND_SERVICE SETFCAP SETGID SETPCAP SETUID SYS_CHROOT"
+"""Podman's own defaults."""
+
+
+def why_no_runsc() -> str | None:
+    return None if which("runsc") else "gVisor's runsc is not installed"
+
+
+class GvisorContainer:
+    def __init__(self, session: str, name: str, spec: ContainerSpec) -> None:
+        self.image, self._spec = spec.image, spec
+        self._session, self._name, self._client = session, name, client_for(session)
+        self._door = FifoPipe(SOCKETS / session)
+        self._is_copy, self._attaches = False, 0
+
+    async def start(self, origin: tuple[Capture, Blobs] | None) -> None:
+        spec, self._is_copy = self._spec, bool(origin)
+        memory, blobs = (origin[0].memory, origin[1]) if origin else (None, None)
+        try:
+            await self._client.keeper(
+                "mount", name=self._name, image=spec.image.id, layers=(), blobs=None, loopback=spec.network
+            )
+            oci = _oci_spec(spec, SOCKETS / self._session / "scratch" / "containers" / self._name)
+            streams = str(self._door.folder)
+            await self._ask("start", spec=oci, network=spec.network, streams=streams, memory=memory, blobs=blobs)
+        finally:
+            self._door.handed_over()
+
+    async def attach(self, argv: Sequence[str]) -> Pipe:
+        self._attaches += 1
+        if self._attaches == 1:
+            try:
+                await self._door.write(b"" if self._is_copy else "\0".join([str(len(argv)), *argv, ""]).encode())
+            except ConnectionError:
+                raise RuntimeCallError("The sandbox's first process is gone.") from None
+            return self._door
+        pipe = FifoPipe(SOCKETS / self._session)
+        try:
+            await self._ask("execute", argv=list(argv), streams=str(pipe.folder))
+        finally:
+            pipe.handed_over()
+        return pipe
+
+    def terminal(self, argv: Sequence[str], *, tty: bool) -> list[str]:
+        command = runsc(self._session, self._name, "exec", "--user=0:0", "--cwd=/", self._name[-8:], *argv)
+        return podman("unshare", *command) if os.geteuid() else command
+
+    async def survey(self, *, idle: bool) -> None:
+        return None
+
+    async def capture(self, blobs: Blobs, *, memory: bool, idle: bool) -> Capture:
+        if not memory:
+            raise SnapshotError(NO_LAYERS)
+        if self._attaches > 1:
+            raise SnapshotError("a command killed the engine's process, and gVisor cannot restore what started since")
+        try:
+            return Capture((), await self._ask("checkpoint", blobs=blobs))
+        except RuntimeCallError as error:
+            raise SnapshotError(str(error)) from error
+
+    async def fate(self) -> Fate:
+        fate: Fate = await self._ask("fate")
+        return fate
+
+    async def remove(self) -> None:
+        self._door.close()
+        await self._ask("stop")
+        await self._client.keeper("release", name=self._name)
+
+    async def _ask(self, action: str, **arguments: object) -> Any:
+        return await self._client.keeper("gvisor", action=action, name=self._name, **arguments)
+
+
+@dataclass(frozen=True)
+class GvisorRuntime(PodmanRuntime):
+    why_no_memory: ClassVar[None] = None
+
+    async def start(self, spec: ContainerSpec, origin: tuple[Capture, Blobs] | None = None) -> Container:
+        if spec.task and spec.task.services:
+            raise TaskError(f"Task {spec.task.key.name} has several containers, which gVisor cannot run. Use podman.")
+        if origin and not origin[0].memory:
+            raise SnapshotError(NO_LAYERS)
+        check_network(spec)
+        container = GvisorContainer(self.session, self.new_name(), spec)
+        try:
+            await container.start(origin)
+        except BaseException as error:
+            await container.remove()
+            if isinstance(error, RuntimeCallError):
+                raise SnapshotError(str(error)) if origin else StartError(str(error)) from error
+            raise
+        return container
+
+
+@contextmanager
+def open_gvisor(cache_bytes: int = CACHE_BYTES) -> Iterator[GvisorRuntime]:
+    if why := why_no_runsc():
+        raise JobError(f"`environment_type` gvisor cannot work here: {why}. Run `make setup`, or put it on PATH.")
+    with open_podman(cache_bytes) as host:
+        if host.why_no_layers:
+            raise JobError(f"`environment_type` gvisor cannot work here: {host.why_no_layers}. Set LLENVS_RAY_SCRATCH.")
+        yield GvisorRuntime(host.session, NO_LAYERS)
+
+
+def _oci_spec(spec: ContainerSpec, home: Path) -> dict[str, Any]:
+    door = users_script() + script_text(__package__, "door.sh")
+    # runsc of 2024 alters the requests that poll(2) is given. libevent, and so tmux, then spins unless it avoids poll.
+    env = {"PATH": _PATH, "TERM": "xterm", "HOSTNAME": HOSTNAME, "EVENT_NOPOLL": "1"} | spec.image.env | spec.env
+    capabilities, most_files = [f"CAP_{name}" for name in _CAPABILITIES.split()], ulimits()["nofile"]
+    network = {"path": str(home / "net")} if spec.network else {}
+    return {
+        "ociVersion": "1.0.2",
+        "hostname": HOSTNAME,
+        "root": {"path": str((home / "root").resolve())},
+        "process": {
+            "user": {"uid": 0, "gid": 0},
+            "args": ["bash", "-c", door, "door", spec.image.user or "0", *spec.command],
+            "env": [f"{name}={value}" for name, value in env.items()],
+            "cwd": spec.image.workdir,
+            "capabilities": dict.fromkeys(("bounding", "effective", "permitted"), capabilities),
+            "rlimits": [{"type": "RLIMIT_NOFILE", "soft": most_files, "hard": most_files}],
+        },
+        "mounts": [
+            {"destination": "/proc", "type": "proc", "source": "proc"},
+            {"destination": "/dev", "type": "tmpfs", "source": "tmpfs"},
+            {"destination": "/dev/shm", "type": "tmpfs", "source": "shm", "options": ["mode=1777"]},
+        ],
+        "linux": {
+            "namespaces": [*({"type": kind} for kind in ("pid", "ipc", "uts", "mount")), {"type": "network", **network}]
+        },
+    }

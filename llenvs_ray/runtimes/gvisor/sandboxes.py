@@ -1,0 +1,161 @@
+"""The `runsc` processes of a session. This runs in the keeper, which is root in Podman's user namespace."""
+
+import json
+import os
+import shutil
+import signal
+import subprocess
+import tempfile
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from llenvs_ray.core.blobs import Blobs
+from llenvs_ray.core.errors import RuntimeCallError
+from llenvs_ray.runtimes.overlay import archives, syscalls
+from llenvs_ray.runtimes.overlay.cache import Cache
+from llenvs_ray.runtimes.overlay.roots import HOSTNAME
+from llenvs_ray.runtimes.podman.command import ENV
+from llenvs_ray.runtimes.sessions import SOCKETS
+
+_CALL_TIMEOUT = 900
+_SLIRP_RESOLVER = "10.0.2.3"
+
+
+def runsc(session: str, name: str, *arguments: str) -> list[str]:
+    """`name` has no use but in a path, so its end will do. That keeps the path of the sandbox's socket short."""
+    return ["runsc", f"--root={SOCKETS / session}/runsc/{name[-8:]}", "--ignore-cgroups", *arguments]
+
+
+def end_sandboxes(session: str, name: str = "") -> None:
+    """Every process of a sandbox has the folder of its state among its arguments."""
+    mark = os.fsencode(f"={SOCKETS / session}/runsc/{name[-8:]}")
+    for pid in filter(str.isdigit, os.listdir("/proc")) if (SOCKETS / session / "runsc").exists() else ():
+        with suppress(OSError):
+            argv = Path(f"/proc/{pid}/cmdline").read_bytes().split(b"\0")
+            if any(argument.startswith((b"--root" + mark, b"--api-socket" + mark)) for argument in argv):
+                os.kill(int(pid), signal.SIGKILL)
+
+
+@dataclass
+class _Running:
+    flags: list[str]
+    pids: list[int] = field(default_factory=list)
+    """The sandbox's and its file server's. The keeper adopts both, so neither id is used again before it is reaped."""
+    helpers: list[subprocess.Popen[bytes]] = field(default_factory=list)
+
+
+class Sandboxes:
+    """Each public method is a request. A sandbox's id is the end of its name."""
+
+    def __init__(self, session: str, cache: Cache) -> None:
+        self._session, self._cache = session, cache
+        self._running: dict[str, _Running] = {}
+
+    def start(
+        self, name: str, spec: dict[str, Any], network: bool, streams: str, memory: str | None, blobs: Blobs | None
+    ) -> None:
+        """The root is mounted, and `streams` is a folder with the FIFOs 0, 1 and 2."""
+        syscalls.adopt_orphans()
+        home = self._home(name)
+        # Changes stay inside the sandbox, so that a checkpoint holds them, and are backed by a file, to spare memory.
+        flags = [f"--network={'sandbox' if network else 'none'}", f"--overlay2=root:dir={home}"]
+        self._running[name] = running = _Running(flags)
+        self._state(name).mkdir(parents=True)
+        _replace(home / "root/etc/hostname", f"{HOSTNAME}\n")
+        if network:
+            _replace(home / "root/etc/resolv.conf", f"nameserver {_SLIRP_RESOLVER}\n")
+            self._connect(name)
+        (home / "config.json").write_text(json.dumps(spec))
+        action = ["run"]
+        if memory and blobs:
+            dump = self._cache.hold(name, memory, partial(archives.unpack_folder, memory, blobs))
+            action = ["restore", f"--image-path={dump}"]
+        with ExitStack() as stack:
+            self._call(name, *action, "--detach", f"--bundle={home}", **_opened(streams, stack))
+        state = json.loads(next(self._state(name).glob("*.state")).read_bytes())
+        running.pids = [state["sandbox"]["pid"], state["goferPid"]]
+
+    def execute(self, name: str, argv: list[str], streams: str) -> None:
+        command = runsc(self._session, name, "exec", "--user=0:0", "--cwd=/", name[-8:], *argv)
+        with ExitStack() as stack:
+            self._running[name].helpers.append(subprocess.Popen(command, env=ENV, **_opened(streams, stack)))
+
+    def checkpoint(self, name: str, blobs: Blobs) -> str:
+        dump = self._home(name) / "dump" / "root"
+        try:
+            self._call(name, "checkpoint", "--leave-running", "--compression=none", f"--image-path={dump}")
+            return archives.pack_folder(dump, {}, blobs)
+        finally:
+            shutil.rmtree(dump.parent, ignore_errors=True)
+
+    def fate(self, name: str) -> str:
+        if not (running := self._running.get(name)):
+            return "lost"
+        sandbox, files = (os.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT) for pid in running.pids)
+        if any(ending and ending.si_code != os.CLD_EXITED for ending in (sandbox, files)):
+            return "lost"
+        return "exited" if sandbox else "running"
+
+    def stop(self, name: str) -> None:
+        if not (running := self._running.pop(name, None)):
+            return
+        if not running.pids:
+            end_sandboxes(self._session, name)
+        for pid in running.pids:
+            os.kill(pid, signal.SIGKILL)
+        for helper in running.helpers:
+            helper.kill()
+            helper.wait()
+        for pid in running.pids:
+            os.waitpid(pid, 0)
+        shutil.rmtree(self._state(name), ignore_errors=True)
+
+    def _home(self, name: str) -> Path:
+        return SOCKETS / self._session / "scratch" / "containers" / name
+
+    def _state(self, name: str) -> Path:
+        return SOCKETS / self._session / "runsc" / name[-8:]
+
+    def _connect(self, name: str) -> None:
+        """A user-mode network stack apiece, as under Podman. Its socket is only there to name it for a sweep."""
+        ready, told = os.pipe()
+        options = ["--configure", "--disable-host-loopback", f"--ready-fd={told}", "--netns-type=path"]
+        command = ["slirp4netns", *options, f"--api-socket={self._state(name)}/net", f"{self._home(name)}/net", "tap0"]
+        quiet = subprocess.DEVNULL
+        with open(ready, "rb") as news:
+            with open(told, "wb"):
+                slirp = subprocess.Popen(command, env=ENV, stdin=quiet, stdout=quiet, stderr=quiet, pass_fds=[told])
+            self._running[name].helpers.append(slirp)
+            if not news.read(1):
+                raise RuntimeCallError("slirp4netns did not start, so the sandbox can have no network")
+
+    def _call(self, name: str, *arguments: str, **streams: Any) -> None:
+        streams = streams or dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.DEVNULL)
+        with tempfile.NamedTemporaryFile("w+", errors="replace", dir=self._state(name)) as log:
+            flags = [*self._running[name].flags, f"--log={log.name}", "--log-format=json"]
+            command = runsc(self._session, name, *flags, *arguments, name[-8:])
+            try:
+                status = subprocess.run(command, env=ENV, timeout=_CALL_TIMEOUT, **streams).returncode
+            except subprocess.TimeoutExpired:
+                raise RuntimeCallError(f"runsc {arguments[0]} took over {_CALL_TIMEOUT} s") from None
+            if status:
+                said = [json.loads(line)["msg"] for line in log if line.startswith("{")]
+                raise RuntimeCallError(f"runsc {arguments[0]} failed: {said[-1][:400] if said else f'status {status}'}")
+
+
+def _opened(streams: str, stack: ExitStack) -> dict[str, Any]:
+    modes = {"stdin": "rb", "stdout": "wb", "stderr": "wb"}
+    return {
+        name: stack.enter_context(Path(streams, str(number)).open(mode, buffering=0))
+        for number, (name, mode) in enumerate(modes.items())
+    }
+
+
+def _replace(file: Path, text: str) -> None:
+    """The image may have a symbolic link there, which must not be followed from outside."""
+    file.unlink(missing_ok=True)
+    file.write_text(text)
+    file.chmod(0o644)

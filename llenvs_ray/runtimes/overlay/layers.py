@@ -1,0 +1,106 @@
+"""One step's changes to the files, stored and unpacked.
+
+A layer is two blobs. The archive has no times, so equal steps of different trajectories share it. The index has the
+times, and what tar cannot say: removed paths, replaced directories and socket files.
+"""
+
+import json
+import os
+import stat
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from llenvs_ray.core.blobs import Blobs
+from llenvs_ray.core.errors import SnapshotError
+from llenvs_ray.runtimes.overlay import archives
+from llenvs_ray.runtimes.overlay.changes import Changes
+
+_LINKED_BYTES, _LINKED_FILES = 32 * 2**20, 1000
+
+
+@dataclass(frozen=True)
+class Layer:
+    root: Path
+    """A lower directory for an overlay."""
+    descriptions: dict[str, str]
+    links: list[tuple[int, list[str]]]
+    """Each file that has several names: its size, and those."""
+
+
+def pack(root: Path, changes: Changes, descriptions: Mapping[str, str], blobs: Blobs) -> str:
+    """Returns the names of its blobs, joined by a plus."""
+    found = {}
+    for path in sorted(changes.written):
+        with suppress(FileNotFoundError):  # Only where a running process got there first.
+            found[path] = os.lstat(f"{root}/{path}")
+    sockets = {path: (s.st_mode, s.st_uid, s.st_gid) for path, s in found.items() if stat.S_ISSOCK(s.st_mode)}
+    names = defaultdict(list)
+    for path, status in found.items():
+        if stat.S_ISREG(status.st_mode) and status.st_nlink > 1:
+            names[status.st_size, status.st_ino].append(path)
+    index = {
+        "format_version": archives.FORMAT_VERSION,
+        "files": {path: (status.st_mtime_ns, descriptions.get(path, "")) for path, status in found.items()},
+        "removed": sorted(changes.removed),
+        "replaced": sorted(changes.replaced),
+        "sockets": sockets,
+        "links": [(size, paths) for (size, _), paths in names.items() if len(paths) > 1],
+    }
+    archive = archives.pack(root, found.keys() - sockets.keys(), {}, blobs)
+    return f"{archive}+{blobs.put([json.dumps(index).encode()], '.json')}"
+
+
+def unpack(name: str, blobs: Blobs, folder: Path, xattr_prefix: str) -> tuple[Layer, int]:
+    """With about the bytes that it takes."""
+    archive, index_file = map(blobs.verified, name.split("+"))
+    index, root = json.loads(index_file.read_bytes()), folder / "root"
+    archives.check_version(index, index_file)
+    for path in (*index["files"], *index["removed"], *index["replaced"], *index["sockets"]):
+        if os.path.isabs(path) or ".." in path.split("/"):
+            raise SnapshotError(f"layer {index_file.name} names a path outside the container")
+
+    # These come first: no symbolic link exists yet to lead them astray.
+    def place(path: str) -> Path:
+        (root / path).parent.mkdir(parents=True, exist_ok=True)
+        return root / path
+
+    for path in index["replaced"]:
+        place(path).mkdir(exist_ok=True)
+        os.setxattr(place(path), f"{xattr_prefix}opaque", b"y")
+    for path in index["removed"]:
+        os.mknod(place(path), stat.S_IFCHR, 0)
+    for path, (mode, uid, gid) in index["sockets"].items():
+        os.mknod(place(path), stat.S_IFSOCK)
+        os.chown(place(path), uid, gid)
+        os.chmod(place(path), stat.S_IMODE(mode))
+    size = archives.unpack(archive, folder)
+    for path, (modified, _) in index["files"].items():
+        os.utime(f"{root}/{path}", ns=(modified, modified), follow_symlinks=False)
+    return Layer(root, {path: described for path, (_, described) in index["files"].items()}, index["links"]), size
+
+
+def relink(mount: Path, stack: Sequence[Layer]) -> None:
+    """Join hard links in the upper directory. In a lower one, a write to one name would not reach the others.
+
+    That copies them, so it stops at a fixed amount, smallest first. `stack` is newest first.
+    """
+    groups = [
+        (size, [path for path in paths if not any(path in later.descriptions for later in stack[:depth])])
+        for depth, layer in enumerate(stack)
+        for size, paths in layer.links
+    ]
+    root, room, count = mount.resolve(), _LINKED_BYTES, _LINKED_FILES
+    for size, paths in sorted(groups):
+        if size > room or len(paths) > count:
+            break
+        files = [file for path in paths if (file := root / path).is_file() and file.resolve() == file]
+        if len(files) > 1:
+            room, count = room - size, count - len(files)
+            for file in files[1:]:
+                parent = file.parent.stat()
+                file.unlink()
+                os.link(files[0], file)
+                os.utime(file.parent, ns=(parent.st_atime_ns, parent.st_mtime_ns))
