@@ -61,7 +61,8 @@ echo "$PWD $(pwd -P) $V $- $(umask) $(ulimit -n)"; alias; declare -f f; read -r 
 ps -eo comm= | grep -x -e python3 -e sleep | sort
 for port in 71 72; do cat 2>/dev/null </dev/tcp/127.0.0.1/$port; echo; done 2>/dev/null
 tops="/w /dev/shm /dev/note /etc/hosts /etc/issue /etc/skel"
-find $tops 2>/dev/null \( -type d -printf '%p %m %U:%G TIME\n' \) -o -printf '%p %y %m %U:%G %s %n %l TIME\n' | sort
+find $tops 2>/dev/null -type d -printf '%p %m %U:%G\n' -o -printf '%p %y %m %U:%G %s %n %l\n' | sort
+find /w /etc/hosts -printf 'time of %p: %T@\n'
 find /w -name '*.1' -type f -exec sh -c 'echo through one name >>"$0"' {} \;
 find $tops -type f -exec cksum {} + 2>/dev/null | sort
 """
@@ -110,9 +111,9 @@ async def play(runtime: PodmanRuntime, setting: str, folder: Path, seed: int) ->
         await live.step(command)
         marks.append(await save(live, store, "auto"))
     copy = await restore(stage, marks[-1], live.turns, store, marks[:-1])
-    # A replay writes its files at another time, and the manual says so.
-    check = CHECK.replace("TIME", "" if "replay" in copy.restored.method else "%T@")
-    seen = [set((await episode.step(check)).observation.split("\n")) for episode in (live, copy)]
+    seen = [set((await episode.step(CHECK)).observation.split("\n")) for episode in (live, copy)]
+    if "replay" in copy.restored.method:  # It writes its files at another time, and the manual says so.
+        seen = [{line for line in lines if not line.startswith("time of ")} for lines in seen]
     for episode in (live, copy):
         await episode.sandbox.close()
     store.keep_only(())

@@ -33,7 +33,7 @@ class ChannelClosedError(RolloutError):
 
 
 class Reply:
-    """What a stream carries between the two marks of one nonce. All else in the stream is dropped."""
+    """What a stream carries up to the end mark of one nonce: from its begin mark on, or from now if `begun`."""
 
     def __init__(self, output: Clip | None = None, *, begun: bool = False) -> None:
         self.nonce = secrets.token_hex(8)
@@ -106,7 +106,7 @@ class Channel:
 
     async def call(self, *request: str | bytes, payload: bytes = b"") -> tuple[int, bytes]:
         """Call a function of `channel.sh`, for its status and output."""
-        reply = await self._send(request, Reply(), payload)
+        reply = await self._send(request, Reply(begun=True), payload)
         return int(await self._answer(reply)), bytes(reply.output)
 
     async def execute(
@@ -122,11 +122,11 @@ class Channel:
         """Run a program with both its streams as one. At the timeout it is killed, and the status is None."""
         assignments = [f"{name}={value}" for name, value in (env or {}).items()]
         reply = await self._send(
-            ["run", f"{max(timeout, 0.001):.3f}", user, cwd, *assignments, "--", *argv], Reply(output)
+            ["run", f"{max(timeout, 0.001):.3f}", user, cwd, *assignments, "--", *argv], Reply(output, begun=True)
         )
         status, _, unsettled = (await self._answer(reply, timeout)).partition(" ")
         if unsettled or status == "destroyed":
-            await self.check_intact()  # Any request also takes the channel away from what was left running.
+            await self.check_intact()  # This also takes the channel from what was left running, and drops its output.
         return int(status) if status.isdigit() else None, reply.output
 
     async def check_intact(self) -> None:
@@ -162,7 +162,8 @@ class Channel:
         if any(b"\0" in field for field in fields):
             raise ValueError("a command, path or variable cannot hold a NUL character")
         self._expect(1, reply)
-        await self._write(b"\0".join([b"%d" % len(fields), *fields, payload]))
+        lengths = b" ".join(b"%d" % len(field) for field in fields)
+        await self._write(b"".join([b"%d\0" % len(lengths), lengths, *fields, payload]))
         return reply
 
     async def _answer(self, reply: Reply, work_seconds: float = 0) -> str:

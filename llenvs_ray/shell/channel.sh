@@ -1,8 +1,9 @@
 # shellcheck shell=bash
 # The container's end of the held channel. It runs as root and serves one request at a time.
 #
-# A request is NUL-terminated fields: their count, a nonce, a function below, and its arguments. The reply is on
-# stdout, between two marks that carry the nonce; the second mark holds the status. Stderr relays the tmux pane.
+# A request's fields are a nonce, a function below, and its arguments. Before them is a list of their lengths, and
+# before that its own length and a NUL: bash reads a pipe byte by byte unless it knows how much to take. The reply is on
+# stdout, and ends in a mark with the nonce and the status. Stderr relays the tmux pane.
 #
 # Starting a process costs more than all else here, so running a command starts no other: its helpers are long-lived.
 # shellcheck disable=SC2154  # users.sh, limits.sh and surroundings.sh are sent ahead of this file.
@@ -66,7 +67,7 @@ run() {
     before=(/proc/[0-9]*)
     set -m  # For a process group of its own.
     launch "${@:3}" </dev/null >&"$output_end" 2>&1 &
-    leader=$! last_leader=$!
+    leader=$!
     set +m
     echo "$leader $1" >&"$watchdog"
     wait "$leader"
@@ -192,7 +193,7 @@ prepare_pane() {
     hash tmux || { echo 'the image has no tmux, which tmux_bootstrap_if_missing would add'; return 1; }
     find_user "$1" || return
     if [[ ! -p pane ]]; then
-        mkdir -p shell && mkfifo -m 600 pane && chown "$uid" shell pane || return
+        mkdir -p shell && mkfifo -m 600 pane keys && chown "$uid" shell pane keys || return
     fi 2>&1
     [[ $pane_relay_pid ]] && return
     relay_pane >&"$pane_output" </dev/null {watchdog}>&- &
@@ -209,6 +210,11 @@ relay_pane() {
     done
 }
 
+has_pane() {
+    local pid line
+    read -r pid <shell/pid && read -r line <"/proc/$pid/stat" && [[ ${line##*) } != [ZX]* ]]
+}
+
 # tmux can miss its pane's exit, because libutempter takes the signal away from it for a moment.
 wake_tmux() {
     local pid line parent
@@ -217,8 +223,11 @@ wake_tmux() {
     kill -CHLD "$parent"
 }
 
-# Call this before any other `run` after the one that typed the step. What the step started has higher ids.
-note_step() { step_began=$last_leader; }
+# start_step PATH CONTENT...: writes the step's files, and has the pane's relay type the line that runs them.
+start_step() {
+    before_step=(/proc/[0-9]*)
+    has_pane && write "$@" && echo 1<>keys
+}
 
 # Kills the pane's foreground job, or its shell when that is in the foreground itself.
 kill_foreground() {
@@ -229,7 +238,7 @@ kill_foreground() {
     # gVisor does not say which job that is, so it goes by those that the step started.
     for file in /proc/[0-9]*/stat; do
         read -r line <"$file" && read -r _ parent group _ <<<"${line##*) }" || continue
-        ((parent == pid && group > step_began)) && groups+=("-$group")
+        [[ $parent == "$pid" && " ${before_step[*]} " != *" ${file%/stat} "* ]] && groups+=("-$group")
     done
     kill -KILL -- "${groups[@]:--$pid}"
 }
@@ -237,11 +246,14 @@ kill_foreground() {
 while IFS= read -r -d '' count; do
     [[ $count ]] || exit 76  # This one came with a gVisor snapshot, and makes way for the engine's present script.
     request=()
-    while ((${#request[@]} < count)) && IFS= read -r -d '' field; do request+=("$field"); done
-    ((${#request[@]} == count)) || break
+    read -r -N "$count" lengths || break
+    for length in $lengths; do
+        field=''
+        ((length == 0)) || read -r -N "$length" field || break 2
+        request+=("$field")
+    done
     [[ $unsettled ]] && has_room && settle
     nonce=${request[0]}
-    mark begin
     "${request[@]:1}"
     status=$?
     [[ ${request[1]} == run ]] || mark $status

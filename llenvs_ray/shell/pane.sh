@@ -13,10 +13,14 @@ case ${1-start} in
         unset OLDPWD TMUX TMUX_PANE
         exec bash --rcfile /dev/.llenvs/pane.sh -i
         ;;
-    relay)  # Fed with the pane's output by tmux.
+    relay)  # tmux feeds it the pane's output, and types what it prints. That spares a tmux client for each step.
         printf llenvs-ray >/proc/$$/comm
-        cd /dev/.llenvs && exec 1<>pane || exit
+        cd /dev/.llenvs || exit
+        # The redirections undo, after each step, an `exec >/dev/null` within it.
+        while read -r; do printf '\025\\builtin . /dev/.llenvs/step >&0 2>&0\r'; done <>keys &
+        exec 1<>pane
         while cat; (($? > 128)); do :; done
+        kill $!
         ;;
     start)
         if [[ -s /dev/.llenvs/restore ]]; then
@@ -101,6 +105,7 @@ case ${1-start} in
         builtin declare -p -- "${__llenvs_names[@]}"
         builtin declare -f
         builtin shopt -p
+        builtin declare -p BASH_COMPAT || builtin echo unset BASH_COMPAT  # Those options set it.
         builtin trap -p
         builtin alias -p
         builtin printf '__llenvs_status=%d\n{\n' "$__llenvs_last"

@@ -15,12 +15,10 @@ from llenvs_ray.shell.syntax import is_incomplete
 
 _PANE = f"{ENGINE_DIR}/pane.sh"
 _TMUX = ("-u", "-f", "/dev/null", "-S", f"{ENGINE_DIR}/shell/socket")
-# The redirections undo, after each step, an `exec >/dev/null` within it.
-_TYPED = f"\\builtin . {ENGINE_DIR}/step >&0 2>&0"
 _ENTER = f"{{ \\builtin . {_PANE} enter && :; }} 2>/dev/null\n"
 _LEAVE = f"\n\n{{ \\builtin . {_PANE} leave $?; }} 2>/dev/null\n"
 _WIRING = (
-    *(";", "pipe-pane", f"exec bash {_PANE} relay"),
+    *(";", "pipe-pane", "-IO", f"exec bash {_PANE} relay"),
     *(";", "set-option", "-g", "remain-on-exit", "on"),
     *(
         ";",
@@ -46,15 +44,16 @@ class TmuxShell:
         status, problem = await channel.call("prepare_pane", self._seat.user)
         if status:
             raise TaskError(f"`tmux_session` cannot start: {problem.decode(errors='replace').strip()}.")
-        if not await self._tmux("has-session"):
+        if (await channel.call("has_pane"))[0]:
             await self._start(state)
 
     async def run(self, command: str, timeout: float, max_chars: int) -> Outcome:
         if await is_incomplete(command):
             return INCOMPLETE
-        reply = await self._expect(Reply(clip_for(max_chars)), "step", _ENTER + command + _LEAVE)
-        typed = await self._tmux("send-keys", "C-u", _TYPED, "Enter")
-        word = await self._wait(reply, timeout) if typed else "gone"
+        self._channel.watch_pane(reply := Reply(clip_for(max_chars)))
+        files = ("nonce", reply.nonce + "\n", "step", _ENTER + command + _LEAVE)
+        failed, _ = await self._channel.call("start_step", *files)
+        word = "gone" if failed else await self._wait(reply, timeout)
         text = reply.finish().text(max_chars, terminal=True).replace(f"{ENGINE_DIR}/step: ", "")
         timed_out = word is None
         if word is None:
@@ -90,7 +89,6 @@ class TmuxShell:
 
     async def _interrupt(self) -> str:
         """Get back to a prompt, by the mildest means that works."""
-        await self._channel.call("note_step")
         reply = await self._expect(Reply(begun=True))
         for keys in _INTERRUPTS:
             await self._tmux("send-keys", *keys)
@@ -116,10 +114,10 @@ class TmuxShell:
             pause = min(2 * pause, 1)
         return word
 
-    async def _expect(self, reply: Reply, *files: str) -> Reply:
-        """Make `reply` the one that the pane's marks are for. `files` are names and contents to write as well."""
+    async def _expect(self, reply: Reply) -> Reply:
+        """Make `reply` the one that the pane's marks are for."""
         self._channel.watch_pane(reply)
-        await self._channel.call("write", "nonce", reply.nonce + "\n", *files)
+        await self._channel.call("write", "nonce", reply.nonce + "\n")
         return reply
 
     async def _tmux(self, *arguments: str) -> bool:

@@ -24,23 +24,28 @@ class Snapshotter:
 
     async def take(self, store: SnapshotStore, found: Probe, *, memory: bool) -> tuple[str, Survey | None]:
         """Return the id of a durable snapshot, which is the last one if nothing changed. Raises `SnapshotError`."""
-        sandbox, files, still = self._sandbox, None, None
-        if memory and not found.beyond_files and (files := await self._survey_if_cheaper()):
-            still = files.stamp, await sandbox.shell.state()
-            if still == self._last_still and self._last and self._last[0] is store:
-                return self._last[2], files
-        shell_state = None if memory else await sandbox.shell.state()
+        sandbox, shell_state, is_still = self._sandbox, None, not found.beyond_files
+        try:
+            shell_state = await sandbox.shell.state()
+        except SnapshotError:
+            if not memory:
+                raise
+            is_still = False
+        files = await self._survey_if_cheaper() if memory and is_still else None
+        if files and (files.stamp, shell_state) == self._last_still and self._last and self._last[0] is store:
+            return self._last[2], files
         with self._timed("dump" if memory else "files"):
             capture = await sandbox.container.capture(store.blobs, memory=memory, idle=found.idle)
             sandbox.stores.add(store.blobs)
             for name in capture.blobs if len(sandbox.stores) > 1 else ():
                 await asyncio.to_thread(store.blobs.adopt, name, sandbox.stores)
             machine = this_machine(sandbox.stage.params.environment_type) if memory else None
-            snapshot = Snapshot(sandbox.stage.image.id, capture, shell_state, machine)
+            snapshot = Snapshot(sandbox.stage.image.id, capture, None if memory else shell_state, machine)
             if not self._last or self._last[:2] != (store, snapshot):
                 self._last = store, snapshot, await asyncio.to_thread(store.put, snapshot)
-        self._last_still = still
-        return self._last[2], capture.survey or files
+        files = capture.survey or files
+        self._last_still = (files.stamp, shell_state) if files and memory and is_still else None
+        return self._last[2], files
 
     async def _survey_if_cheaper(self) -> Survey | None:
         if outside := await self._sandbox.container.survey(idle=True):

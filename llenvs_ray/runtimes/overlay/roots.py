@@ -88,7 +88,8 @@ class Roots:
         """
         root, mount, now = self._roots[name], Path("containers", name, "root"), self._index(name)
         if now != root.surveyed:
-            written = compare(root.surveyed, now, mount).written
+            # CRIU works in /tmp, so that counts as written whether or not there was a dump.
+            written = compare(root.surveyed, now, mount).written | {"./tmp"}
             root.descriptions |= {path: contents.describe(f"{mount}/{path}") for path in written}
             changed: dict[str, str] = {}
             for layer in reversed(root.stack):
