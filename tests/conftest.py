@@ -1,17 +1,24 @@
 import asyncio
+import json
 import os
+import subprocess
+import sys
+import tempfile
 from contextlib import ExitStack
+from functools import cache
+from pathlib import Path
 
 import pytest
 from hypothesis import settings
 from lab import Lab
 from model_server import ModelServer
-from support import APT, IS_ROOT, MODES, Player, write_task
+from support import APT, IS_ROOT, MODES, JobRun, Player, write_task
 
 from llenvs_ray import HarborAdapter
 from llenvs_ray.core.errors import BuildError
 from llenvs_ray.runtimes.podman.session import open_podman
 
+HEAD = Path(__file__).with_name("ray_head.py")
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
@@ -38,6 +45,26 @@ def pytest_pyfunc_call(pyfuncitem):
     test = pyfuncitem.obj
     if asyncio.iscoroutinefunction(test):
         pyfuncitem.obj = lambda **arguments: asyncio.run(test(**arguments))
+
+
+@pytest.fixture(scope="session")
+def ray_head():
+    """Starts on first use. Most of a small job's time would otherwise go to starting its own Ray."""
+    with ExitStack() as stack:
+
+        @cache
+        def variables():
+            folder = stack.enter_context(tempfile.TemporaryDirectory(dir="/tmp"))
+            pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+            head = stack.enter_context(subprocess.Popen([sys.executable, HEAD, folder], **pipes))
+            return json.loads(head.stdout.readline())
+
+        yield variables
+
+
+@pytest.fixture(autouse=True)
+def jobs_share_a_ray(request, ray_head, monkeypatch):
+    monkeypatch.setattr(JobRun, "shared_ray", None if request.node.get_closest_marker("own_ray") else ray_head)
 
 
 @pytest.fixture

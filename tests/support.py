@@ -85,6 +85,9 @@ class Player:
 class JobRun:
     """A job file, run through the real command line."""
 
+    shared_ray = None
+    """Gives the variables for joining the test process's Ray. Without it, a job starts an embedded one."""
+
     def __init__(self, folder, tasks, policy, params=None, **sections):
         self.output, self.path = folder / "out", folder / "job.yaml"
         paths = [str(task) for task in tasks] if isinstance(tasks, list) else str(tasks)
@@ -92,6 +95,8 @@ class JobRun:
         self.path.write_text(json.dumps({"output": "out", "environment": environment, "policy": policy, **sections}))
 
     def start(self, *overrides, env=None, prefix=()):
+        if joining := JobRun.shared_ray and JobRun.shared_ray():
+            overrides, env = (f"cluster.address={joining['RAY_ADDRESS']}", *overrides), joining | (env or {})
         self.process = subprocess.Popen(
             [*prefix, CLI, "run", self.path, *overrides],
             stdout=subprocess.PIPE,

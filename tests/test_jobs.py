@@ -16,6 +16,7 @@ EXACT = pytest.param("snapshot_exact", marks=pytest.mark.root)
 
 
 @pytest.mark.portable
+@pytest.mark.own_ray
 def test_the_demo_gives_values_that_differ_and_connects_to_nothing_outside(tmp_path):
     job = JobRun(tmp_path, EXAMPLES, {})
     job.path = EXAMPLES.parent / "demo.yaml"
@@ -37,6 +38,7 @@ def test_the_demo_gives_values_that_differ_and_connects_to_nothing_outside(tmp_p
         assert addresses <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
 
 
+@pytest.mark.own_ray
 def test_the_tables_hold_the_whole_tree_and_open_in_duckdb(tmp_path):
     task = write_task(tmp_path / "count", "wc -l </log | awk '{print $1 / 4}' >/logs/verifier/reward.txt")
     branch = {"rollouts_per_state": 2, "policy": scripted("echo b >>/log; echo b")}
@@ -91,7 +93,7 @@ def test_copies_of_the_in_memory_server_all_pass_and_are_never_files_only(tmp_pa
     found = Counter(
         (steps[r["state_id"]], r["restore_method"], r["reward"]) for r in job.table("rollouts", kind="branch")
     )
-    running = "snapshot_exact" if IS_ROOT else "replay"
+    running = "snapshot_exact" if IS_ROOT else "snapshot_fs+replay"
     assert found == {(0, "snapshot_fs", 1): 3, (1, running, 1): 3, (2, running, 1): 3, (3, running, 1): 3}
 
 
@@ -162,7 +164,7 @@ def test_broken_tasks_do_not_stop_the_others_and_can_be_mended(tmp_path):
     assert Counter(row["status"] for row in job.table("rollouts")) == {"ok": 3, "error": 1}
 
 
-@pytest.mark.parametrize("victim", ["container", "actor"])
+@pytest.mark.parametrize("victim", ["container", pytest.param("actor", marks=pytest.mark.own_ray)])
 def test_a_lost_container_or_actor_costs_a_retry_and_gives_one_row(tmp_path, victim):
     task = write_task(tmp_path / "t", passes_if("[ $(wc -l </log) = 2 ]"))
     job = JobRun(tmp_path, task, scripted("echo >>/log", "echo >>/log; sleep 3"))
@@ -180,6 +182,7 @@ def test_a_lost_container_or_actor_costs_a_retry_and_gives_one_row(tmp_path, vic
     job.finish()
     (row,) = job.table("rollouts")
     assert (row["reward"], row["attempts"], row["resume_method"]) == (1, 2, "replay")
+    assert row["resume_faithful"]
     assert [step["step"] for step in job.table("steps")] == [0, 1, 2]
     assert job.leftovers() == []
 
@@ -197,6 +200,7 @@ def test_a_terminal_gets_a_live_bar(tmp_path):
     assert b"\x1b[2K" in shown and b"0/1 rollouts, 1 running" in shown and b"Mean reward" in shown
 
 
+@pytest.mark.own_ray
 def test_a_long_tmpdir_and_odd_paths_work(tmp_path):
     folder = tmp_path / ("a, b: 'c' " + "x" * 80)
     task = write_task(folder / "задача", passes_if("[ -f /a ]"))
@@ -206,12 +210,12 @@ def test_a_long_tmpdir_and_odd_paths_work(tmp_path):
     )
     job.run(env={"TMPDIR": str(folder / "tmp")})
     assert [(row["task_name"], row["value"]) for row in job.table("values")] == [("задача", v) for v in (0, 1, 1)]
-    assert ("replay" in {row["restore_method"] for row in job.table("rollouts")}) != IS_ROOT
+    assert ("snapshot_fs+replay" in {row["restore_method"] for row in job.table("rollouts")}) != IS_ROOT
     assert list((folder / "tmp").iterdir()) == []
 
 
 @pytest.mark.portable
-def test_exact_snapshots_that_cannot_work_are_refused_before_any_work(tmp_path):
+def test_c1_exact_snapshots_that_cannot_work_are_refused_before_any_work(tmp_path):
     """Without root there is no CRIU. With root, the one first on the path here cannot dump."""
     write_files(
         tmp_path, {"bin/runc": f'#!/bin/sh\ncase "$*" in *checkpoint*) exit 1;; esac\nexec {which_runc()} "$@"\n'}
@@ -220,7 +224,7 @@ def test_exact_snapshots_that_cannot_work_are_refused_before_any_work(tmp_path):
     conf = write_files(tmp_path, {"c.conf": f'[engine.runtimes]\nrunc = ["{tmp_path}/bin/runc"]\n'}) / "c.conf"
     job = JobRun(tmp_path, write_task(tmp_path / "t"), scripted(), branch={"restore": "snapshot_exact"})
     text = job.run(expect=2, env={"CONTAINERS_CONF": str(conf)})
-    assert "snapshot_exact` cannot work here" in text and "`auto`" in text
+    assert "snapshot_exact` cannot work here" in text and "`auto`" in text and "gvisor" in text
     assert job.table("states") == job.table("rollouts") == []
     job.run("branch.restore=auto", "branch.rollouts_per_state=1")
 
@@ -235,4 +239,5 @@ def test_doctor_says_what_works():
     report = dict(line.split(maxsplit=1) for line in done.stdout.splitlines())
     assert report["containers"] == report["snapshot_fs"] == "ok"
     assert report["snapshot_exact"].startswith("ok" if IS_ROOT else "no: CRIU needs root")
+    assert report["gvisor"].startswith("ok")
     assert done.returncode == (0 if IS_ROOT else 1)

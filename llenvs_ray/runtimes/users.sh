@@ -4,7 +4,7 @@
 # Sets uid, gid, home and become (a command prefix) for a user given as Docker takes one: name or number, then :group.
 find_user() {
     local wanted=${1%%:*} name id group folder groups=--clear-groups
-    uid=$wanted gid=0 home=/ become=()
+    found_user='' uid=$wanted gid=0 home=/ become=()
     while IFS=: read -r name _ id group _ folder _; do
         if [[ $wanted == "$name" || $wanted == "$id" ]]; then
             uid=$id gid=$group home=$folder groups=--init-groups

@@ -42,9 +42,10 @@ hello() {
 }
 
 # Fails when the container can run no more commands.
-intact() {
+intact() { has_room && has_essentials; }
+
+has_essentials() {
     local path
-    has_room || return
     [[ ! $pane_relay_pid || -e ${BASH_CMDS[tmux]} ]] || return
     for path in "${essentials[@]}"; do
         if [[ ! -e $path ]]; then
@@ -58,13 +59,16 @@ intact() {
 # Ends its own reply, with the program's status, "timeout" or "destroyed", and "unsettled" if it left a process.
 # What it leaves is adopted by the container's first process, and so can be dumped.
 run() {
-    local before after leader status stopped
-    find_user "$2" || { mark 126; return; }
+    local after leader status stopped
+    if [[ $2 != "$found_user" || ! found -nt /etc/passwd ]]; then
+        find_user "$2" || { mark 126; return; }
+        found_user=$2
+        : >found
+    fi
     has_room || { mark destroyed; return; }
     [[ $relay_pid ]] || open_output
     # A program must be able to open its own /dev/stdout.
     [[ $uid != 0 && ! $output_shared ]] && chmod 666 "/proc/self/fd/$output_end" && output_shared=1
-    before=(/proc/[0-9]*)
     set -m  # For a process group of its own.
     launch "${@:3}" </dev/null >&"$output_end" 2>&1 &
     leader=$!
@@ -74,10 +78,13 @@ run() {
     status=$?
     echo >&"$watchdog"
     ((status == 137)) && read -r stopped <stopped.pid && [[ $stopped == "$leader" ]] && status=timeout
-    intact || { mark destroyed; return; }
-    kill -0 "$relay_pid" || relay
     after=(/proc/[0-9]*)
-    [[ ${after[*]} == "${before[*]}" ]] || unsettled=' unsettled'
+    if [[ ${after[*]} != "${known_processes[*]}" ]]; then
+        has_room || { mark destroyed; return; }
+        kill -0 "$relay_pid" || relay
+        unsettled=' unsettled'
+    fi
+    has_essentials || { mark destroyed; return; }
     mark "$status$unsettled" >&"$output_end"
 }
 
@@ -102,6 +109,7 @@ open_output() {
     exec {output_end}>"/proc/self/fd/$output_start"
     output_shared=''
     relay
+    known_processes=(/proc/[0-9]*)
 }
 
 relay() {

@@ -5,6 +5,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from llenvs_ray.core.errors import SnapshotError
 from llenvs_ray.runtimes.base import Survey
 from llenvs_ray.shell.sandbox import Sandbox
 from llenvs_ray.snapshots.machine import this_machine

@@ -11,7 +11,7 @@ from llenvs_ray.core.blobs import Blobs
 from llenvs_ray.core.errors import JobError, RuntimeCallError, SnapshotError, StartError, TaskError
 from llenvs_ray.core.files import script_text
 from llenvs_ray.runtimes.base import CACHE_BYTES, Capture, Container, ContainerSpec, Fate, Pipe, users_script
-from llenvs_ray.runtimes.gvisor.pipe import FifoPipe
+from llenvs_ray.runtimes.fifos import FifoPipe
 from llenvs_ray.runtimes.gvisor.sandboxes import runsc
 from llenvs_ray.runtimes.overlay.roots import HOSTNAME
 from llenvs_ray.runtimes.podman.client import client_for

@@ -24,7 +24,7 @@ class NotFoundError(RuntimeCallError):
 
 
 class ExecPipe:
-    """An exec's streams, in Podman's framing: a stream number, three zeros, a length and the bytes."""
+    """An exec's output, in Podman's framing: a stream number, three zeros, a length and the bytes."""
 
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         self._reader, self._writer = reader, writer
@@ -35,10 +35,6 @@ class ExecPipe:
             return stream, await self._reader.readexactly(length)
         except ConnectionError as error:
             raise EOFError from error
-
-    async def write(self, data: bytes) -> None:
-        self._writer.write(data)
-        await self._writer.drain()
 
     def close(self) -> None:
         self._writer.transport.abort()
@@ -66,7 +62,7 @@ class Client:
         return response.json() if response.content else None
 
     async def start_exec(self, exec_id: str) -> ExecPipe:
-        """podman-py has no standard input for an exec, so this one request is written by hand."""
+        """podman-py cannot stream an exec without holding a thread, so this one request is written by hand."""
         reader, writer = await self._connect("podman")
         writer.write(
             f"POST /v4.0.0/libpod/exec/{exec_id}/start HTTP/1.1\r\nHost: podman\r\nConnection: Upgrade\r\n"

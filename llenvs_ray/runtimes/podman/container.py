@@ -11,6 +11,7 @@ from typing import Any
 from llenvs_ray.core.blobs import Blobs
 from llenvs_ray.core.errors import RuntimeCallError, SnapshotError
 from llenvs_ray.runtimes.base import Capture, ContainerSpec, Fate, Pipe, Survey
+from llenvs_ray.runtimes.fifos import FifoPipe
 from llenvs_ray.runtimes.podman import checkpoints
 from llenvs_ray.runtimes.podman.client import Client, NotFoundError
 from llenvs_ray.runtimes.podman.command import ENV, podman, which
@@ -20,6 +21,8 @@ from llenvs_ray.tasks.images import Healthcheck
 _CRIU_ERROR = re.compile(r"Error \(.*?\): (?!rlimit: Can't setup)(.*)")  # CRIU logs that one, and carries on.
 _CRIU_SETTINGS = "criu.conf"
 _KILLED = 137
+_ATTACH_SECONDS = 120
+_TAKE_FIFOS = 'exec 3>&1 <"$0/0" >"$0/1" 2>"$0/2" && echo llenvs-ray >&3 && exec "$@" 3>&-'
 
 
 class PodmanContainer:
@@ -40,7 +43,7 @@ class PodmanContainer:
     async def initialise(self) -> int:
         """Make its namespaces and start nothing yet. Returns the id of the process that waits in them."""
         await self._client.podman("post", f"{self._path}/init")
-        return int((await self._inspect())["State"]["Pid"])
+        return await self._pid()
 
     async def start(self) -> None:
         await self._client.podman("post", f"{self._path}/start")
@@ -55,9 +58,28 @@ class PodmanContainer:
         checkpoints.unlink(Path(details["StaticDir"]))
 
     async def attach(self, argv: Sequence[str]) -> Pipe:
-        streams = {"AttachStdin": True, "AttachStdout": True, "AttachStderr": True}
-        request = {"Cmd": list(argv), "User": "0:0", "WorkingDir": "/", **streams}
-        return await self._client.start_exec((await self._client.podman("post", f"{self._path}/exec", request))["Id"])
+        """An exec's own streams pass through two more processes, so it only says when it has opened ours."""
+        try:
+            pipe = FifoPipe(Path(f"/proc/{await self._pid()}/root/dev"))
+        except OSError as error:
+            raise RuntimeCallError(f"The container's /dev cannot be reached: {error.strerror}.") from error
+        command = ["bash", "-c", _TAKE_FIFOS, f"/dev/{pipe.folder.name}", *argv]
+        request = {"Cmd": command, "User": "0:0", "WorkingDir": "/", "AttachStdout": True, "AttachStderr": True}
+        try:
+            try:
+                exec_id, said = (await self._client.podman("post", f"{self._path}/exec", request))["Id"], b""
+                with closing(await self._client.start_exec(exec_id)) as own:
+                    async with asyncio.timeout(_ATTACH_SECONDS):
+                        while not said.endswith(b"llenvs-ray\n"):
+                            said = (said + (await own.read())[1])[-300:]
+            finally:
+                pipe.handed_over()
+        except BaseException as error:
+            pipe.close()
+            if isinstance(error, EOFError | TimeoutError):
+                raise RuntimeCallError(f"bash does not start in it. {said.decode(errors='replace')}") from None
+            raise
+        return pipe
 
     async def try_health(self, check: Healthcheck) -> tuple[int | None, str]:
         """By an exec of its own, because a sidecar's image need not have bash."""
@@ -90,7 +112,7 @@ class PodmanContainer:
     async def survey(self, *, idle: bool) -> Survey | None:
         if not self._homes:
             return None
-        pid = None if idle else (await self._inspect())["State"]["Pid"]
+        pid = None if idle else await self._pid()
         return Survey(*await self._client.keeper("survey", name=self.name, pid=pid))
 
     async def capture(self, blobs: Blobs, *, memory: bool, idle: bool) -> Capture:
@@ -131,6 +153,9 @@ class PodmanContainer:
 
     async def _inspect(self) -> Any:
         return await self._client.podman("get", f"{self._path}/json")
+
+    async def _pid(self) -> int:
+        return int((await self._inspect())["State"]["Pid"])
 
     def _write_criu_settings(self) -> str:
         (path := self._homes[0] / _CRIU_SETTINGS).write_text("tcp-close\n")

@@ -1,4 +1,4 @@
-"""A process's standard streams as three FIFOs, whose other ends the keeper hands to `runsc`."""
+"""A process's standard streams as three FIFOs, with no other process in between."""
 
 import asyncio
 import os
@@ -10,22 +10,26 @@ from pathlib import Path
 
 class FifoPipe:
     def __init__(self, parent: Path) -> None:
-        self.folder = Path(tempfile.mkdtemp(dir=parent))
-        for number in "012":
-            os.mkfifo(self.folder / number)
-        # Opened before the other ends are, so that neither side waits for the other.
-        self._input = os.open(self.folder / "0", os.O_RDWR | os.O_NONBLOCK)
-        self._outputs = {n: os.open(self.folder / str(n), os.O_RDONLY | os.O_NONBLOCK) for n in (1, 2)}
+        """`parent` may be in a container, so no symbolic link is followed below it."""
+        self.folder = Path(tempfile.mkdtemp(prefix=".llenvs-", dir=parent))
         self._waiting: set[asyncio.Future[None]] = set()
+        folder = os.open(self.folder, os.O_DIRECTORY | os.O_NOFOLLOW)
+
+        def make(number: int, mode: int) -> int:
+            os.mkfifo(str(number), dir_fd=folder)
+            return os.open(str(number), mode | os.O_NONBLOCK | os.O_NOFOLLOW, dir_fd=folder)
+
+        try:  # Opened before the other ends are, so that neither side waits for the other.
+            self._input, self._outputs = make(0, os.O_RDWR), {number: make(number, os.O_RDONLY) for number in (1, 2)}
+        finally:
+            os.close(folder)
 
     def handed_over(self) -> None:
         """From here on, a write fails once the reader is gone."""
-        try:
-            writing = os.open(self.folder / "0", os.O_WRONLY | os.O_NONBLOCK)
-            os.close(self._input)
-            self._input = writing
-        finally:
-            shutil.rmtree(self.folder)
+        writing = os.open(f"/proc/self/fd/{self._input}", os.O_WRONLY | os.O_NONBLOCK)
+        os.close(self._input)
+        self._input = writing
+        shutil.rmtree(self.folder, ignore_errors=True)
 
     async def read(self) -> tuple[int, bytes]:
         loop = asyncio.get_running_loop()
