@@ -12,7 +12,7 @@ from support import CLI, JobRun, containers, podman, processes_naming, scripted,
 
 
 @pytest.mark.portable
-@pytest.mark.parametrize("method", ["auto", "replay"])
+@pytest.mark.parametrize("method", [pytest.param("auto", marks=pytest.mark.own_ray), "replay"])
 def test_after_kill_9_every_branch_hangs_on_the_history_that_it_started_from(tmp_path, model_server, method):
     model_server.respond = lambda r: f"sleep .2; echo {uuid.uuid4().hex} >>/log" if steps_taken(r) < 10 else "SUBMIT"
     branch = {"rollouts_per_state": 2, "restore": method, "policy": scripted("touch /log; echo log $(cat /log)")}
@@ -44,7 +44,7 @@ def test_after_kill_9_every_branch_hangs_on_the_history_that_it_started_from(tmp
     assert [value["n"] for value in job.table("values")] == [2] * 11
 
 
-@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize("stop", [pytest.param(signal.SIGINT, marks=pytest.mark.own_ray), signal.SIGTERM])
 def test_ctrl_c_stores_what_has_finished_and_removes_the_containers(tmp_path, model_server, stop):
     answers = iter(["SUBMIT"] * 3)
     model_server.respond = lambda _: next(answers, "sleep 100")
@@ -94,6 +94,7 @@ def test_a_finished_job_can_grow_and_cannot_change(tmp_path):
 
 
 @pytest.mark.portable
+@pytest.mark.own_ray
 def test_clean_removes_what_a_killed_run_left_and_nothing_else(tmp_path, play):
     bystander = play()
     stranger = podman("create", "localhost/llenvs-ray-base", "true").strip()
