@@ -1,20 +1,23 @@
-"""`python -m benchmarks [steps] [episodes] [restores] [workload]`. Exits with 1 if a target is missed."""
+"""`python -m benchmarks [NAME ...]`, with names from below. Exits with 1 if a target is missed."""
 
 import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks import episodes, restores, steps, workload
+from benchmarks import episodes, gvisor, histories, restores, snapshots, steps, workload
 
 BENCHMARKS = {
     "steps": steps.measure,
     "episodes": episodes.measure,
     "restores": restores.measure,
+    "snapshots": snapshots.measure,
+    "gvisor": gvisor.measure,
     "workload": workload.measure,
+    "histories": histories.measure,
 }
 
 if set(sys.argv[1:]) - set(BENCHMARKS):
-    sys.exit(__doc__)
+    sys.exit(f"The benchmarks are {', '.join(BENCHMARKS)}.")
 all_met = True
 for name in sys.argv[1:] or BENCHMARKS:
     with tempfile.TemporaryDirectory(dir="/var/tmp") as folder:

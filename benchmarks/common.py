@@ -1,13 +1,21 @@
 """What the benchmarks share: a trivial task, plain Podman calls, and the form of a result."""
 
+import json
 import subprocess
+import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+from llenvs_ray.core.params import EnvParams
+from llenvs_ray.env.episode import Episode
+from llenvs_ray.runtimes.base import Runtime
 from llenvs_ray.runtimes.podman.command import ENV, podman, ulimits
+from llenvs_ray.shell.sandbox import Sandbox
+from llenvs_ray.shell.stage import build_stage
+from llenvs_ray.tasks.task import load_task
 
 IMAGE = "localhost/llenvs-ray-base"
 
@@ -43,6 +51,18 @@ def write_task(folder: Path) -> Path:
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_text(content)
     return folder
+
+
+async def open_episode(runtime: Runtime, task: Path, **params: object) -> Episode:
+    return Episode(
+        await Sandbox.start(await build_stage(runtime, load_task(task), EnvParams(max_steps=1000, **params)))
+    )
+
+
+def run_job(job: dict[str, object], folder: Path) -> None:
+    (folder / "job.yaml").write_text(json.dumps(job))
+    command = [Path(sys.executable).with_name("llenvs-ray"), "run", folder / "job.yaml"]
+    subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
 
 
 def plain(*arguments: str) -> str:

@@ -11,22 +11,21 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar
 
-from benchmarks.common import Result, write_task
-from llenvs_ray.core.params import EnvParams
+from benchmarks.common import Result, open_episode, write_task
 from llenvs_ray.core.records import Restore
-from llenvs_ray.env.episode import Episode
 from llenvs_ray.restore.planner import save
 from llenvs_ray.restore.restorer import restore
 from llenvs_ray.runtimes.gvisor.runtime import open_gvisor
 from llenvs_ray.runtimes.podman.runtime import PodmanRuntime
 from llenvs_ray.runtimes.podman.session import open_podman
-from llenvs_ray.shell.sandbox import Sandbox
-from llenvs_ray.shell.stage import build_stage
 from llenvs_ray.snapshots.store import SnapshotStore
-from llenvs_ray.tasks.task import load_task
 
-HISTORIES = 500
-SETTINGS = ("podman", "podman without CRIU", "podman with a full store", "gvisor")
+SEEDS = {
+    "podman": range(150),
+    "podman without CRIU": range(150, 300),
+    "podman with a full store": range(300, 450),
+    "gvisor": range(450, 500),
+}
 _SERVER = (
     "import random,socket\nn,s=random.getrandbits(64),socket.create_server(('127.0.0.1',{port}))\n"
     "while 1:\n c=s.accept()[0];c.sendall(b'%d'%n);c.close()"
@@ -99,18 +98,16 @@ def commands(rng: random.Random) -> list[str]:
 async def play(runtime: PodmanRuntime, setting: str, folder: Path, seed: int) -> Outcome:
     rng = random.Random(seed)
     history, mode = commands(rng), rng.choice(["independent_exec", "tmux_session", "tmux_session"])
-    params = EnvParams(text_exec_mode=mode, environment_type=setting.split()[0], exec_timeout=30)
     if setting == "podman without CRIU":
         runtime = WithoutCriu(runtime.session, runtime.why_no_layers)
     (stored := folder / f"store-{seed}").mkdir()
     store = SnapshotStore(stored, rng.randrange(400_000) if setting == "podman with a full store" else None)
-    stage = await build_stage(runtime, load_task(write_task(folder / "task")), params)
-    live = Episode(await Sandbox.start(stage))
+    live = await open_episode(runtime, folder / "task", text_exec_mode=mode, environment_type=setting.split()[0])
     marks = [await save(live, store, "auto")]
     for command in history:
         await live.step(command)
         marks.append(await save(live, store, "auto"))
-    copy = await restore(stage, marks[-1], live.turns, store, marks[:-1])
+    copy = await restore(live.sandbox.stage, marks[-1], live.turns, store, marks[:-1])
     seen = [set((await episode.step(CHECK)).observation.split("\n")) for episode in (live, copy)]
     if "replay" in copy.restored.method:  # It writes its files at another time, and the manual says so.
         seen = [{line for line in lines if not line.startswith("time of ")} for lines in seen]
@@ -131,14 +128,15 @@ def run(setting: str, folder: Path, seeds: range) -> list[Outcome]:
         await asyncio.gather(*(player() for _ in range(3)))
         return outcomes
 
+    write_task(folder / "task")
     with (open_gvisor if setting == "gvisor" else open_podman)() as runtime:
         return asyncio.run(all_of(runtime))
 
 
 def measure(folder: Path) -> Iterator[Result]:
     wrong, lines = [], []
-    for first, setting in enumerate(SETTINGS):
-        outcomes = run(setting, folder, range(first, HISTORIES, len(SETTINGS)))
+    for setting, seeds in SEEDS.items():
+        outcomes = run(setting, folder, seeds)
         marked = Counter(outcome.way.faithful for outcome in outcomes)
         differing = Counter(outcome.way.faithful for outcome in outcomes if outcome.differences)
         shares = [
@@ -148,6 +146,4 @@ def measure(folder: Path) -> Iterator[Result]:
         lines.append(f"{setting}: {', '.join(shares)}")
         wrong += [outcome for outcome in outcomes if outcome.way.faithful and outcome.differences]
     detail = "\n  ".join([*lines, *map(str, wrong[:5])])
-    yield Result(
-        f"Faithful restores that differ, of {HISTORIES}", detail, len(wrong), 0, higher_is_better=False, unit=""
-    )
+    yield Result("Faithful restores that differ", detail, len(wrong), 0, higher_is_better=False, unit="")

@@ -6,18 +6,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from statistics import median
 
-from benchmarks.common import Result, write_task
-from llenvs_ray.core.params import EnvParams
+from benchmarks.common import Result, open_episode, write_task
 from llenvs_ray.core.records import RestoreMethod
-from llenvs_ray.env.episode import Episode
 from llenvs_ray.restore.planner import save
 from llenvs_ray.restore.restorer import restore
 from llenvs_ray.runtimes.base import Runtime
 from llenvs_ray.runtimes.podman.session import open_podman
-from llenvs_ray.shell.sandbox import Sandbox
-from llenvs_ray.shell.stage import build_stage
 from llenvs_ray.snapshots.store import SnapshotStore
-from llenvs_ray.tasks.task import load_task
 
 FILL = "mkdir /data && head -c 200000000 /dev/urandom | split -b 20000 -a 4 - /data/f"
 ROUNDS = 16
@@ -35,9 +30,8 @@ def measure(folder: Path) -> Iterator[Result]:
 
 
 async def compare(runtime: Runtime, folder: Path, method: RestoreMethod) -> Result:
-    task, store = load_task(folder / "task"), SnapshotStore(folder / "store")
-    stage = await build_stage(runtime, task, EnvParams())
-    live, states, saves = Episode(await Sandbox.start(stage)), [], []
+    live, store = await open_episode(runtime, folder / "task"), SnapshotStore(folder / "store")
+    stage, states, saves = live.sandbox.stage, [], []
     for command in ("true", FILL):
         await live.step(command)
         began = time.perf_counter()

@@ -1,9 +1,6 @@
 """The main job: one trajectory of 12 steps, and 8 short rollouts from each of its 13 states, 4 containers at a time."""
 
-import json
 import os
-import subprocess
-import sys
 import uuid
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -11,7 +8,7 @@ from pathlib import Path
 
 import pyarrow.dataset
 
-from benchmarks.common import Result, plain, plain_start, removing, seconds, write_task
+from benchmarks.common import Result, plain, plain_start, removing, run_job, seconds, write_task
 
 TRAJECTORY = [
     "mkdir -p /app/data && echo start >/app/notes",
@@ -53,9 +50,7 @@ def engine(task: Path, folder: Path) -> None:
         "branch": {"rollouts_per_state": ROLLOUTS_PER_STATE, "policy": {"type": "scripted", "commands": ROLLOUT}},
         "cluster": {"max_containers": CONTAINERS},
     }
-    (folder / "job.yaml").write_text(json.dumps(job))
-    command = [Path(sys.executable).with_name("llenvs-ray"), "run", folder / "job.yaml"]
-    subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
+    run_job(job, folder)
 
 
 def baseline(task: Path, archives: Path | None) -> None:

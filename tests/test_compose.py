@@ -96,7 +96,10 @@ def test_a_job_replays_and_counts_sidecars_against_its_limit(tmp_path):
     job.finish()
     assert max(counts) == 8 and [value["value"] for value in job.table("values")] == [0, 1]
     ways = {(row["restore_method"], row["restore_reason"]) for row in job.table("rollouts", kind="branch")}
-    assert ways == {("replay", "a compose task has no snapshots")} and job.leftovers() == []
+    assert (
+        ways == {("replay", "a compose task has no snapshots; not compared: the other services")}
+        and job.leftovers() == []
+    )
 
 
 @pytest.mark.parametrize(

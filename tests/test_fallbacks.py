@@ -145,11 +145,8 @@ async def test_a_prefix_that_matched_its_record_is_not_played_again(lab):
     assert len(set(times)) == 1
 
 
-@pytest.mark.parametrize("setting", histories.SETTINGS)
+@pytest.mark.parametrize("setting", histories.SEEDS)
 def test_no_random_history_that_is_marked_faithful_differs(tmp_path, setting):
-    first = histories.SETTINGS.index(setting)
-    outcomes = histories.run(
-        setting, tmp_path, range(first, 12 if setting == "gvisor" else 20, len(histories.SETTINGS))
-    )
+    outcomes = histories.run(setting, tmp_path, histories.SEEDS[setting][: 3 if setting == "gvisor" else 5])
     faithful = [outcome for outcome in outcomes if outcome.way.faithful]
     assert faithful and [outcome for outcome in faithful if outcome.differences] == []

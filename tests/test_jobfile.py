@@ -110,5 +110,5 @@ def test_the_manual_names_every_key():
         for model in (vars(config) | vars(params)).values()
         if isinstance(model, type) and issubclass(model, config.Section)
     ]
-    keys = {key for model in sections for key in model.model_fields}
+    keys = {field.alias or key for model in sections for key, field in model.model_fields.items()}
     assert len(keys) > 30 and {key for key in keys if not re.search(rf"[`.]{key}[`.:]", page)} == set()

@@ -76,7 +76,7 @@ async def test_r8_shell_state_comes_back(lab, method):
         "python3 -m venv --without-pip '/my env' && source '/my env/bin/activate'",
         "cd /usr; pushd /var; pushd /etc; umask 027; unset LANG; trap 'echo hup' USR1",
         "export A=$'two\\nlines \\xff'; plain=1; declare -A map=([k]='v w'); declare -ri fixed=3; IFS=:",
-        "shopt -s extglob",
+        "shopt -s extglob; declare -A empty",
         'greet() { case $1 in +(a)) echo "hi $1";; esac; }; alias ll="ls -l"',
         "set -o pipefail -o noclobber -u; shopt -s nullglob; set -- one 'two words'",
     ]:
@@ -85,7 +85,7 @@ async def test_r8_shell_state_comes_back(lab, method):
     copy = await lab.copy(live, method)
     show = (
         "echo $? $-; command -v python; greet aa; dirs; umask; echo $2; alias; trap; set +o; shopt -p;"
-        "env | sort | od -c | cksum; declare -p plain map fixed IFS OLDPWD; deactivate; echo $PATH"
+        "env | sort | od -c | cksum; declare -p plain map empty fixed IFS OLDPWD; deactivate; echo $PATH"
     )
     shown = await do(copy, show)
     assert shown == await do(live, show)

@@ -80,6 +80,12 @@ case ${1-start} in
     variables)  # Lists those that belong to the policy and not to bash.
         builtin compgen -v >|/dev/.llenvs/shell/names
         builtin mapfile -t __llenvs_all </dev/.llenvs/shell/names
+        # Those that are declared and have no value, such as an empty associative array, are not in that list.
+        builtin declare -p >|/dev/.llenvs/shell/names
+        builtin mapfile -t __llenvs_names </dev/.llenvs/shell/names
+        for __llenvs_name in "${__llenvs_names[@]}"; do
+            [[ $__llenvs_name == *=* || $__llenvs_name != 'declare -'* ]] || __llenvs_all+=("${__llenvs_name##* }")
+        done
         __llenvs_names=()
         for __llenvs_name in "${__llenvs_all[@]}"; do
             case $__llenvs_name in

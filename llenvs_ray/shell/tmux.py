@@ -75,7 +75,18 @@ class TmuxShell:
     async def _start(self, state: bytes | None) -> None:
         await self._channel.call("write", "pane.sh", script_text(__package__, "pane.sh"), "restore", state or b"")
         # The trailing "/." keeps tmux from reading a final ";" in the name as the end of its command.
-        pane = ("new-session", "-d", "-x", "200", "-y", "50", "bash", _PANE, "launch", f"{self._seat.cwd}/.")
+        pane = (
+            "new-session",
+            "-d",
+            "-x",
+            "200",
+            "-y",
+            "50",
+            "bash",
+            _PANE,
+            "launch",
+            self._seat.cwd.rstrip("/") + "/.",
+        )
         for _ in range(2):  # The second start passes over a profile that ended or hung the first.
             await self._channel.call("script", "rm -f shell/socket shell/ending")
             reply = await self._expect(Reply(begun=True))

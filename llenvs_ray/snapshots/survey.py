@@ -1,4 +1,7 @@
-"""Digests of a container's files and shell, by which a replay is compared with its original."""
+"""Digests of a container's files and shell, by which a replay is compared with its original.
+
+Datasets store them. A change to what goes into one would make every earlier state's replay look unfaithful.
+"""
 
 import hashlib
 

@@ -1,0 +1,59 @@
+"""gVisor against Podman: restoring a small state with a process in it, and running commands."""
+
+import asyncio
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+from statistics import median
+
+from benchmarks.common import Result, open_episode, write_task
+from llenvs_ray.restore.planner import save
+from llenvs_ray.restore.restorer import restore
+from llenvs_ray.runtimes.base import Runtime
+from llenvs_ray.runtimes.gvisor.runtime import open_gvisor
+from llenvs_ray.runtimes.podman.session import open_podman
+from llenvs_ray.snapshots.store import SnapshotStore
+
+ROUNDS = 12
+COMMANDS = {
+    "a trivial step": "echo hi",
+    "computing": "python3 -c 'sum(range(10**7))'",
+    "starting 20 programs": "for n in $(seq 20); do /bin/true; done",
+    "listing /usr": "find /usr | wc -l",
+}
+
+
+def measure(folder: Path) -> Iterator[Result]:
+    with open_podman() as podman, open_gvisor() as gvisor:
+        if podman.why_no_memory:
+            print(f"Restore under gVisor: not measured, because {podman.why_no_memory}")
+        else:
+            yield asyncio.run(compare({"podman": podman, "gvisor": gvisor}, folder))
+
+
+async def compare(runtimes: dict[str, Runtime], folder: Path) -> Result:
+    task, store = write_task(folder / "task"), SnapshotStore(folder / "store")
+    store.blobs.folder.mkdir()
+    saved, times = {}, defaultdict(list)
+    for kind, runtime in runtimes.items():
+        live = await open_episode(runtime, task, environment_type=kind)
+        await live.step("echo x >/file; sleep 1000 & sleep .2")
+        saved[kind] = live.sandbox.stage, await save(live, store, "snapshot_exact")
+        await live.sandbox.close()
+    for _ in range(ROUNDS):
+        for kind, (stage, mark) in saved.items():
+            began = time.perf_counter()
+            copy = await restore(stage, mark, (), store)
+            times["restore", kind].append(time.perf_counter() - began)
+            assert (copy.restored.method, (await copy.step("pgrep sleep")).exit_code) == ("snapshot_exact", 0)
+            for name, command in COMMANDS.items():
+                times[name, kind].append((await copy.step(command)).seconds)
+            await copy.sandbox.close()
+    pairs = {
+        name: [median(times[name, kind]) * 1e3 for kind in ("gvisor", "podman")] for name in ("restore", *COMMANDS)
+    }
+    detail = "; ".join(f"{name} {ours:.0f} against {theirs:.0f} ms" for name, (ours, theirs) in pairs.items())
+    return Result(
+        "Restore under gVisor", detail, pairs["restore"][0] / pairs["restore"][1], 1.5, higher_is_better=False
+    )
