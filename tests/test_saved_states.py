@@ -136,7 +136,8 @@ def test_snapshot_options_reach_criu(play, tmp_path, options, connections):
     state = run.state
     assert run(count) == "2"
     if connections is None:
-        assert state.hidden.snapshot_ref is None and "tcp-established" in state.metadata.info["snapshot_error"]
+        ref = state.hidden.snapshot_ref
+        assert (ref.method, ref.step) == ("snapshot_exact+replay", 0) and "tcp-established" in state.metadata.info["snapshot_error"]
     else:
         run.state = harbor_snapshot_restore(run.env, state)
         assert (run.state.metadata.info["restore_faithful"], run(count)) == (connections == "2", connections)

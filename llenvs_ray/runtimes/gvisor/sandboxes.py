@@ -22,6 +22,8 @@ from llenvs_ray.runtimes.sessions import SOCKETS
 
 _CALL_TIMEOUT = 900
 _SLIRP_RESOLVER = "10.0.2.3"
+# runsc of 2024 takes a network namespace for the host's if it has a file that new kernels put in every one.
+_HIDE_CORE_SETTINGS = ("unshare", "--mount", "sh", "-c", 'mount -t tmpfs none /proc/sys/net/core && exec "$@"', "sh")
 
 
 def runsc(session: str, name: str, *arguments: str) -> list[str]:
@@ -73,8 +75,9 @@ class Sandboxes:
         if memory and blobs:
             dump = self._cache.hold(name, memory, partial(archives.unpack_folder, memory, blobs))
             action = ["restore", f"--image-path={dump}"]
+        within = ("nsenter", f"--net={home}/net", *_HIDE_CORE_SETTINGS) if network else ()
         with ExitStack() as stack:
-            self._call(name, *action, "--detach", f"--bundle={home}", **_opened(streams, stack))
+            self._call(name, *action, "--detach", f"--bundle={home}", within=within, **_opened(streams, stack))
         state = json.loads(next(self._state(name).glob("*.state")).read_bytes())
         running.pids = [state["sandbox"]["pid"], state["goferPid"]]
 
@@ -132,11 +135,11 @@ class Sandboxes:
             if not news.read(1):
                 raise RuntimeCallError("slirp4netns did not start, so the sandbox can have no network")
 
-    def _call(self, name: str, *arguments: str, **streams: Any) -> None:
+    def _call(self, name: str, *arguments: str, within: tuple[str, ...] = (), **streams: Any) -> None:
         streams = streams or dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.DEVNULL)
         with tempfile.NamedTemporaryFile("w+", errors="replace", dir=self._state(name)) as log:
             flags = [*self._running[name].flags, f"--log={log.name}", "--log-format=json"]
-            command = runsc(self._session, name, *flags, *arguments, name[-8:])
+            command = [*within, *runsc(self._session, name, *flags, *arguments, name[-8:])]
             try:
                 status = subprocess.run(command, env=ENV, timeout=_CALL_TIMEOUT, **streams).returncode
             except subprocess.TimeoutExpired:
