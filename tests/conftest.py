@@ -15,8 +15,9 @@ from model_server import ModelServer
 from support import APT, IS_ROOT, MODES, JobRun, Player, write_task
 
 from llenvs_ray import HarborAdapter
+from llenvs_ray.api.holding import shared_runtime
 from llenvs_ray.core.errors import BuildError
-from llenvs_ray.runtimes.podman.session import open_podman
+from llenvs_ray.core.params import EnvParams
 
 HEAD = Path(__file__).with_name("ray_head.py")
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -108,10 +109,17 @@ RUN for n in $(seq 200); do git commit -qm "c$n" --allow-empty; done
     return task
 
 
-@pytest.fixture
-def runtime():
-    with open_podman() as opened:
+@pytest.fixture(scope="module")
+def one_session():
+    """Keeps Podman's service up from test to test, for a module that does not look for what is left behind."""
+    with shared_runtime(EnvParams()) as opened:
         yield opened
+
+
+@pytest.fixture
+def runtime(one_session):
+    yield one_session.owned_by("test")
+    asyncio.run(one_session.reap("test"))
 
 
 @pytest.fixture

@@ -3,6 +3,7 @@
 import pytest
 from support import JobRun, passes_if, write_task
 
+pytestmark = pytest.mark.usefixtures("one_session")
 CROWD = """python3 -c '
 import contextlib, os
 with contextlib.suppress(OSError):

@@ -15,6 +15,7 @@ from support import JobRun, passes_if, scripted, write_files, write_task
 
 from llenvs_ray import Action, HarborAdapter, ToolCall, TrajectoryRunner, harbor_restore, harbor_snapshot_restore
 
+pytestmark = pytest.mark.usefixtures("one_session")
 NAME = "ciphers@2.0"
 DECODE = "base64 -d secret.enc >secret.txt"
 

@@ -10,6 +10,8 @@ from support import APT, JobRun, passes_if, scripted, write_files, write_task
 
 from llenvs_ray import LlenvsError, RewardType, Signal, TagBasedExtractor
 
+pytestmark = pytest.mark.usefixtures("one_session")
+
 
 def test_exec_only_counts_commands_and_not_thinking(play, mode):
     run = play(trajectory_timeout=2, text_exec_mode=mode)

@@ -8,6 +8,7 @@ from support import Player, containers, podman, write_task
 
 from llenvs_ray import HarborAdapter, LlenvsError, State, TrajectoryRunner, harbor_restore, validate_replay_consistency
 
+pytestmark = pytest.mark.usefixtures("one_session")
 LISTEN = "python3 -m http.server 8080 &>/dev/null & until (: </dev/tcp/127.0.0.1/8080) 2>/dev/null; do sleep .05; done"
 
 

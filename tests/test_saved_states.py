@@ -137,7 +137,9 @@ def test_snapshot_options_reach_criu(play, tmp_path, options, connections):
     assert run(count) == "2"
     if connections is None:
         ref = state.hidden.snapshot_ref
-        assert (ref.method, ref.step) == ("snapshot_exact+replay", 0) and "tcp-established" in state.metadata.info["snapshot_error"]
+        assert (ref.method, ref.step) == ("snapshot_exact+replay", 0) and "tcp-established" in state.metadata.info[
+            "snapshot_error"
+        ]
     else:
         run.state = harbor_snapshot_restore(run.env, state)
         assert (run.state.metadata.info["restore_faithful"], run(count)) == (connections == "2", connections)

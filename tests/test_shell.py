@@ -14,6 +14,8 @@ from support import SILENT, Player, containers, passes_if, write_task
 from llenvs_ray import harbor_restore
 from llenvs_ray.shell import syntax
 
+pytestmark = pytest.mark.usefixtures("one_session")
+
 
 def test_output_and_status(play, mode):
     run = play(text_exec_mode=mode)

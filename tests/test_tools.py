@@ -7,6 +7,7 @@ from support import SILENT, JobRun, calls, passes_if, scripted, tool, write_task
 
 from llenvs_ray import Action, HarborAdapter, LlenvsError, ToolCall
 
+pytestmark = pytest.mark.usefixtures("one_session")
 ODD_PATH = "-n a \"b\" 'c' $d\n/*é.txt"
 
 
