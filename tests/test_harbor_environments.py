@@ -17,7 +17,10 @@ from support import BASE, JobRun, Player, passes_if, podman, scripted, wait_for,
 from llenvs_ray import HarborAdapter, LlenvsError
 from llenvs_ray.runtimes.podman.command import ulimits
 
-pytestmark = pytest.mark.root  # Compose makes a bridge network.
+pytestmark = [
+    pytest.mark.root,  # Compose makes a bridge network.
+    pytest.mark.own_ray,  # Its actors inherit the variables that configure podman-compose.
+]
 KIND = {"environment_type": "harbor:podman"}
 
 

@@ -36,7 +36,7 @@ hello() {
     done
     [[ -d $ENGINE_DIR ]] || mkdir -m 755 $ENGINE_DIR
     cd $ENGINE_DIR || return
-    [[ -s surroundings ]] || surroundings >surroundings
+    [[ -s surroundings ]] || print_surroundings >surroundings
     exec {watchdog}> >(watch)
     find_limits
 }
@@ -245,7 +245,8 @@ kill_foreground() {
     ((group > 1)) && { kill -KILL -- "-$group"; return; }
     # gVisor does not say which job that is, so it goes by those that the step started.
     for file in /proc/[0-9]*/stat; do
-        read -r line <"$file" && read -r _ parent group _ <<<"${line##*) }" || continue
+        read -r line <"$file" || continue
+        read -r _ parent group _ <<<"${line##*) }"
         [[ $parent == "$pid" && " ${before_step[*]} " != *" ${file%/stat} "* ]] && groups+=("-$group")
     done
     kill -KILL -- "${groups[@]:--$pid}"

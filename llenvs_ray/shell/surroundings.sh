@@ -2,7 +2,7 @@
 # Prints what a container has beside its root filesystem, a line each. The channel keeps the first such list, and the
 # probe compares. Builtins only.
 
-surroundings() {
+print_surroundings() {
     local rows row file
     mapfile -t rows </proc/self/mounts
     for row in "${rows[@]}"; do

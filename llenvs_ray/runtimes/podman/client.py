@@ -59,7 +59,7 @@ class Client:
             is_json = response.content.startswith(b"{")
             kind = NotFoundError if response.status_code == 404 else RuntimeCallError
             raise kind(f"Podman: {response.json().get('message') if is_json else response.text}")
-        return response.json() if response.content else None
+        return response.json() if response.content.strip() else None
 
     async def start_exec(self, exec_id: str) -> ExecPipe:
         """podman-py cannot stream an exec without holding a thread, so this one request is written by hand."""
