@@ -42,7 +42,7 @@ for folder in /proc/[0-9]*; do
     [[ -e $folder ]] && printf 'process %s\n' "${name//$'\n'/ }"
 done
 
-surroundings >now
+print_surroundings >now
 mapfile -t now <now
 mapfile -t first <surroundings
 if [[ ${now[*]} != "${first[*]}" ]]; then
