@@ -48,6 +48,8 @@ def test_the_editor_makes_no_difference(tmp_path, saved):
         (JOB, ["branch.rollout_per_state=2"], "unknown key; did you mean `branch.rollouts_per_state`"),
         (JOB + "max_steps: 3", [], "max_steps: unknown key; did you mean `environment.params.max_steps`"),
         (JOB, ["branch.rollouts_per_state=many"], "branch.rollouts_per_state: should be a valid integer"),
+        (JOB, ["branch.rollouts_per_state='8'"], "should be a valid integer, not the text '8'"),
+        (JOB.replace("params:", "params:\xa0"), [], "Line 3 has a no-break space"),
         (JOB, ["branch.rollouts_per_state=yes"], "should be a valid integer"),
         (JOB, ["branch.rollouts_per_state=0"], "greater than or equal to 1"),
         (JOB, ["branch.rollouts_per_state=2000000"], "less than or equal to 1000000"),

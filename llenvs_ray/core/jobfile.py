@@ -69,8 +69,11 @@ def _parse(text: str | bytes, source: str) -> object:
     try:
         return yaml.load(text, _Loader)
     except yaml.MarkedYAMLError as error:
-        line = f" at line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise JobError(f"{source} is not valid YAML{line}: {error.problem}.") from None
+        mark = error.problem_mark
+        line = f" at line {mark.line + 1}" if mark else ""
+        before, nbsp, _ = ((mark and mark.buffer) or "").partition("\N{NO-BREAK SPACE}")
+        hint = f" Line {before.count('\n') + 1} has a no-break space, which YAML takes for a letter." if nbsp else ""
+        raise JobError(f"{source} is not valid YAML{line}: {error.problem}.{hint}") from None
     except yaml.reader.ReaderError as error:
         raise JobError(f"{source} is not UTF-8 text: {error.reason} at position {error.position}.") from None
     except (ValueError, RecursionError) as error:
@@ -108,6 +111,8 @@ def _explain(model: type[BaseModel], detail: ErrorDetails) -> tuple[str, str]:
             problem = "should be a section of `key: value` lines"
         case "string_type":
             problem = "should be text; put it in quotes"
+        case "int_type" | "float_type" | "bool_type" if isinstance(detail["input"], str):
+            problem = f"{detail['msg'].removeprefix('Input ')}, not the text {detail['input'][:40]!r}"
         case _:
             problem = detail["msg"].removeprefix("Value error, ").removeprefix("Input ")
     return ".".join(parts), problem
