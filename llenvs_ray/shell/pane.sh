@@ -72,7 +72,9 @@ case ${1-start} in
         if [[ $__llenvs_pid == "$$" ]]; then
             { . /dev/.llenvs/pane.sh state "${@:3}" >|/dev/.llenvs/shell/state; } || :
         fi
-        IFS= builtin read -r __llenvs_nonce </dev/.llenvs/nonce
+        # A second line says that the engine typed keys to end a program. What that left unread must not be run.
+        { IFS= builtin read -r __llenvs_nonce; IFS= builtin read -r __llenvs_keys || :; } </dev/.llenvs/nonce
+        [[ ! $__llenvs_keys ]] || builtin read -r -N 4096 -t 0.05 __llenvs_keys || :
         builtin printf '\033]777;%s;%s\007' "$__llenvs_nonce" "$__llenvs_last" >|/dev/tty ||
             builtin printf '\033]777;%s;%s\007' "$__llenvs_nonce" "$__llenvs_last" >&0
         builtin unset __llenvs_status

@@ -28,7 +28,8 @@ _WIRING = (
         f"run-shell 'echo #{{pane_dead_status}} >{ENGINE_DIR}/shell/ending' ; kill-server",
     ),
 )
-_INTERRUPTS = (("C-c",), ("C-\\",), ("Escape", "Escape", ":qa!", "Enter", "q"))
+_QUIT_KEYS = ("Escape", "Escape", ":qa!", "Enter", "q")
+_INTERRUPTS = (("C-c",), ("C-\\",), _QUIT_KEYS)
 _INTERRUPT_WAIT = 0.7
 _START_TIMEOUT = 60
 _KILLED = 137
@@ -102,6 +103,8 @@ class TmuxShell:
         """Get back to a prompt, by the mildest means that works."""
         reply = await self._expect(Reply(begun=True))
         for keys in _INTERRUPTS:
+            if keys is _QUIT_KEYS:
+                await self._channel.call("write", "nonce", reply.nonce + "\ntyped\n")
             await self._tmux("send-keys", *keys)
             if word := await self._wait(reply, _INTERRUPT_WAIT):
                 return word
