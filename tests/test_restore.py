@@ -229,6 +229,14 @@ async def test_r7_owners_modes_links_holes_and_times(lab, method):
     await check_file_details(lab, method)
 
 
+async def test_a_new_name_for_a_file_of_the_image_stays_linked_through_two_restores(lab):
+    live = await lab.start(dockerfile="RUN echo 0 >/a")
+    await do(live, "ln /a /b")
+    for number in "12":
+        live, _ = await lab.restore(await lab.save(live, "snapshot_fs"))
+        assert await do(live, f"echo {number} >/a; cat /b") == number
+
+
 CHANGES = [
     "mkdir -p {a}/{n}",
     "echo {r} >{a}",

@@ -33,6 +33,8 @@ class Changes:
     removed: list[str] = field(default_factory=list)
     replaced: list[str] = field(default_factory=list)
     """Directories that hide what earlier layers have at their path."""
+    inodes: dict[str, int] = field(default_factory=dict)
+    """Of written paths, in the upper directory. Without root, the mount gives one file's names different inodes."""
 
 
 def index(upper: PurePath, xattr_prefix: str) -> Index:
@@ -89,7 +91,8 @@ def compare(before: Index, after: Index, mount: PurePath) -> Changes:
 
     # Hard links only stay linked within one layer.
     inodes = {after[path].inode for path in changes.written if path in after}
-    changes.written.update(path for path, entry in after.items() if entry.inode in inodes)
+    changes.inodes = {path: entry.inode for path, entry in after.items() if entry.inode in inodes}
+    changes.written.update(changes.inodes)
     for path in [*changes.written, *changes.removed]:
         while (path := os.path.dirname(path)) and path not in changes.written:
             changes.written.add(path)

@@ -40,7 +40,7 @@ def pack(root: Path, changes: Changes, descriptions: Mapping[str, str], blobs: B
     names = defaultdict(list)
     for path, status in found.items():
         if stat.S_ISREG(status.st_mode) and status.st_nlink > 1:
-            names[status.st_size, status.st_ino].append(path)
+            names[status.st_size, changes.inodes.get(path) or (status.st_dev, status.st_ino)].append(path)
     index = {
         "format_version": archives.FORMAT_VERSION,
         "files": {path: (status.st_mtime_ns, descriptions.get(path, "")) for path, status in found.items()},
