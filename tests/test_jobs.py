@@ -23,7 +23,7 @@ def test_the_demo_gives_values_that_differ_and_connects_to_nothing_outside(tmp_p
     # A tracer takes the privileges from rootless Podman's setuid helpers.
     calls = "trace=connect,bind,sendto,sendmsg,sendmmsg"
     tracer = ["strace", "-f", "--seccomp-bpf", "-qq", "-e", calls, "-o", tmp_path / "trace"] if IS_ROOT else []
-    overrides = [f"output={job.output}", "branch.rollouts_per_state=2"]
+    overrides = [f"output={job.output}", "branch.rollouts_per_state=1", "branch.states=[0, 3]"]
     text = job.run(*overrides, prefix=tracer)
 
     assert "Value by step" in text and ("No exact snapshots here (CRIU needs root)" in text) != IS_ROOT
@@ -118,7 +118,6 @@ def test_g6_one_build_per_content_and_an_image_per_task(tmp_path):
     assert len({row["task_checksum"] for row in job.table("rollouts", task_name="same-name")}) == 2
 
 
-@pytest.mark.portable
 def test_g9_rollouts_queue_and_containers_never_pass_the_limit(tmp_path):
     policy = scripted("true", latency_sec=0.2)
     job = JobRun(

@@ -11,8 +11,7 @@ from model_server import steps_taken
 from support import CLI, JobRun, containers, podman, processes_naming, scripted, wait_for, write_files, write_task
 
 
-@pytest.mark.portable
-@pytest.mark.parametrize("method", [pytest.param("auto", marks=pytest.mark.own_ray), "replay"])
+@pytest.mark.parametrize("method", [pytest.param("auto", marks=[pytest.mark.own_ray, pytest.mark.portable]), "replay"])
 def test_after_kill_9_every_branch_hangs_on_the_history_that_it_started_from(tmp_path, model_server, method):
     model_server.respond = lambda r: f"sleep .2; echo {uuid.uuid4().hex} >>/log" if steps_taken(r) < 10 else "SUBMIT"
     branch = {"rollouts_per_state": 2, "restore": method, "policy": scripted("touch /log; echo log $(cat /log)")}

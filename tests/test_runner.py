@@ -147,16 +147,17 @@ def test_misuse_is_named_before_any_work(make_env):
         runner.run_batch_from_states([state])
 
 
-@pytest.mark.parametrize("before", ["", "import ray"])
-def test_a_program_that_closes_nothing_leaves_nothing_and_listens_on_loopback(tmp_path, before):
+@pytest.mark.parametrize(("before", "closed_runners"), [("", 1), ("import ray", 0)])
+def test_a_program_that_closes_nothing_leaves_nothing_and_listens_on_loopback(tmp_path, before, closed_runners):
     program = f"""{before}
 from llenvs_ray import HarborAdapter, TrajectoryRunner
 env = HarborAdapter().get_environment(dataset_path={str(write_task(tmp_path / "t"))!r})
 state, _ = env.reset()
-for _ in range(2):
-    with TrajectoryRunner(env, dict(type="scripted", commands=[])) as runner:
+runner = TrajectoryRunner(env, dict(type="scripted", commands=[]))
+for _ in range({closed_runners}):
+    with runner:
         assert runner.run_batch_from_states([state])[0].reward == 1
-runner.run_batch_from_states([state])
+assert runner.run_batch_from_states([state])[0].reward == 1
 import ray
 assert ray.get_runtime_context().gcs_address.startswith("127.0.0.1:")
 """
