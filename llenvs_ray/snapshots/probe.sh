@@ -3,7 +3,7 @@
 # It uses builtins alone, so it starts no process that it could then find. $1 is the idle process's script,
 # and $2 is set where a dump closes all connections.
 
-shell_pid=''
+shell_pid='' may_hold_sockets=''
 [[ -s shell/pid ]] && read -r shell_pid <shell/pid
 
 for folder in /proc/[0-9]*; do
@@ -22,7 +22,7 @@ for folder in /proc/[0-9]*; do
             [[ ${line##*) } == [RD]* ]] || break
         done
         for file in "$folder"/fd/*; do
-            case ${file##*/} in 0 | 1 | 2 | 255 | '*') ;; *) echo "descriptor ${file##*/}" ;; esac
+            case ${file##*/} in 0 | 1 | 2 | 255 | '*') ;; *) echo "descriptor ${file##*/}" && may_hold_sockets=1 ;; esac
         done
         read -r -d '' own <"$folder/limits"
         read -r -d '' theirs <"/proc/$parent/limits"
@@ -39,7 +39,7 @@ for folder in /proc/[0-9]*; do
         { read -r line <"/proc/$parent/comm"; } 2>/dev/null
         [[ $line == llenvs-ray || $folder/cwd -ef /dev/.llenvs ]] && continue
     fi
-    [[ -e $folder ]] && printf 'process %s\n' "${name//$'\n'/ }"
+    [[ -e $folder ]] && printf 'process %s\n' "${name//$'\n'/ }" && may_hold_sockets=1
 done
 
 print_surroundings >now
@@ -70,6 +70,10 @@ done
 
 for file in /proc/net/{tcp,tcp6,udp,udp6}; do
     [[ -r $file ]] || continue
+    # Reading a list walks the sockets of the whole machine, so the counts come first. gVisor's are always zero.
+    protocol=${file##*/} counts=''
+    read -r -d '' counts <"/proc/net/sockstat${protocol:3}"
+    [[ ! $may_hold_sockets && $counts == *"${protocol^^}: inuse 0"* ]] && continue
     while read -r _ own remote state _; do
         [[ $file:$state == @(*tcp*:0A|*udp*:07) ]] && echo "port $((16#${own##*:}))"
         [[ $file:$state == *tcp*:01 ]] || continue
