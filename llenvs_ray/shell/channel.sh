@@ -117,12 +117,14 @@ relay() {
     relay_pid=$!
 }
 
-# Leaves the pipe to whatever the last command left running, with a reader that discards.
+# Leaves the pipe to whatever the last command left running, with a reader that discards. The probe knows that one by
+# its last argument.
 settle() {
     kill -KILL "$relay_pid"
     wait "$relay_pid"
     exec {output_end}>&-
-    (set -m; "$cat" <&"$output_start" >/dev/null {output_start}<&- {pane_output}>&- {watchdog}>&- {never}<&- &)
+    (set -m; "$cat" - $ENGINE_DIR <&"$output_start" >/dev/null {output_start}<&- {pane_output}>&- {watchdog}>&- \
+        {never}<&- &)
     exec {output_start}<&-
     relay_pid='' unsettled=''
 }

@@ -33,7 +33,7 @@ for folder in /proc/[0-9]*; do
     { while IFS= read -r -d '' line; do argv+=("$line"); done <"$folder/cmdline"; } 2>/dev/null
     [[ $name == bash && ${argv[2]} == "$1" ]] && continue
     [[ $name == 'tmux: server' && ${argv[*]} == *' -S /dev/.llenvs/shell/socket '* ]] && continue
-    [[ $name == llenvs-ray ]] && continue
+    [[ $name == llenvs-ray || ($name == cat && ${argv[2]} == /dev/.llenvs) ]] && continue
     if [[ $name == cat && ${#argv[@]} == 1 ]]; then
         line=''
         { read -r line <"/proc/$parent/comm"; } 2>/dev/null

@@ -78,7 +78,7 @@ class Roots:
         syscalls.mount_overlay(home / "root", options)
         if any(layer.links for layer in stack):
             layers.relink(home / "root", stack)
-            root.captured = self._index(name)
+            root.captured = self._index(name, {})
         return (home / "root").absolute()
 
     def survey(self, name: str, mapped: Iterable[str]) -> tuple[str, str]:
@@ -86,8 +86,8 @@ class Roots:
 
         A write through a shared memory map need not touch a file's times, so `mapped` files count as changed next time.
         """
-        root, mount, now = self._roots[name], Path("containers", name, "root"), self._index(name)
-        if now != root.surveyed:
+        root, mount = self._roots[name], Path("containers", name, "root")
+        if (now := self._index(name, root.surveyed)) is not root.surveyed:
             # CRIU works in /tmp, so that counts as written whether or not there was a dump.
             written = compare(root.surveyed, now, mount).written | {"./tmp"}
             root.descriptions |= {path: contents.describe(f"{mount}/{path}") for path in written}
@@ -96,17 +96,15 @@ class Roots:
                 changed |= layer.descriptions
             root.digest = contents.digest_of(str(mount), changed | root.descriptions)
             root.generation += 1
-        root.surveyed = now | {
-            path: now[path]._replace(changed_ns=root.generation)
-            for path in mapped
-            if now.get(path, WHITEOUT) != WHITEOUT
-        }
+        suspects = [path for path in mapped if now.get(path, WHITEOUT) != WHITEOUT]
+        marked = {path: now[path]._replace(changed_ns=root.generation) for path in suspects}
+        root.surveyed = now | marked if marked else now
         return f"overlay:{root.digest}", str(root.generation)
 
     def capture(self, name: str, blobs: Blobs) -> tuple[str, ...]:
         """Store what changed between the last capture and the last survey, and return all the root's layers."""
         root, mount = self._roots[name], Path("containers", name, "root")
-        if root.surveyed != root.captured:
+        if root.surveyed is not root.captured and root.surveyed != root.captured:
             own, captured = (root.own, root.captured) if len(root.own) < MAX_OWN_LAYERS else ((), {})
             if (changes := compare(captured, root.surveyed, mount)).written:
                 root.own = (*own, layers.pack(mount, changes, root.descriptions, blobs))
@@ -123,8 +121,10 @@ class Roots:
         syscalls.unmount(home / "net")
         shutil.rmtree(home, ignore_errors=True)
 
-    def _index(self, name: str) -> Index:
-        now = index(Path("containers", name, "upper"), self._xattr_prefix)
+    def _index(self, name: str, known: Index) -> Index:
+        """`known` itself, if it still holds."""
+        if (now := index(Path("containers", name, "upper"), self._xattr_prefix)) == known:
+            return known
         # File times move in ticks. A later write within the newest one's tick would look like no change.
         newest = max(entry.changed_ns for entry in now.values())
         time.sleep(min(max(newest + _CLOCK_TICK_NS - time.time_ns(), 0), _CLOCK_TICK_NS) / 1e9)
