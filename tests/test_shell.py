@@ -106,7 +106,7 @@ def test_s8_a_background_writer_holds_up_no_step(play, mode):
 
 def test_s9_pagers_readers_and_editors_give_way(play, mode, terminal_programs):
     run = play(terminal_programs, text_exec_mode=mode, command_soft_timeout=1)
-    run("A=kept; command_not_found_handle() { echo \"$1\" >>/typed; }")
+    run('A=kept; command_not_found_handle() { echo "$1" >>/typed; }')
     assert (run("git log").count("commit "), run.exit_code) == (200, 0)
     for command in ["cat", "vim", "vim -c startinsert /new", "git log | less", "python3", "read -r line", "top"]:
         run(command)
