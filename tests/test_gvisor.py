@@ -70,6 +70,23 @@ async def test_after_a_command_killed_the_channel_steps_go_on_and_states_are_rep
     await do(copy, "ls /a && pgrep sleep")
 
 
+@pytest.mark.parametrize("mode", MODES)
+async def test_signals_that_spare_the_first_process_on_linux_spare_it_here(lab, mode):
+    live = await lab.start(mode)
+    for command in ("kill 1; kill -HUP 1; kill -INT 1; kill -QUIT 1", "pkill bash", "pkill -9 bash"):
+        await live.step(f"{command}; sleep .2")
+        assert await do(live, "echo alive") == "alive"
+    assert (await lab.restore(await lab.save(live, "auto")))[1].method == "snapshot_exact"
+
+
+@pytest.mark.parametrize("command", ["pkill tmux", "kill -9 -1"])
+async def test_a_shell_ends_with_its_tmux_and_the_next_command_runs_once(lab, command):
+    live = await lab.start("tmux_session")
+    await live.step(f"{command}; sleep .1")
+    await do(live, "echo ran >>/log; sleep .5")
+    assert await do(live, "cat /log; pgrep -cx bash") == "ran\n1"
+
+
 async def test_a_sandbox_that_is_killed_from_outside_is_lost_and_not_scored(lab):
     live = await lab.start()
     for pid, command in processes_naming(f"{lab.runtime.session}/runsc/").items():

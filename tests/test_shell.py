@@ -189,8 +189,9 @@ COMMANDS = st.recursive(
 
 
 def test_generated_commands_agree_with_plain_bash(play, mode):
-    run = play(text_exec_mode=mode, max_steps=10_000)
+    play(environment_type="podman")
     (container,) = containers(os.getpid())
+    run = play(text_exec_mode=mode, max_steps=10_000)
 
     @settings(max_examples=60)
     @given(COMMANDS)

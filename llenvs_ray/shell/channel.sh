@@ -220,9 +220,19 @@ relay_pane() {
     done
 }
 
+# A shell that outlived its tmux does not count.
 has_pane() {
-    local pid line
-    read -r pid <shell/pid && read -r line <"/proc/$pid/stat" && [[ ${line##*) } != [ZX]* ]]
+    local pid line state parent
+    read -r pid <shell/pid && read -r line <"/proc/$pid/stat" || return
+    read -r state parent _ <<<"${line##*) }"
+    [[ $state != [ZX] ]] && read -r line <"/proc/$parent/comm" && [[ $line == tmux* ]]
+}
+
+# Makes way for a new session. gVisor does not hang up on a shell whose terminal is gone.
+clear_pane() {
+    local pid
+    read -r pid <shell/pid && kill -HUP "$pid"
+    rm -f shell/socket shell/ending
 }
 
 # tmux can miss its pane's exit, because libutempter takes the signal away from it for a moment.

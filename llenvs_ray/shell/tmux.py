@@ -89,7 +89,7 @@ class TmuxShell:
             self._seat.cwd.rstrip("/") + "/.",
         )
         for _ in range(2):  # The second start passes over a profile that ended or hung the first.
-            await self._channel.call("script", "rm -f shell/socket shell/ending")
+            await self._channel.call("clear_pane")
             reply = await self._expect(Reply(begun=True))
             word = await self._wait(reply, _START_TIMEOUT) if await self._tmux(*pane, *_WIRING) else "gone"
             if word is None:

@@ -31,7 +31,7 @@ for folder in /proc/[0-9]*; do
     fi
     argv=()
     { while IFS= read -r -d '' line; do argv+=("$line"); done <"$folder/cmdline"; } 2>/dev/null
-    [[ $name == bash && ${argv[2]} == "$1" ]] && continue
+    [[ ${argv[2]} == "$1" ]] && continue
     [[ $name == 'tmux: server' && ${argv[*]} == *' -S /dev/.llenvs/shell/socket '* ]] && continue
     [[ $name == llenvs-ray || ($name == cat && ${argv[2]} == /dev/.llenvs) ]] && continue
     if [[ $name == cat && ${#argv[@]} == 1 ]]; then
