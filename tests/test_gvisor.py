@@ -105,7 +105,7 @@ ENTRYPOINT ["sh", "-c", "id -un >ran; exec \\"$@\\"", "sh"]
 HEALTHCHECK --interval=1s CMD test -s ran"""
     run = play(write_task(tmp_path / "t", passes_if("[ -f /home/ann/x ]"), dockerfile=dockerfile), **KIND)
     assert (
-        run('echo "$(id -un) $PWD $HOME $A $(cat ran) $(hostname)"; touch x')
+        run('echo "$(id -un) $PWD $HOME $A $(cat ran) $(hostname)" >/dev/stderr; touch x')
         == "ann /home/ann /home/ann b c ann sandbox"
     )
     assert "denied" in run("touch /etc/x") and "No route" in run(": </dev/tcp/10.0.2.2/9")

@@ -18,7 +18,7 @@ PATH=$PATH:/usr/sbin:/usr/bin:/sbin:/bin
 ENGINE_DIR=/dev/.llenvs  # A tmpfs, and so no part of any layer.
 exec {pane_output}>&2 2>/dev/null
 printf llenvs-ray >/proc/$$/comm  # Out of reach of `pkill bash`.
-relay_pid='' pane_relay_pid='' output_shared='' unsettled=''
+relay_pid='' pane_relay_pid='' output_user='' unsettled=''
 
 mark() { printf '\033]777;%s;%s\007' "$nonce" "$1"; }
 
@@ -67,8 +67,11 @@ run() {
     fi
     has_room || { mark destroyed; return; }
     [[ $relay_pid ]] || open_output
-    # A program must be able to open its own /dev/stdout.
-    [[ $uid != 0 && ! $output_shared ]] && chmod 666 "/proc/self/fd/$output_end" && output_shared=1
+    # A program must be able to open its own /dev/stdout. Under gVisor, a pipe's mode is fixed.
+    if [[ $uid != 0 && $uid != "$output_user" ]]; then
+        chmod 666 "/proc/self/fd/$output_end" || chown "$uid" "/proc/self/fd/$output_end"
+        output_user=$uid
+    fi
     set -m  # For a process group of its own.
     launch "${@:3}" </dev/null >&"$output_end" 2>&1 &
     leader=$!
@@ -107,7 +110,7 @@ open_output() {
     exec {output_start}< <(:)
     read -r -u "$output_start"  # Not `wait $!`, which can mistake one process substitution for another, and hang.
     exec {output_end}>"/proc/self/fd/$output_start"
-    output_shared=''
+    output_user=''
     relay
     known_processes=(/proc/[0-9]*)
 }
