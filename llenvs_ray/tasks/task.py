@@ -62,7 +62,7 @@ def load_task(source: Path | HarborTask) -> Task:
     except tomllib.TOMLDecodeError as error:
         cause = f"task.toml is not valid TOML: {error}"
     except UnicodeDecodeError:
-        cause = "task.toml or instruction.md is not UTF-8; save both as UTF-8"
+        cause = "task.toml or instruction.md is not UTF-8, or the locale is not; use UTF-8 for all three"
     except (OSError, ValueError, RuntimeError) as error:
         cause = str(error).rstrip(".")
     raise _unusable(folder, cause)
