@@ -30,11 +30,16 @@ def podman_compose(tmp_path, monkeypatch):
     conf = f'[containers]\ndefault_ulimits = {limits}\n[engine]\nruntime = "runc"\n'
     monkeypatch.setenv("CONTAINERS_CONF", str(write_files(tmp_path, {"c.conf": conf}) / "c.conf"))
     monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}:{os.environ['PATH']}")
-    composed = ("ps", "--all", "--quiet", "--filter=label=com.docker.compose.project")
-    before = podman(*composed)
+    before = composed()
     yield
-    assert podman(*composed) == before
+    assert composed() == before
     assert podman("images", "--quiet", BASE)
+
+
+def composed():
+    label = "--filter=label=com.docker.compose.project"
+    images = {name for name in podman("images", "--format={{.Repository}}").split() if name.endswith("_main")}
+    return podman("ps", "--all", "--quiet", label), podman("volume", "ls", "--quiet", label), images
 
 
 def open_task(folder, test=None, environment="", dockerfile="", files=None):
@@ -93,7 +98,8 @@ def test_preloaded_tasks_with_both_factories(tmp_path):
 
 
 def test_a_job_restores_by_replay_and_refuses_a_gpu_by_name(tmp_path):
-    compose = f"services:\n  web: {{image: {BASE}, command: python3 -m http.server 80, stop_grace_period: 0s}}\n"
+    web = f"image: {BASE}, command: python3 -m http.server 80, stop_grace_period: 0s, volumes: ['data:/data']"
+    compose = f"services:\n  web: {{{web}}}\nvolumes:\n  data: {{}}\n"
     test = passes_if("[ -f /a ] && curl -s --retry 9 --retry-connrefused web")
     tasks = [open_task(tmp_path / "t", test, files={"environment/docker-compose.yaml": compose})]
     tasks.append(open_task(tmp_path / "heavy", environment="gpus = 1"))

@@ -5,6 +5,7 @@ import logging
 import re
 import secrets
 import shutil
+import subprocess
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
@@ -64,7 +65,10 @@ class HarborContainer:
 
     async def remove(self) -> None:
         try:
-            await self.environment.stop(delete=not self._would_delete_an_image())
+            spares = self._would_delete_an_image()
+            await self.environment.stop(delete=not spares)
+            if spares:
+                await asyncio.to_thread(_delete_project, self._trial.name)
         except Exception as error:  # Each environment has errors of its own.
             _log.warning("Harbor's environment %s may still be running: %s", self._trial.name, error)
         if polls := [pipe.polling for pipe in self._pipes if pipe.polling]:
@@ -161,6 +165,18 @@ class HarborRuntime:
                 "network_policy=task.config.environment.resolve_baseline() to its environment."
             )
         return environment
+
+
+def _delete_project(name: str) -> None:
+    """The volumes and images that podman-compose made under that name."""
+
+    def podman(*arguments: str) -> list[str]:
+        return subprocess.run(["podman", *arguments], capture_output=True, text=True, check=True).stdout.split()
+
+    podman("volume", "prune", "--force", f"--filter=label=com.docker.compose.project={name}")
+    images = podman("images", "--format={{.Repository}}")
+    if own := [image for image in images if image.startswith(f"localhost/{name}_")]:
+        podman("rmi", *own)
 
 
 def harbor_kinds() -> list[str]:
