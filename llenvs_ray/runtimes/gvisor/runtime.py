@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from llenvs_ray.core.blobs import Blobs
-from llenvs_ray.core.errors import JobError, RuntimeCallError, SnapshotError, StartError, TaskError
+from llenvs_ray.core.errors import JobError, RuntimeCallError, SnapshotError, TaskError
 from llenvs_ray.core.files import script_text
 from llenvs_ray.runtimes.base import CACHE_BYTES, Capture, Container, ContainerSpec, Fate, Pipe, users_script
 from llenvs_ray.runtimes.fifos import FifoPipe
@@ -16,7 +16,7 @@ from llenvs_ray.runtimes.gvisor.sandboxes import runsc
 from llenvs_ray.runtimes.overlay.roots import HOSTNAME
 from llenvs_ray.runtimes.podman.client import client_for
 from llenvs_ray.runtimes.podman.command import podman, ulimits, which
-from llenvs_ray.runtimes.podman.runtime import PodmanRuntime, check_network
+from llenvs_ray.runtimes.podman.runtime import PodmanRuntime, check_network, starting
 from llenvs_ray.runtimes.podman.session import open_podman
 from llenvs_ray.runtimes.sessions import SOCKETS
 
@@ -106,13 +106,8 @@ class GvisorRuntime(PodmanRuntime):
             raise SnapshotError(NO_LAYERS)
         check_network(spec)
         container = GvisorContainer(self.session, self.new_name(), spec)
-        try:
+        async with starting(container, restoring=bool(origin)):
             await container.start(origin)
-        except BaseException as error:
-            await container.remove()
-            if isinstance(error, RuntimeCallError):
-                raise SnapshotError(str(error)) if origin else StartError(str(error)) from error
-            raise
         return container
 
 

@@ -2,6 +2,8 @@
 
 import os
 import secrets
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, ClassVar, Self
@@ -32,6 +34,18 @@ def check_network(spec: ContainerSpec) -> None:
             "The task wants a network, and without root it takes access to /dev/net/tun to give it one. "
             'Ask for that access, or set `network_mode = "no-network"` in task.toml.'
         )
+
+
+@asynccontextmanager
+async def starting(container: Container, *, restoring: bool) -> AsyncIterator[None]:
+    """Removes a container that does not come up. A failed call is laid on the snapshot, where there is one."""
+    try:
+        yield
+    except BaseException as error:
+        await container.remove()
+        if isinstance(error, RuntimeCallError):
+            raise SnapshotError(str(error)) if restoring else StartError(str(error)) from error
+        raise
 
 
 @dataclass(frozen=True)
@@ -68,23 +82,18 @@ class PodmanRuntime:
         if origin and (why := self.why_no_memory if origin[0].memory else self.why_no_layers):
             raise SnapshotError(why)
         name = self.new_name()
-        container: PodmanContainer | PodmanGroup
-        try:
-            if spec.task and spec.task.services:
-                container = PodmanGroup(self._client, name, spec, spec.task)
-                await container.start(self.session, self._create)
+        if spec.task and spec.task.services:
+            group = PodmanGroup(self._client, name, spec, spec.task)
+            async with starting(group, restoring=bool(origin)):
+                await group.start(self.session, self._create)
+            return group
+        container = PodmanContainer(self._client, name, spec)
+        async with starting(container, restoring=bool(origin)):
+            await self._create(container, spec, {}, origin)
+            if origin and origin[0].memory:
+                await container.restore(origin[0].memory, origin[1])
             else:
-                container = PodmanContainer(self._client, name, spec)
-                await self._create(container, spec, {}, origin)
-                if origin and origin[0].memory:
-                    await container.restore(origin[0].memory, origin[1])
-                else:
-                    await container.start()
-        except BaseException as error:
-            await container.remove()
-            if isinstance(error, RuntimeCallError):
-                raise SnapshotError(str(error)) if origin else StartError(str(error)) from error
-            raise
+                await container.start()
         return container
 
     def new_name(self) -> str:
