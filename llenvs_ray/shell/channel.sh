@@ -223,12 +223,17 @@ relay_pane() {
     done
 }
 
+# Describes the pane's shell in the caller's pid, state, parent and group. The group is its terminal's foreground one.
+read_pane() {
+    local line
+    read -r pid <shell/pid && read -r line <"/proc/$pid/stat" || return
+    read -r state parent _ _ _ group _ <<<"${line##*) }"
+}
+
 # A shell that outlived its tmux does not count.
 has_pane() {
-    local pid line state parent
-    read -r pid <shell/pid && read -r line <"/proc/$pid/stat" || return
-    read -r state parent _ <<<"${line##*) }"
-    [[ $state != [ZX] ]] && read -r line <"/proc/$parent/comm" && [[ $line == tmux* ]]
+    local pid state parent group name
+    read_pane && [[ $state != [ZX] ]] && read -r name <"/proc/$parent/comm" && [[ $name == tmux* ]]
 }
 
 # Makes way for a new session. gVisor does not hang up on a shell whose terminal is gone.
@@ -240,10 +245,8 @@ clear_pane() {
 
 # tmux can miss its pane's exit, because libutempter takes the signal away from it for a moment.
 wake_tmux() {
-    local pid line parent
-    read -r pid <shell/pid && read -r line <"/proc/$pid/stat" || return
-    read -r _ parent _ <<<"${line##*) }"
-    kill -CHLD "$parent"
+    local pid state parent group
+    read_pane && kill -CHLD "$parent"
 }
 
 # start_step PATH CONTENT...: writes the step's files, and has the pane's relay type the line that runs them.
@@ -254,9 +257,8 @@ start_step() {
 
 # Kills the pane's foreground job, or its shell when that is in the foreground itself.
 kill_foreground() {
-    local pid line group file parent groups=()
-    read -r pid <shell/pid && read -r line <"/proc/$pid/stat" || return
-    read -r _ _ _ _ _ group _ <<<"${line##*) }"
+    local pid state parent group line file groups=()
+    read_pane || return
     ((group > 1)) && { kill -KILL -- "-$group"; return; }
     # gVisor does not say which job that is, so it goes by those that the step started.
     for file in /proc/[0-9]*/stat; do
