@@ -10,6 +10,7 @@ from support import IS_ROOT, MODES
 from llenvs_ray.runtimes.overlay import syscalls
 from llenvs_ray.runtimes.overlay.roots import MAX_OWN_LAYERS
 from llenvs_ray.runtimes.podman.session import open_podman
+from llenvs_ray.snapshots.probe import probe
 
 pytestmark = pytest.mark.portable
 EXACT = pytest.param("snapshot_exact", marks=pytest.mark.root)
@@ -145,6 +146,13 @@ async def test_auto_counts_a_process_of_the_entrypoint_and_does_not_run_that_aga
     assert (await lab.save(live, "auto"))[0].restore.method != "snapshot_fs"
     await do(live, "pkill sleep; sleep .2")
     assert await do(await lab.copy(live, "snapshot_fs"), "cat /runs") == "ran"
+
+
+async def test_a_helper_that_is_just_starting_or_ending_is_not_taken_for_a_process_of_the_task(lab):
+    live = await lab.start()
+    for _ in range(200):
+        await live.sandbox.channel.call("script", "[[ $relay_pid ]] || open_output; settle")
+        assert (await probe(live.sandbox)).findings == ()
 
 
 async def test_files_only_on_request_is_marked_when_it_loses_a_process(lab):

@@ -6,15 +6,16 @@
 shell_pid='' may_hold_sockets=''
 [[ -s shell/pid ]] && read -r shell_pid <shell/pid
 
-for folder in /proc/[0-9]*; do
+# Whether the process in $folder is alive and the task's. For the pane's shell, it prints what that holds.
+is_of_task() {
     line=''
     { read -r -d '' line <"$folder/stat"; } 2>/dev/null
-    [[ $line ]] || continue
+    [[ $line ]] || return 1
     state=${line##*) } name=${line#*(} parent=${state#* }
     name=${name%)*} parent=${parent%% *}
     # A zombie with threads is a process whose first thread has ended.
-    [[ $state == Z* ]] && argv=("$folder"/task/*) && ((${#argv[@]} <= 1)) && continue
-    [[ $folder == "/proc/$$" ]] && continue
+    [[ $state == Z* ]] && argv=("$folder"/task/*) && ((${#argv[@]} <= 1)) && return 1
+    [[ $folder == "/proc/$$" ]] && return 1
     if [[ $folder == "/proc/$shell_pid" && $name == bash ]]; then
         # The prompt hook has descriptors of its own, and may not have returned yet.
         for ((tries = 0; tries < 5000; tries++)); do
@@ -27,19 +28,29 @@ for folder in /proc/[0-9]*; do
         read -r -d '' own <"$folder/limits"
         read -r -d '' theirs <"/proc/$parent/limits"
         [[ $own == "$theirs" ]] || echo 'shell ulimit'
-        continue
+        return 1
     fi
     argv=()
     { while IFS= read -r -d '' line; do argv+=("$line"); done <"$folder/cmdline"; } 2>/dev/null
-    [[ ${argv[2]} == "$1" ]] && continue
-    [[ $name == 'tmux: server' && ${argv[*]} == *' -S /dev/.llenvs/shell/socket '* ]] && continue
-    [[ $name == llenvs-ray || ($name == cat && ${argv[2]} == /dev/.llenvs) ]] && continue
+    [[ ${argv[2]} == "$1" ]] && return 1
+    [[ $name == 'tmux: server' && ${argv[*]} == *' -S /dev/.llenvs/shell/socket '* ]] && return 1
+    [[ $name == llenvs-ray || ($name == cat && ${argv[2]} == /dev/.llenvs) ]] && return 1
     if [[ $name == cat && ${#argv[@]} == 1 ]]; then
         line=''
         { read -r line <"/proc/$parent/comm"; } 2>/dev/null
-        [[ $line == llenvs-ray || $folder/cwd -ef /dev/.llenvs ]] && continue
+        [[ $line == llenvs-ray || $folder/cwd -ef /dev/.llenvs ]] && return 1
     fi
-    [[ -e $folder ]] && printf 'process %s\n' "${name//$'\n'/ }" && may_hold_sockets=1
+    [[ -e $folder ]]
+}
+
+for folder in /proc/[0-9]*; do
+    # The engine's helpers are known by their arguments, which a process lacks for a moment as it starts or ends.
+    for ((looks = 0; looks < 5000; looks++)); do
+        is_of_task "$1" || continue 2
+        [[ $state == Z* ]] && break
+        ((${#argv[@]})) && { read -r -d '' _ <"$folder/cmdline"; } 2>/dev/null && break
+    done
+    printf 'process %s\n' "${name//$'\n'/ }" && may_hold_sockets=1
 done
 
 print_surroundings >now
