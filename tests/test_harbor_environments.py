@@ -38,7 +38,8 @@ def podman_compose(tmp_path, monkeypatch):
 
 def composed():
     label = "--filter=label=com.docker.compose.project"
-    images = {name for name in podman("images", "--format={{.Repository}}").split() if name.endswith("_main")}
+    listing = podman("images", "--format={{.Repository}}", "--filter=reference=*_main")
+    images = {name for name in listing.split() if name.endswith("_main")}
     return podman("ps", "--all", "--quiet", label), podman("volume", "ls", "--quiet", label), images
 
 

@@ -168,13 +168,14 @@ class HarborRuntime:
 
 
 def _delete_project(name: str) -> None:
-    """The volumes and images that podman-compose made under that name."""
+    """The volumes and images that podman-compose made under that name. Podman runs with Harbor's settings, not ours."""
 
     def podman(*arguments: str) -> list[str]:
         return subprocess.run(["podman", *arguments], capture_output=True, text=True, check=True).stdout.split()
 
     podman("volume", "prune", "--force", f"--filter=label=com.docker.compose.project={name}")
-    images = podman("images", "--format={{.Repository}}")
+    # A listing fails if one of its images is removed meanwhile, as those of other rollouts are.
+    images = podman("images", "--format={{.Repository}}", f"--filter=reference=localhost/{name}_*")
     if own := [image for image in images if image.startswith(f"localhost/{name}_")]:
         podman("rmi", *own)
 
