@@ -45,7 +45,7 @@ def test_one_trajectory_per_state_in_order_within_the_batch_size(make_env, tmp_p
     tasks = [write_task(tmp_path / "a", LINES), write_task(tmp_path / "b", "true")]
     env = make_env(tasks, max_steps=3, extra_rewards=[lambda state, *_: Signal(name="n", reward=state.metadata.step)])
     inputs = [*states_of(env, "echo >>/log", "echo >>/log")[::-1], *states_of(env, index=1)]
-    with TrajectoryRunner(env, scripted("echo >>/log; sleep .3; echo hi")) as runner, ThreadPoolExecutor() as pool:
+    with TrajectoryRunner(env, scripted("echo >>/log; sleep 2; echo hi")) as runner, ThreadPoolExecutor() as pool:
         running, counts = pool.submit(runner.run_batch_from_states, inputs * 2, batch_size=2), []
         while not running.done():
             counts.append(len(containers(os.getpid(), "--all")))
