@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from world import MARK, World, adaptive_sampling, coin, make_job
 
 from llenvs_ray.core.records import Planned, Restore, Rollout, SavedState, TaskKey, Turn
+from llenvs_ray.dataset.findings import ends_of
 from llenvs_ray.dataset.intervals import Mean, difference, exceeds
 from llenvs_ray.dataset.studies import Studies
 from llenvs_ray.dataset.tables import rollout_row
@@ -23,9 +24,10 @@ def interval(total, count, width=None):
 
 def store(studies, state, index, reward, faithful=True, steps=1, arm=None):
     planned = Planned(f"{state.step}{arm}{index}" if state else "r", STATES[0].task, "p", index, state, arm)
+    outcome = {"error": reward, "error_message": "It failed."} if isinstance(reward, str) else {"reward": reward}
     played = {"first_step": planned.first_step, "turns": (Turn(arm or "", "", 0),) * steps}
     studies.add_rollout(
-        rollout_row(Rollout(planned, "submitted", 1, reward, restore=Restore("replay", faithful), **played))
+        rollout_row(Rollout(planned, "submitted", 1, restore=Restore("replay", faithful), **played | outcome))
     )
 
 
@@ -70,13 +72,52 @@ def test_the_interval_is_little_wider_than_clopper_pearson():
 def test_a_value_stops_at_the_first_unfinished_rollout():
     assert row_after((1, 0.0, True))["value"] is None
     assert row_after((0, 1.0, True), (2, 0.0, True), (3, 0.0, True))["value"] == 1
-    assert row_after((0, 1.0, True), (2, 0.0, True), (3, 0.0, True), (1, 1.0, None))["value"] == 0.5
+    assert row_after((0, 1.0, True), (2, 0.0, True), (3, 0.0, True), (1, 1.0, True))["value"] == 0.5
 
 
 def test_errors_and_unfaithful_restores_are_left_out_and_bracketed():
-    row = row_after((0, 0.5, True), (1, None, True), (2, 1.0, False), (3, 1.0, None))
-    assert (row["n"], row["n_errors"], row["n_unfaithful"], row["value"]) == (2, 1, 1, 0.75)
-    assert (row["value_low"], row["value_high"]) == (1.5 / 4, 3.5 / 4)
+    outcomes = (0, 0.5, True), (1, "node_lost", True), (2, 1.0, False), (3, 1.0, None)
+    row = row_after(*outcomes)
+    assert (row["n"], row["n_errors"], row["n_unclear"], row["n_unfaithful"], row["value"]) == (1, 1, 0, 2, 0.5)
+    assert (row["value_low"], row["value_high"]) == (0.5 / 4, 3.5 / 4)
+    assert (row["ci_low"], row["ci_high"]) == interval(0.5, 1)
+    assert row_after(*outcomes, count_unfaithful=True)["value"] == 2.5 / 3
+
+
+@pytest.mark.parametrize(
+    ("outcome", "cause"),
+    [
+        (("restore_unfaithful", False, 0), "restore_unfaithful"),
+        ((0.0, None), "restore_unfaithful"),
+        (("never_acted", True, 0), "never_acted"),
+        ((0.0, True, 0), "never_acted"),
+        (("actor_lost",), "errors"),
+        (("verifier_failed",), "unclear_errors"),
+    ],
+)
+def test_a_state_without_a_value_says_why(outcome, cause):
+    row = row_after((0, *outcome))
+    assert (row["value"], row["no_value_cause"]) == (None, cause) and row["no_value_reason"]
+
+
+def test_an_error_of_unclear_blame_widens_the_interval_and_past_a_tenth_there_is_no_value():
+    passes = [(index, 1.0) for index in range(9)]
+    row = row_after(*passes, (9, "verifier_failed"), rollouts_per_state=11)
+    assert (row["value"], row["n"], row["n_unclear"], row["no_value_cause"]) == (1, 9, 1, None)
+    assert (row["ci_low"], row["ci_high"], ends_of(row)) == (interval(9, 10)[0], 1, (0.9, 1))
+    row = row_after(*passes, (9, "verifier_failed"), (10, "internal"), rollouts_per_state=11)
+    assert (row["value"], row["ci_low"]) == (None, interval(9, 11)[0]) and "2 of 11" in row["no_value_reason"]
+
+
+@pytest.mark.parametrize(("error", "holds"), [("node_lost", True), ("verifier_failed", False)])
+def test_a_drop_or_an_advantage_is_given_only_if_it_holds_whatever_the_unclear_rewards(error, holds):
+    studies = studies_of(STATES, rollouts_per_state=20)
+    for state, passes in zip(STATES, (14, 5, 4), strict=True):
+        for index in range(20):
+            store(studies, state, index, error if index >= 18 else float(index < passes))
+    steep, slight = studies.tables()["advantages"].to_pylist()
+    assert (steep["significant_drop"], steep["advantage"]) == (holds, pytest.approx(-0.5))
+    assert slight["advantage"] == (pytest.approx(-1 / 18) if holds else None)
 
 
 def test_rewards_outside_the_unit_range_get_a_mean_and_no_bounds():

@@ -69,7 +69,7 @@ class World:
         if failed or planned.state or step == self.length:
             assert assignment.attempt <= MAX_ATTEMPTS
             if plan.finish(planned.rollout_id, retry=failed):
-                outcome = {"error": "internal"} if failed else {"reward": self.reward(planned), "turns": (turn,)}
+                outcome = {"error": "actor_lost"} if failed else {"reward": self.reward(planned), "turns": (turn,)}
                 self.finished.append(rollout := Rollout(planned, "submitted", first_step=max(step - 1, 0), **outcome))
                 self.studies.add_rollout(rollout_row(rollout))
                 plan.stored(rollout)

@@ -98,7 +98,5 @@ type Emit = Callable[[Sequence[Event]], None]
 
 def failure(planned: Planned, error: RolloutError, attempt: int = 1) -> Finished:
     output, rewards = (error.output, error.rewards) if isinstance(error, VerifierError) else (None, None)
-    rollout = Rollout(
-        planned, "error", attempt, rewards=rewards, verifier_output=output, error=error.code, error_message=str(error)
-    )
+    rollout = Rollout(planned, "error", attempt, None, rewards, output, error.code, str(error), error.blame)
     return Finished(rollout, error.retry)

@@ -1,5 +1,7 @@
 """Every failure that the engine names. The class decides who is blamed, and so what happens next."""
 
+from llenvs_ray.core.blame import Blame
+
 
 class LlenvsError(Exception):
     """A failure whose message is fit to show without a traceback."""
@@ -21,6 +23,8 @@ class RolloutError(LlenvsError):
     """One rollout failed. Stored as an error row with `code` as its cause, never as a reward."""
 
     code = "internal"
+    blame: Blame = "unclear"
+    """`machine` only where the policy's actions cannot have caused it."""
     retry = False
     """Only a failure that the policy cannot have caused is retried. Sampling the others again would bias values."""
 
@@ -29,16 +33,19 @@ class TaskError(RolloutError):
     """The task cannot be loaded, or asks for something that the engine cannot give."""
 
     code = "task_invalid"
+    blame = "machine"
 
 
 class BuildError(RolloutError):
     code = "build_failed"
+    blame = "machine"
 
 
 class StartError(RolloutError):
     """The container did not start, or did not become healthy."""
 
     code = "start_failed"
+    blame = "machine"
     retry = True
 
 
@@ -46,6 +53,7 @@ class RuntimeCallError(RolloutError):
     """The container runtime refused a request."""
 
     code = "runtime_failed"
+    blame = "machine"
     retry = True
 
 
@@ -53,6 +61,7 @@ class ContainerLostError(RolloutError):
     """The container was stopped or removed from outside."""
 
     code = "container_lost"
+    blame = "machine"
     retry = True
 
 
@@ -64,11 +73,13 @@ class ContainerUnreachableError(RolloutError):
 
 class ActorLostError(RolloutError):
     code = "actor_lost"
+    blame = "machine"
     retry = True
 
 
 class NodeLostError(RolloutError):
     code = "node_lost"
+    blame = "machine"
     retry = True
 
 
@@ -82,23 +93,41 @@ class SetAsideError(RolloutError):
     """Not played, because the task's rollouts keep failing."""
 
     code = "task_set_aside"
+    blame = "machine"
 
 
 class SnapshotError(RolloutError):
     """A snapshot cannot be taken or used. Callers fall back to replay and record the message."""
 
     code = "snapshot_failed"
+    blame = "machine"
 
 
 class RestoreError(RolloutError):
     """A replay ended before it reached its state."""
 
     code = "restore_failed"
+    blame = "machine"
     retry = True
+
+
+class UnfaithfulRestoreError(RolloutError):
+    """The restored container is not known to equal the saved state, so a reward from it could be another state's."""
+
+    code = "restore_unfaithful"
+    blame = "machine"
+
+
+class NeverActedError(RolloutError):
+    """The time or the context was used up before the policy's first action, so the rollout says nothing about it."""
+
+    code = "never_acted"
+    blame = "machine"
 
 
 class ModelError(RolloutError):
     code = "model_failed"
+    blame = "machine"
     retry = True
 
 
@@ -106,6 +135,7 @@ class ModelUnreachableError(RolloutError):
     """No server came back in time. A job then starts no more rollouts."""
 
     code = "model_unreachable"
+    blame = "machine"
 
 
 class PolicyError(RolloutError):
@@ -149,4 +179,13 @@ class ContextOverflowError(LlenvsError):
 
 def causes() -> set[str]:
     """The codes that an error row can have."""
-    return {RolloutError.code, *(kind.code for kind in RolloutError.__subclasses__())}
+    return set(_by_code())
+
+
+def blame_for(code: str) -> Blame:
+    """The blame for an error row that has only its code, as in a dataset of format 1."""
+    return _by_code().get(code, RolloutError).blame
+
+
+def _by_code() -> dict[str, type[RolloutError]]:
+    return {kind.code: kind for kind in (RolloutError, *RolloutError.__subclasses__())}

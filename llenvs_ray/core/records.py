@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from enum import StrEnum
 from typing import Literal, NamedTuple, cast
 
+from llenvs_ray.core.blame import Blame
+
 type SnapshotMethod = Literal["snapshot_fs", "snapshot_exact"]
 type RestoreMethod = Literal["replay", "snapshot_fs", "snapshot_exact", "snapshot_fs+replay", "snapshot_exact+replay"]
 type RestoreChoice = Literal["auto", "replay", "snapshot_fs", "snapshot_exact"]
@@ -16,6 +18,7 @@ type StopReason = Literal[
     "trajectory_timeout",
     "context_overflow",
     "container_destroyed",
+    "grading_broken",
     "agent_exited",
     "min_reward",
     "setup_failed",
@@ -255,6 +258,8 @@ class Rollout:
     verifier_output: str | None = None
     error: str | None = None
     error_message: str | None = None
+    blame: Blame | None = None
+    """For an error, whether the policy may have caused it."""
     restore: Restore | None = None
     """How a branch reached its start, or how an interrupted collection was taken up again."""
     first_step: int = 0

@@ -10,17 +10,25 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from llenvs_ray.core.branching import BranchConfig
+from llenvs_ray.core.errors import NeverActedError, UnfaithfulRestoreError
 from llenvs_ray.core.records import SAMPLED, SavedState
 from llenvs_ray.dataset.intervals import Mean
-from llenvs_ray.dataset.tables import Row
+from llenvs_ray.dataset.tables import Row, blame_of, is_unfaithful
 
 _LEAST_ROUND, _GROWTH = 8, 1.2
+_MOST_UNCLEAR = 0.1
+"""Past this share of errors of unclear blame, the mean of the other rollouts says too little."""
+
+type Cause = Literal["unclear_errors", "restore_unfaithful", "never_acted", "errors"]
+"""Why a rollout is left out of a value."""
 
 
 class _Outcome(NamedTuple):
     reward: float | None
     is_unfaithful: bool
     steps: int
+    cause: Cause | None
+    reason: str | None
 
 
 @dataclass(slots=True, eq=False)
@@ -33,6 +41,8 @@ class Arm:
     stopped_by: Literal["width", "budget"] | None = None
     n: int = 0
     errors: int = 0
+    unclear: int = 0
+    """Those of the errors that the policy may have caused."""
     unfaithful: int = 0
     left_out: int = 0
     total: float = 0
@@ -42,6 +52,8 @@ class Arm:
     action: str | None = None
     example: str | None = None
     """A stored rollout that began with `action`."""
+    _reasons: dict[Cause, str] = field(default_factory=dict)
+    """For each cause, what the first rollout that it left out said."""
     _handed_out: int = 0
     _uncounted: dict[int, _Outcome] = field(default_factory=dict)
 
@@ -51,15 +63,29 @@ class Arm:
 
     @property
     def mean(self) -> Mean:
-        return Mean(self.total, self.n, self.branch.target_width)
+        return Mean(self.total, self.n, self.branch.target_width, self.unclear)
+
+    @property
+    def has_value(self) -> bool:
+        return bool(self.n) and self.unclear <= _MOST_UNCLEAR * (self.n + self.unclear)
+
+    @property
+    def why_no_value(self) -> tuple[Cause, str] | None:
+        """None if it has a value, or no rollout is counted yet."""
+        if self.has_value or not self._reasons:
+            return None
+        if not self.unclear:
+            return next(iter(self._reasons.items()))
+        share = f"{self.unclear} of {self.n + self.unclear} rollouts failed, and the policy may be the cause."
+        return "unclear_errors", f"{share} {self._reasons['unclear_errors']}"
 
     @property
     def has_bounds(self) -> bool:
-        return bool(self.n) and self.bounded
+        return bool(self.n or self.unclear) and self.bounded
 
     def add(self, row: Row) -> None:
-        is_unfaithful = row.get("restore_faithful") is False
-        self._uncounted[row["rollout_index"]] = _Outcome(row["reward"], is_unfaithful, row["n_steps"])
+        outcome = _Outcome(row["reward"], is_unfaithful(row), row["n_steps"], *self._why_left_out(row))
+        self._uncounted[row["rollout_index"]] = outcome
         if self.action is None and row["first_action"] is not None:
             self.action, self.example = row["first_action"], row["rollout_id"]
 
@@ -88,12 +114,28 @@ class Arm:
         stored = {index for index in self._uncounted if index in wanted} if wanted else set()
         return len(wanted) - len(stored), (index for index in wanted if index not in stored)
 
+    def _why_left_out(self, row: Row) -> tuple[Cause | None, str | None]:
+        """A dataset of format 1 has rewards for rollouts that were restored unfaithfully, or never acted."""
+        if row["error"] == UnfaithfulRestoreError.code:
+            return "restore_unfaithful", row["error_message"]
+        if is_unfaithful(row) and not self.branch.count_unfaithful:
+            return "restore_unfaithful", row["restore_reason"] or "Its replay was not checked."
+        if row["error"] == NeverActedError.code or not (row["error"] or row["n_steps"]):
+            return "never_acted", row["error_message"] or "The context was full before the policy's first action."
+        if row["error"]:
+            cause: Cause = "errors" if blame_of(row) == "machine" else "unclear_errors"
+            return cause, f"{row['error']}: {row['error_message']}"
+        return None, None
+
     def _count(self, outcome: _Outcome) -> None:
-        if outcome.reward is None:
+        if outcome.cause:
+            self._reasons.setdefault(outcome.cause, outcome.reason or "")
+        if outcome.cause in ("errors", "unclear_errors"):
             self.errors += 1
+            self.unclear += outcome.cause == "unclear_errors"
             return
         self.unfaithful += outcome.is_unfaithful
-        if (outcome.is_unfaithful and not self.branch.count_unfaithful) or (self.name and not outcome.steps):
+        if outcome.cause or outcome.reward is None:
             self.left_out += 1
             return
         self.n += 1

@@ -8,9 +8,15 @@ from collections import defaultdict
 from itertools import pairwise
 
 from llenvs_ray.dataset.arms import Arm
-from llenvs_ray.dataset.intervals import Mean, difference, exceeds
+from llenvs_ray.dataset.intervals import Mean, difference, exceeds, gap
 from llenvs_ray.dataset.study import RISK, Search, Study
 from llenvs_ray.dataset.tables import Row, place_columns
+
+
+def ends_of(estimate: Row, name: str = "value") -> tuple[float, float]:
+    """A row's value or Q-value with its errors of unclear blame as 0, and as 1. A label must hold at both."""
+    mean = Mean(estimate[name] * estimate["n"], estimate["n"], unclear=estimate["n_unclear"] or 0)
+    return (mean.worst.value, mean.best.value) if mean.unclear else (estimate[name], estimate[name])
 
 
 def derived_rows(study: Study) -> dict[str, list[Row]]:
@@ -23,7 +29,7 @@ def derived_rows(study: Study) -> dict[str, list[Row]]:
     for arm in arms:
         forced[arm.state.step] += [arm] if arm.name else []
     risk = RISK / max(len(free) - 1 + sum(len(rivals) * (len(rivals) - 1) for rivals in forced.values()), 1)
-    valued = [arm for arm in free.values() if arm.n]
+    valued = [arm for arm in free.values() if arm.has_value]
     advantages = [_advantage(before, after, risk) for before, after in pairwise(valued)]
     if valued and study.ending and study.ending[0] is not None:
         advantages += _last_advantage(valued[-1], study.ending[0], study.ending[1])
@@ -32,12 +38,16 @@ def derived_rows(study: Study) -> dict[str, list[Row]]:
 
 
 def _estimate(arm: Arm, name: str) -> Row:
+    cause, reason = arm.why_no_value or (None, None)
     return place_columns(arm.state) | {
         "n_planned": arm.goal,
         "n": arm.n,
         "n_errors": arm.errors,
         "n_unfaithful": arm.unfaithful,
+        "n_unclear": arm.unclear,
         name: _value(arm),
+        "no_value_cause": cause,
+        "no_value_reason": reason,
         "ci_low": arm.mean.lower() if arm.has_bounds else None,
         "ci_high": arm.mean.upper() if arm.has_bounds else None,
         "stopping_rule": arm.branch.search or ("adaptive" if arm.branch.target_width else "fixed"),
@@ -47,7 +57,7 @@ def _estimate(arm: Arm, name: str) -> Row:
 
 
 def _value(arm: Arm) -> float | None:
-    return arm.mean.value if arm.n else None
+    return arm.mean.value if arm.has_value else None
 
 
 def _brackets(arm: Arm) -> Row:
@@ -59,8 +69,8 @@ def _brackets(arm: Arm) -> Row:
 def _q_value(arm: Arm, free: Arm, rivals: list[Arm], risk: float) -> Row:
     row = _estimate(arm, "q") | {"arm": arm.name, "action": arm.action, "example_rollout_id": arm.example}
     row["better_than"] = [other.name for other in rivals if other.action != arm.action and _beats(arm, other, risk)]
-    if arm.n and free.n:
-        row["advantage"] = arm.mean.value - free.mean.value
+    if arm.has_value and free.has_value:
+        row["advantage"] = gap(arm.mean, free.mean)
     if arm.has_bounds and free.has_bounds:
         row["advantage_ci_low"], row["advantage_ci_high"] = difference(arm.mean, free.mean)
     return row
@@ -68,7 +78,7 @@ def _q_value(arm: Arm, free: Arm, rivals: list[Arm], risk: float) -> Row:
 
 def _beats(one: Arm, other: Arm, risk: float) -> bool:
     """An arm that is still sampled is not tested, because every look would be one more chance to be wrong."""
-    are_ready = all(arm.stopped_by and arm.has_bounds for arm in (one, other))
+    are_ready = all(arm.stopped_by and arm.has_value and arm.has_bounds for arm in (one, other))
     return are_ready and exceeds(one.mean, other.mean, risk)
 
 
@@ -76,7 +86,7 @@ def _discounted(arm: Arm, steps: int = 0) -> Mean:
     return arm.mean._replace(total=arm.discounted * arm.branch.discount**steps)
 
 
-def _span(before: Arm, next_step: int, next_value: float, advantage: float) -> Row:
+def _span(before: Arm, next_step: int, next_value: float, advantage: float | None) -> Row:
     return place_columns(before.state) | {
         "next_step": next_step,
         "value": before.mean.value,
@@ -88,7 +98,7 @@ def _span(before: Arm, next_step: int, next_value: float, advantage: float) -> R
 
 def _advantage(before: Arm, after: Arm, risk: float) -> Row:
     here, there = _discounted(before), _discounted(after, after.state.step - before.state.step)
-    row = _span(before, after.state.step, after.mean.value, there.value - here.value)
+    row = _span(before, after.state.step, after.mean.value, gap(there, here))
     if before.has_bounds and after.has_bounds:
         row["ci_low"], row["ci_high"] = difference(there, here)
     return row | {"next_state_id": after.state.state_id, "significant_drop": _beats(before, after, risk)}
@@ -99,7 +109,7 @@ def _last_advantage(before: Arm, reward: float, end: int) -> list[Row]:
     if end == before.state.step:
         return []
     here, gain = _discounted(before), reward * before.branch.discount ** (end - before.state.step - 1)
-    row = _span(before, end, reward, gain - here.value) | {"significant_drop": False}
+    row = _span(before, end, reward, gap(Mean(gain, 1), here)) | {"significant_drop": False}
     return [row | ({"ci_low": gain - here.upper(), "ci_high": gain - here.lower()} if before.has_bounds else {})]
 
 

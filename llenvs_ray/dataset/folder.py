@@ -69,8 +69,7 @@ class Folder:
                 (self.path / name).mkdir(exist_ok=True)
             # With this, a table that has no rows yet still opens.
             for table in ("states", "rollouts", "steps"):
-                if not (self.path / table / _SCHEMA_ONLY).exists():
-                    self.write(table, _SCHEMA_ONLY, [])
+                self.write(table, _SCHEMA_ONLY, [])
             (self.path / "rollouts" / UNSTARTED).unlink(missing_ok=True)
             committed = {file.name for table in ("states", "rollouts") for file in self._files(table)}
             for file in self._files("steps"):

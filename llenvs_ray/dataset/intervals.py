@@ -33,28 +33,46 @@ class Mean(NamedTuple):
     n: int
     width: float | None = None
     """That which its sampling aimed at, if it could stop early."""
+    unclear: int = 0
+    """Further rollouts whose reward is unknown, and may depend on what the policy did."""
 
     @property
     def value(self) -> float:
         return self.total / self.n
 
+    @property
+    def worst(self) -> "Mean":
+        """With each unknown reward as 0."""
+        return Mean(self.total, self.n + self.unclear, self.width)
+
+    @property
+    def best(self) -> "Mean":
+        """With each unknown reward as 1."""
+        return Mean(self.total + self.unclear, self.n + self.unclear, self.width)
+
     def lower(self, tail: float = _TAIL) -> float:
-        return _lower(_floor(self.total), self.n, self.width, tail)
+        return _lower(_floor(self.total), self.n + self.unclear, self.width, tail)
 
     def upper(self, tail: float = _TAIL) -> float:
-        return 1 - _lower(_floor(self.n - self.total), self.n, self.width, tail)
+        return 1 - _lower(_floor(self.n - self.total), self.n + self.unclear, self.width, tail)
 
 
 def difference(one: Mean, other: Mean) -> tuple[float, float]:
     """A 95% interval for the first mean less the second."""
     if one.width:
         return one.lower(_TAIL / 2) - other.upper(_TAIL / 2), one.upper(_TAIL / 2) - other.lower(_TAIL / 2)
-    pooled = _pooled(one, other)
-    return 2 * pooled.lower() - 1, 2 * pooled.upper() - 1
+    return 2 * _pooled(one.worst, other.best).lower() - 1, 2 * _pooled(one.best, other.worst).upper() - 1
+
+
+def gap(one: Mean, other: Mean) -> float | None:
+    """The first mean less the second, or None if the unknown rewards could change its sign."""
+    is_open = one.worst.value - other.best.value <= 0 <= one.best.value - other.worst.value
+    return None if is_open and (one.unclear or other.unclear) else one.value - other.value
 
 
 def exceeds(one: Mean, other: Mean, risk: float) -> bool:
     """Where the first true mean is no larger than the second, this holds with a probability of at most `risk`."""
+    one, other = one.worst, other.best
     if one.value <= other.value:
         return False
     if one.width:

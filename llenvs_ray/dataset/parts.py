@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from llenvs_ray.core.errors import JobError
-from llenvs_ray.dataset.tables import Row
+from llenvs_ray.dataset.tables import SCHEMAS, Row
 
 _BATCH_ROWS = 1024
 _THREADS, _FILES_HELD = 4, 8
@@ -28,7 +28,9 @@ def rows(
 
 
 def batches(file: Path, columns: Sequence[str] | None = None, only: Collection[str] | None = None) -> Iterator[Any]:
-    """A few rows at a time, as Arrow."""
+    """A few rows at a time, as Arrow. The file is in its table's folder."""
+    schema = SCHEMAS[file.parent.name]
+    schema = pa.schema(map(schema.field, columns), schema.metadata) if columns else schema
     try:
         with pa.OSFile(str(file)) as source:
             parquet = pq.ParquetFile(source, pre_buffer=False)
@@ -39,6 +41,14 @@ def batches(file: Path, columns: Sequence[str] | None = None, only: Collection[s
                     return
             for batch in parquet.iter_batches(_BATCH_ROWS, columns=columns, use_threads=False):
                 mask = wanted[start : (start := start + len(batch))] if wanted else ()
-                yield batch if all(mask) else batch.filter(mask)
+                yield _with_later_columns(batch if all(mask) else batch.filter(mask), schema)
     except (OSError, pa.ArrowException) as error:
         raise JobError(f"{file} is damaged ({error}). Put back a good copy, or choose another `output`.") from None
+
+
+def _with_later_columns(batch: Any, schema: Any) -> Any:
+    """Columns that were added after the file was written are null."""
+    if (stored := batch.schema.names) == schema.names:
+        return batch
+    columns = [batch[field.name] if field.name in stored else pa.nulls(len(batch), field.type) for field in schema]
+    return pa.RecordBatch.from_arrays(columns, schema=schema)

@@ -97,7 +97,7 @@ class Study:
             step = 0 if level is None else (kept + lost) // 2
             if not self._sample(probe := self._arm(branch, self.states[step], None), branch.rollouts_per_state):
                 return Search("running")
-            if not probe.has_bounds:
+            if not (probe.has_value and probe.has_bounds):
                 return Search("no_rewards")
             level = (probe.mean.value + reward) / 2 if level is None else level
             if level <= reward:
@@ -114,5 +114,6 @@ class Study:
         are_complete = [self._sample(arm, _CONFIRMING * branch.rollouts_per_state) for arm in (before, after)]
         if not all(are_complete):
             return Search("running")
-        holds = before.has_bounds and after.has_bounds and exceeds(before.mean, after.mean, RISK)
+        are_valued = all(arm.has_value and arm.has_bounds for arm in (before, after))
+        holds = are_valued and exceeds(before.mean, after.mean, RISK)
         return Search("confirmed" if holds else "unconfirmed", before, after)

@@ -8,6 +8,8 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from llenvs_ray.core.blame import Blame
+from llenvs_ray.core.errors import blame_for
 from llenvs_ray.core.records import (
     Check,
     Fingerprint,
@@ -22,7 +24,8 @@ from llenvs_ray.core.records import (
     Turn,
 )
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""Format 2 added columns, which are null when a file of format 1 is read."""
 _CHUNK_ROWS = 512
 type Row = dict[str, Any]
 type Rows = Sequence[Row] | pa.Table
@@ -58,6 +61,7 @@ _CALL = {
 }
 _PLACE = {"state_id": _TEXT, **_TASK, "rollout_id": _TEXT, "step": _INT, "policy_id": _TEXT}
 _COUNTS = {"n_planned": _INT, "n": _INT, "n_errors": _INT, "n_unfaithful": _INT}
+_DOUBTS = {"n_unclear": _INT, "no_value_cause": _TEXT, "no_value_reason": _TEXT}
 _INTERVAL = {"ci_low": _REAL, "ci_high": _REAL}
 _STOPPING = {"stopping_rule": _TEXT, "target_width": _REAL, "stopped_by": _TEXT}
 _PLAIN_FIELDS = [name for name in Turn.__match_args__ if name not in ("tool_results", "calls", "check")]
@@ -113,6 +117,7 @@ SCHEMAS = {
         first_action=_TEXT,
         start_seconds=_REAL,
         grade_seconds=_REAL,
+        blame=_TEXT,
     ),
     "steps": _schema(
         rollout_id=_TEXT,
@@ -137,7 +142,9 @@ SCHEMAS = {
         forced=_BOOL,
         imported=_BOOL,
     ),
-    "values": _schema(**_PLACE, **_COUNTS, value=_REAL, **_INTERVAL, value_low=_REAL, value_high=_REAL, **_STOPPING),
+    "values": _schema(
+        **_PLACE, **_COUNTS, value=_REAL, **_INTERVAL, value_low=_REAL, value_high=_REAL, **_STOPPING, **_DOUBTS
+    ),
     "q_values": _schema(
         **_PLACE,
         arm=_TEXT,
@@ -151,6 +158,7 @@ SCHEMAS = {
         advantage_ci_high=_REAL,
         better_than=_TEXTS,
         **_STOPPING,
+        **_DOUBTS,
     ),
     "advantages": _schema(
         **_PLACE,
@@ -278,6 +286,7 @@ def rollout_row(rollout: Rollout) -> Row:
         "stop_reason": rollout.stop_reason,
         "error": rollout.error,
         "error_message": _storable(rollout.error_message),
+        "blame": rollout.blame,
         "attempts": rollout.attempts,
         "verifier_output": rollout.verifier_output,
         "seconds": rollout.seconds,
@@ -299,6 +308,16 @@ def rollout_row(rollout: Rollout) -> Row:
     if restore and planned.state:
         return row | _restore_columns(restore)
     return row | ({"resume_method": restore.method, "resume_faithful": restore.faithful} if restore else {})
+
+
+def blame_of(row: Row) -> Blame | None:
+    """For a row of `rollouts`. None unless it is an error."""
+    return row["error"] and (row["blame"] or blame_for(row["error"]))
+
+
+def is_unfaithful(row: Row) -> bool:
+    """Whether a row of `rollouts` started from a restore that is not known to be faithful."""
+    return any(row.get(f"{way}_method") and not row[f"{way}_faithful"] for way in ("restore", "resume"))
 
 
 def _check_columns(check: Check | None) -> Row:
