@@ -94,7 +94,7 @@ def test_a_prebuilt_image_needs_no_podman(play, tmp_path, monkeypatch):
         play(write_task(tmp_path / "built", dockerfile="RUN : unbuilt"), **APPTAINER)
 
 
-def test_g8_a_killed_container_is_retried_and_clean_removes_what_a_killed_keeper_left(tmp_path):
+def test_a_killed_container_is_retried_and_clean_removes_what_a_killed_keeper_left(tmp_path):
     job = JobRun(tmp_path, write_task(tmp_path / "t"), scripted("exec sleep 87654"), APPTAINER)
     process = job.start()
     (sleeper,) = wait_for(lambda: processes_naming("sleep 87654"))

@@ -110,7 +110,7 @@ ENTRYPOINT ["/init"]
     ],
     ids=["in task.toml", "in the image"],
 )
-def test_g10_the_entrypoint_runs_and_the_first_step_waits_for_health(play, tmp_path, dockerfile, environment):
+def test_the_entrypoint_runs_and_the_first_step_waits_for_health(play, tmp_path, dockerfile, environment):
     player = play(write_task(tmp_path / "t", dockerfile=dockerfile, environment=environment))
     assert player("curl -s -o /dev/null -w '%{http_code}' 127.0.0.1:8000") == "200"
 
@@ -130,7 +130,7 @@ def test_a_container_that_does_not_come_up_is_named_and_removed(play, tmp_path, 
 
 @pytest.mark.portable
 @pytest.mark.contract
-def test_g11_old_keys_load_and_no_network_means_no_network(play, tmp_path):
+def test_old_keys_load_and_no_network_means_no_network(play, tmp_path):
     toml = f'[environment]\ndocker_image = "{BASE}"\nmemory = "2G"\nallow_internet = false\n'
     player = play(write_task(tmp_path / "t", files={"task.toml": toml}))
     assert player("awk -F: 'NR > 2 {print $1}' /proc/net/dev | xargs; tail -n +2 /proc/net/route") == "lo"
@@ -138,7 +138,7 @@ def test_g11_old_keys_load_and_no_network_means_no_network(play, tmp_path):
 
 
 @pytest.mark.root
-def test_g11_a_task_with_no_environment_table_has_a_network(play, tmp_path):
+def test_a_task_with_no_environment_table_has_a_network(play, tmp_path):
     task = write_task(tmp_path / "t", dockerfile="", files={"task.toml": ""})
     assert play(task)("grep -cP '^\\w+\\t00000000' /proc/net/route") == "1"
 

@@ -27,7 +27,7 @@ async def saved_at_each_step(lab, live, commands, choice="auto"):
 
 
 @pytest.mark.parametrize("mode", MODES)
-async def test_r6_a_replay_that_gives_other_files_is_marked_and_auto_takes_a_snapshot(lab, mode):
+async def test_a_replay_that_gives_other_files_is_marked_and_auto_takes_a_snapshot(lab, mode):
     live = await lab.start(mode)
     await do(live, "date +%N >/f")
     _, way = await lab.restore(await lab.save(live, "replay"))
@@ -67,7 +67,7 @@ async def test_a_replayed_server_that_answers_differently_is_marked(lab):
 
 
 @pytest.mark.root
-async def test_r5_a_refused_dump_goes_on_from_the_nearest_snapshot_and_spares_the_live_container(lab):
+async def test_a_refused_dump_goes_on_from_the_nearest_snapshot_and_spares_the_live_container(lab):
     live = await lab.start("tmux_session")
     # CRIU cannot dump a nested namespace.
     saved, _ = await saved_at_each_step(
@@ -85,7 +85,7 @@ async def test_r5_a_refused_dump_goes_on_from_the_nearest_snapshot_and_spares_th
 @pytest.mark.parametrize(
     ("damage", "reason"), [(lambda file: file.write_bytes(b"x"), "checksum"), (lambda file: file.unlink(), "missing")]
 )
-async def test_r10_a_damaged_snapshot_falls_back_to_the_one_before(lab, part, damage, reason):
+async def test_a_damaged_snapshot_falls_back_to_the_one_before(lab, part, damage, reason):
     live = await lab.start("tmux_session")
     saved, earlier = await saved_at_each_step(lab, live, ["date +%N >/f; A=$RANDOM", "echo b >/g; cd /etc"])
     damage(lab.store.blobs.folder / lab.store.blobs_of(saved[0].snapshot_id)[part])

@@ -50,7 +50,7 @@ def test_a_task_that_always_fails_is_set_aside_and_a_later_run_retries_its_error
 
 
 @pytest.mark.root
-def test_c6_a_full_or_read_only_output_stops_the_run_with_its_rows_intact(tmp_path):
+def test_a_full_or_read_only_output_stops_the_run_with_its_rows_intact(tmp_path):
     with small_disk(tmp_path / "disk", "100m") as remount:
         sections = {"collect": {"trajectories_per_task": 12}, "cluster": {"max_containers": 1}}
         job = JobRun(tmp_path / "disk", write_task(tmp_path / "t"), scripted(), **sections)
@@ -75,7 +75,7 @@ def test_c6_a_full_or_read_only_output_stops_the_run_with_its_rows_intact(tmp_pa
 
 
 @pytest.mark.root
-def test_c6_a_full_scratch_disk_is_never_a_reward(tmp_path):
+def test_a_full_scratch_disk_is_never_a_reward(tmp_path):
     with small_disk(tmp_path / "disk", "64m"):
         scratch = {"LLENVS_RAY_SCRATCH": str(tmp_path / "disk")}
         job = JobRun(tmp_path, write_task(tmp_path / "t"), scripted("cat /dev/zero >/filler"))
@@ -89,7 +89,7 @@ def test_c6_a_full_scratch_disk_is_never_a_reward(tmp_path):
 
 
 @pytest.mark.root
-def test_c2_podman_out_of_locks_stops_the_run_and_names_the_limit(tmp_path):
+def test_podman_out_of_locks_stops_the_run_and_names_the_limit(tmp_path):
     """Its locks are in /dev/shm, so this Podman gets one of its own."""
     settings = f'[engine]\nnum_locks = 32\ntmp_dir = "{tmp_path}/run"\n'
     env = own_store(tmp_path) | {"CONTAINERS_CONF": str(write_files(tmp_path, {"own.conf": settings}) / "own.conf")}
@@ -102,7 +102,7 @@ def test_c2_podman_out_of_locks_stops_the_run_and_names_the_limit(tmp_path):
     assert "raise `num_locks`" in text and job.table("rollouts") == []
 
 
-def test_c2_the_keyring_quota_is_named():
+def test_the_keyring_quota_is_named():
     """As runc words it. Using up a user's real quota would fail every other test that runs meanwhile."""
     with pytest.raises(MachineError, match=r"kernel\.keys\.maxkeys"):
         raise_if_at_a_limit(
@@ -111,7 +111,7 @@ def test_c2_the_keyring_quota_is_named():
 
 
 @pytest.mark.user
-def test_c2_an_image_with_more_users_than_the_range_names_it(tmp_path):
+def test_an_image_with_more_users_than_the_range_names_it(tmp_path):
     (tmp_path / "file").touch()
     (tmp_path / "t/environment").mkdir(parents=True)
     subprocess.run(["tar", "-c", "--owner=3000000", "-f", "t/environment/a.tar", "file"], cwd=tmp_path, check=True)

@@ -10,7 +10,7 @@ TEXT, JSON = "/logs/verifier/reward.txt", "/logs/verifier/reward.json"
 SEVERAL = f"""echo '{{"style": 0.25, "works": 1}}' >{JSON}"""
 
 
-def test_g1_a_process_that_the_tests_leave_does_not_hold_up_the_reward(play, tmp_path):
+def test_a_process_that_the_tests_leave_does_not_hold_up_the_reward(play, tmp_path):
     task = write_task(tmp_path / "t", f"sleep 999 &\n{PASS}", toml="[verifier]\ntimeout_sec = 30")
     assert play(task).step("SUBMIT").rewards.total == 1
 
@@ -28,7 +28,7 @@ def test_g1_a_process_that_the_tests_leave_does_not_hold_up_the_reward(play, tmp
         (f"{PASS}; sleep 60", "timeout_sec"),
     ],
 )
-def test_g2_an_unusable_reward_is_an_error(play, tmp_path, test, cause):
+def test_an_unusable_reward_is_an_error(play, tmp_path, test, cause):
     player = play(write_task(tmp_path / "t", f"echo said; {test}", toml="[verifier]\ntimeout_sec = 2"))
     with pytest.raises(LlenvsError, match=cause) as caught:
         player("SUBMIT")
@@ -36,12 +36,12 @@ def test_g2_an_unusable_reward_is_an_error(play, tmp_path, test, cause):
 
 
 @pytest.mark.parametrize(("test", "reward"), [(f"echo 0 >{TEXT}; exit 1", 0), (f"echo 0.6 >{TEXT}", 0.6)])
-def test_g3_the_file_decides_and_not_the_exit_code(play, tmp_path, test, reward):
+def test_the_file_decides_and_not_the_exit_code(play, tmp_path, test, reward):
     info = play(write_task(tmp_path / "t", test)).step("SUBMIT").info
     assert (info["reward"], info["rewards"]) == (reward, {"reward": reward})
 
 
-def test_g4_one_of_several_rewards_is_named(play, tmp_path):
+def test_one_of_several_rewards_is_named(play, tmp_path):
     task = write_task(tmp_path / "t", SEVERAL)
     info = play(task, reward_key="style").step("SUBMIT").info
     assert (info["reward"], info["rewards"]) == (0.25, {"style": 0.25, "works": 1})
@@ -59,7 +59,7 @@ def test_g4_one_of_several_rewards_is_named(play, tmp_path):
         "rm -r /logs; mkdir -p /fake/verifier; ln -s /fake /logs; echo 1 >{text}",
     ],
 )
-def test_g5_the_policy_cannot_write_its_own_reward_or_reach_the_host(play, tmp_path, forgery):
+def test_the_policy_cannot_write_its_own_reward_or_reach_the_host(play, tmp_path, forgery):
     host = tmp_path / "host"
     host.mkdir()
     (host / "reward.txt").write_text("1")

@@ -24,7 +24,7 @@ def lab(tmp_path):
 
 
 @pytest.mark.parametrize("mode", MODES)
-async def test_r2_r3_r11_copies_have_the_memory_and_share_nothing(lab, mode):
+async def test_copies_have_the_memory_and_share_nothing(lab, mode):
     live = await lab.start(mode)
     await do(live, f"echo kept >/dev/shm/x; echo 127.0.0.9 db >>/etc/hosts; rm /etc/issue\n{SERVER}")
     saved = await lab.save(live, "auto")
@@ -36,15 +36,15 @@ async def test_r2_r3_r11_copies_have_the_memory_and_share_nothing(lab, mode):
     assert [await do(copy, show) for copy in copies] == [f"{x}\n127.0.0.9 db" for x in ("kept own", "kept", "kept own")]
 
 
-async def test_r5_an_open_loopback_connection_goes_on_in_every_copy(lab):
+async def test_an_open_loopback_connection_goes_on_in_every_copy(lab):
     await check_open_connection(lab)
 
 
-async def test_r7_owners_modes_links_holes_and_times(lab):
+async def test_owners_modes_links_holes_and_times(lab):
     await check_file_details(lab, "snapshot_exact")
 
 
-async def test_r6_a_replay_is_checked_from_inside(lab):
+async def test_a_replay_is_checked_from_inside(lab):
     live = await lab.start("tmux_session")
     for command, faithful in (("seq 3 >/f; rm /etc/issue; cd /etc", True), ("date +%N >/f", False)):
         await do(live, command)

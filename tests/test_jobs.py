@@ -118,7 +118,7 @@ def test_unfaithful_restores_are_counted_and_left_out(tmp_path):
     assert [[row[name] for name in columns] for row in job.table("values")] == [[2, 0, 1, 1, 1], [0, 2, None, 0, 1]]
 
 
-def test_g6_one_build_per_content_and_an_image_per_task(tmp_path):
+def test_one_build_per_content_and_an_image_per_task(tmp_path):
     nonce = os.urandom(8).hex()
     tasks = [
         write_task(tmp_path / folder, dockerfile=f"RUN echo {content} $(date +%N) >/built # {nonce}")
@@ -131,7 +131,7 @@ def test_g6_one_build_per_content_and_an_image_per_task(tmp_path):
     assert len({row["task_checksum"] for row in job.table("rollouts", task_name="same-name")}) == 2
 
 
-def test_g9_rollouts_queue_and_containers_never_pass_the_limit(tmp_path):
+def test_rollouts_queue_and_containers_never_pass_the_limit(tmp_path):
     policy = scripted("true", latency_sec=0.2)
     job = JobRun(
         tmp_path,
@@ -178,7 +178,7 @@ def test_broken_tasks_do_not_stop_the_others_and_can_be_mended(tmp_path):
 
 
 @pytest.mark.parametrize("victim", ["container", pytest.param("actor", marks=pytest.mark.own_ray)])
-def test_g8_a_lost_container_or_actor_costs_a_retry_and_gives_one_row(tmp_path, victim):
+def test_a_lost_container_or_actor_costs_a_retry_and_gives_one_row(tmp_path, victim):
     task = write_task(tmp_path / "t", passes_if("[ $(wc -l </log) = 2 ]"))
     job = JobRun(tmp_path, task, scripted("echo >>/log", "echo >>/log; sleep 3"))
     job.start()
@@ -214,7 +214,7 @@ def test_a_terminal_gets_a_live_bar(tmp_path):
 
 
 @pytest.mark.own_ray
-def test_c4_a_long_tmpdir_and_odd_paths_work_and_hold_no_socket(tmp_path):
+def test_a_long_tmpdir_and_odd_paths_work_and_hold_no_socket(tmp_path):
     folder = tmp_path / ("a, b: 'c' " + "x" * 80)
     task = write_task(folder / "задача", passes_if("[ -f /a ]"))
     (folder / "tmp").mkdir()
@@ -232,7 +232,7 @@ def test_c4_a_long_tmpdir_and_odd_paths_work_and_hold_no_socket(tmp_path):
 
 
 @pytest.mark.portable
-def test_c1_exact_snapshots_that_cannot_work_are_refused_before_any_work(tmp_path):
+def test_exact_snapshots_that_cannot_work_are_refused_before_any_work(tmp_path):
     """Without root there is no CRIU. With root, the one first on the path here cannot dump."""
     script = f'#!/bin/sh\ncase "$*" in *checkpoint*) exit 1;; esac\nexec {which("runc")} "$@"\n'
     write_files(tmp_path, {"bin/runc": script})

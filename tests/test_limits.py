@@ -37,18 +37,18 @@ def test_a_user_has_the_delegated_controllers_only_with_a_session_bus(tmp_path, 
 
 @pytest.mark.parametrize("command", ["rm /usr/bin/bash", "rm -rf /usr/lib"])
 @pytest.mark.contract
-def test_g12_a_policy_that_destroys_its_container_scores_zero(play, mode, command):
+def test_a_policy_that_destroys_its_container_scores_zero(play, mode, command):
     result = play(text_exec_mode=mode).step(command)
     assert (result.terminated, result.rewards.total, result.info["stop_reason"]) == (True, 0, "container_destroyed")
 
 
-def test_g12_so_does_one_that_deletes_its_terminal(play):
+def test_a_policy_that_deletes_its_terminal_scores_zero(play):
     result = play(text_exec_mode="tmux_session").step("rm /usr/bin/tmux")
     assert (result.terminated, result.rewards.total, result.info["stop_reason"]) == (True, 0, "container_destroyed")
 
 
 @pytest.mark.root
-def test_g12_a_policy_that_takes_all_processes_scores_zero(play, mode):
+def test_a_policy_that_takes_all_processes_scores_zero(play, mode):
     bystander, run = play(), play(text_exec_mode=mode)
     result = run.step(CROWD)
     assert (result.terminated, result.rewards.total, result.info["stop_reason"]) == (True, 0, "container_destroyed")
@@ -59,7 +59,7 @@ def test_g12_a_policy_that_takes_all_processes_scores_zero(play, mode):
 @pytest.mark.parametrize(
     "command", [HOARD, "head -c 60M /dev/zero | tee /dev/shm/a >/dev/b"], ids=["processes", "files"]
 )
-def test_g12_a_policy_that_takes_all_memory_is_scored(play, tmp_path, mode, command):
+def test_a_policy_that_takes_all_memory_is_scored(play, tmp_path, mode, command):
     task = write_task(tmp_path / "t", passes_if("false"), environment="memory_mb = 64")
     run = play(task, text_exec_mode=mode, command_soft_timeout=20)
     result = run.step(command)
@@ -68,7 +68,7 @@ def test_g12_a_policy_that_takes_all_memory_is_scored(play, tmp_path, mode, comm
 
 
 @pytest.mark.root
-def test_g12_in_a_job_none_of_these_is_retried_or_an_error(tmp_path):
+def test_in_a_job_a_destroyed_container_is_neither_retried_nor_an_error(tmp_path):
     solutions = {
         "crowd": CROWD,
         "vandal": "rm /usr/bin/bash",

@@ -109,7 +109,7 @@ def test_a_halted_line_up_is_done_when_its_running_rollouts_are():
     assert started(placement) == [] and lineup.done
 
 
-def test_c5_the_allocation_counts_and_not_the_machine(monkeypatch):
+def test_the_allocation_counts_and_not_the_machine(monkeypatch):
     monkeypatch.setattr("os.sched_getaffinity", lambda _: range(128))
     monkeypatch.setenv("SLURM_CPUS_ON_NODE", "2")
     monkeypatch.setenv("SLURM_MEM_PER_CPU", "300")

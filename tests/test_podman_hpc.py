@@ -40,7 +40,7 @@ def node(tmp_path):
         }
 
 
-def test_c3_two_nodes_migrate_an_image_once_and_the_result_is_checked(tmp_path, node):
+def test_two_nodes_migrate_an_image_once_and_the_result_is_checked(tmp_path, node):
     job = JobRun(tmp_path, write_task(tmp_path / "t"), scripted("echo hi"), HPC | {"image_store": "shelf"})
     failed = cli("prepare", job.path, env=node("broken") | {"PODMANHPC_MKSQUASHFS_BIN": "/bin/false"}, expect=1)
     assert "did not migrate" in failed.stdout

@@ -18,7 +18,7 @@ EXACT = pytest.param("snapshot_exact", marks=pytest.mark.root)
 
 @pytest.mark.parametrize("method", ["replay", "snapshot_fs", EXACT])
 @pytest.mark.contract
-async def test_r1_files_and_deletions_last_over_generations(lab, method):
+async def test_files_and_deletions_last_over_generations(lab, method):
     first = await lab.start()
     await do(first, "touch /a")
     second = await lab.copy(first, method)
@@ -31,7 +31,7 @@ async def test_r1_files_and_deletions_last_over_generations(lab, method):
 @pytest.mark.root
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.contract
-async def test_r2_every_copy_answers_with_the_number_in_memory(lab, mode):
+async def test_every_copy_answers_with_the_number_in_memory(lab, mode):
     live = await lab.start(mode)
     await do(live, SERVER)
     saved = await lab.save(live, "auto")
@@ -46,7 +46,7 @@ async def test_r2_every_copy_answers_with_the_number_in_memory(lab, mode):
 
 
 @pytest.mark.root
-async def test_r4_a_log_that_grows_during_the_save_goes_on_without_a_gap(lab):
+async def test_a_log_that_grows_during_the_save_goes_on_without_a_gap(lab):
     episode = await lab.start()
     await do(episode, "(n=0; while :; do echo $((++n)); sleep .01; done >>/log) & sleep .1")
     for _ in range(3):
@@ -74,7 +74,7 @@ while True: signal.pause()"""
 
 @pytest.mark.parametrize("method", ["snapshot_fs", EXACT])
 @pytest.mark.contract
-async def test_r8_shell_state_comes_back(lab, method):
+async def test_shell_state_comes_back(lab, method):
     live = await lab.start("tmux_session")
     for command in [
         "python3 -m venv --without-pip '/my env' && source '/my env/bin/activate'",
@@ -108,7 +108,7 @@ async def test_a_saved_shell_follows_every_change_to_its_variables(lab):
 
 @pytest.mark.parametrize("method", ["replay", "snapshot_fs", EXACT])
 @pytest.mark.contract
-async def test_r11_siblings_share_neither_files_nor_ports(lab, method):
+async def test_siblings_share_neither_files_nor_ports(lab, method):
     live = await lab.start()
     await do(live, "echo parent >/file")
     saved = await lab.save(live, method)
@@ -121,7 +121,7 @@ async def test_r11_siblings_share_neither_files_nor_ports(lab, method):
 
 
 @pytest.mark.root
-async def test_r11_siblings_with_a_network_have_one_each(lab):
+async def test_siblings_with_a_network_have_one_each(lab):
     live = await lab.start(dockerfile="", files={"task.toml": ""})
     await do(live, SERVER.replace('("127.0.0.1", 7000)', '("", 7000)'))
     copy = await lab.copy(live, "snapshot_exact")
@@ -211,7 +211,7 @@ async def test_equal_steps_of_two_trajectories_share_their_files_and_keep_their_
     assert sizes[0] > 6_000_000 and sizes[1] - sizes[0] < 10_000
 
 
-async def test_r9_three_hundred_steps_that_each_write_a_file(lab):
+async def test_three_hundred_steps_that_each_write_a_file(lab):
     live = await lab.start()
     for number in range(300):
         await do(live, f"echo {number} >/tmp/{number}")
@@ -226,7 +226,7 @@ async def test_r9_three_hundred_steps_that_each_write_a_file(lab):
 
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.contract
-async def test_r3_shared_memory_and_hosts_are_there_afterwards(lab, mode):
+async def test_shared_memory_and_hosts_are_there_afterwards(lab, mode):
     live = await lab.start(mode)
     await lab.save(live, "auto")
     await do(live, "echo kept >/dev/shm/x; echo 127.0.0.9 db >>/etc/hosts")
@@ -246,13 +246,13 @@ async def test_a_copy_does_not_forget_that_it_holds_more_than_files(lab):
 
 
 @pytest.mark.root
-async def test_r5_an_open_loopback_connection_goes_on_in_every_copy(lab):
+async def test_an_open_loopback_connection_goes_on_in_every_copy(lab):
     await check_open_connection(lab)
 
 
 @pytest.mark.parametrize("method", ["snapshot_fs", EXACT])
 @pytest.mark.contract
-async def test_r7_owners_modes_links_holes_and_times(lab, method):
+async def test_owners_modes_links_holes_and_times(lab, method):
     await check_file_details(lab, method)
 
 

@@ -33,7 +33,7 @@ def test_shell_state_lasts_only_in_tmux(play, mode):
     assert run("echo $? $PWD $A $(type -t f)") == ("1 /tmp 1 function" if mode == "tmux_session" else f"0 {start}")
 
 
-def test_s1_errexit_and_exit_return_their_status_and_replay_alike(play, make_env, mode):
+def test_errexit_and_exit_return_their_status_and_replay_alike(play, make_env, mode):
     run, restarts = play(text_exec_mode=mode), mode == "tmux_session"
     run("A=1; set -euo pipefail")
     assert ("new one was started" in run("false"), run.exit_code) == (restarts, 1)
@@ -46,21 +46,21 @@ def test_s1_errexit_and_exit_return_their_status_and_replay_alike(play, make_env
     assert copy("echo =$A$B$C") == run("echo =$A$B$C") == ("=3" if restarts else "=")
 
 
-def test_s2_a_long_heredoc_arrives_whole(play, mode):
+def test_a_long_heredoc_arrives_whole(play, mode):
     run = play(text_exec_mode=mode)
     body = "".join(f"\tline {n}! $HOME\n" for n in range(5000)) + "x" * 10_000 + "\n"
     run(f"cat >/file <<'EOF'\n{body}EOF")
     assert run("sha256sum </file").split()[0] == hashlib.sha256(body.encode()).hexdigest()
 
 
-def test_s3_incomplete_input_is_named_and_swallows_nothing(play, mode):
+def test_incomplete_input_is_named_and_swallows_nothing(play, mode):
     run = play(text_exec_mode=mode, exec_timeout=10)
     for command in ["cat <<EOF", 'echo "a', "echo 'a", "echo $(ls", "if true; then", "true &&", "f() {", "echo `a"]:
         assert ("Incomplete input" in run(command), run.exit_code) == (True, 2), command
         assert run("echo ok") == "ok"
 
 
-def test_s4_odd_endings_are_as_in_plain_bash(play, mode):
+def test_odd_endings_are_as_in_plain_bash(play, mode):
     run = play(text_exec_mode=mode)
     assert run("cat <<EOF\na\nEOF") == "a"
     assert run("echo 'привет 世界' # it's a comment") == "привет 世界"
@@ -69,11 +69,11 @@ def test_s4_odd_endings_are_as_in_plain_bash(play, mode):
     assert run("echo a\\\nb") == "ab"
 
 
-def test_s5_a_command_of_200_kb_runs_whole(play, mode):
+def test_a_command_of_200_kb_runs_whole(play, mode):
     assert play(text_exec_mode=mode)(f"A={'x' * 200_000}; echo ${{#A}}") == "200000"
 
 
-def test_s6_long_output_keeps_its_ends_in_bounded_memory(play, mode):
+def test_long_output_keeps_its_ends_in_bounded_memory(play, mode):
     run = play(text_exec_mode=mode, max_observation_chars=1000, command_soft_timeout=3)
     text = run("seq 100000")
     assert text.startswith("1\n2\n") and text.endswith("\n100000") and "cut" in text and len(text) <= 1000
@@ -88,14 +88,14 @@ def test_s6_long_output_keeps_its_ends_in_bounded_memory(play, mode):
     assert run("echo ok") == "ok"
 
 
-def test_s7_bad_bytes_and_split_characters(play, mode):
+def test_bad_bytes_and_split_characters(play, mode):
     run = play(text_exec_mode=mode)
     assert run(r"printf '\xff\x00\xe2\x82'") == "\ufffd\0\ufffd"
     assert run(r"printf '\xe2'; sleep .1; printf '\x82\xac'") == "€"
     assert run("echo a\ud800b") == "a?b"
 
 
-def test_s8_a_background_writer_holds_up_no_step(play, mode):
+def test_a_background_writer_holds_up_no_step(play, mode):
     run = play(text_exec_mode=mode, exec_timeout=10)
     run("(while :; do echo x; sleep .05; done) &")
     assert run.exit_code == 0
@@ -105,7 +105,7 @@ def test_s8_a_background_writer_holds_up_no_step(play, mode):
     assert run.exit_code == 0
 
 
-def test_s9_pagers_readers_and_editors_give_way(play, mode, terminal_programs):
+def test_pagers_readers_and_editors_give_way(play, mode, terminal_programs):
     run = play(terminal_programs, text_exec_mode=mode, command_soft_timeout=1)
     run('A=kept; command_not_found_handle() { echo "$1" >>/typed; }')
     assert (run("git log").count("commit "), run.exit_code) == (200, 0)
@@ -116,7 +116,7 @@ def test_s9_pagers_readers_and_editors_give_way(play, mode, terminal_programs):
 
 
 @pytest.mark.parametrize("wrapper", ["{}", "timeout 100 bash -c '{}'"])
-def test_s10_a_timeout_stops_the_command_and_spares_earlier_services(play, mode, wrapper):
+def test_a_timeout_stops_the_command_and_spares_earlier_services(play, mode, wrapper):
     run = play(text_exec_mode=mode, command_soft_timeout=1)
     run("sleep 1000 &")
     text = run(wrapper.format('trap "" INT QUIT TERM; while :; do echo >>/grows; done'))
@@ -127,7 +127,7 @@ def test_s10_a_timeout_stops_the_command_and_spares_earlier_services(play, mode,
     assert run("pgrep -cx sleep") == "1"
 
 
-def test_s11_no_command_wedges_the_next(play, mode):
+def test_no_command_wedges_the_next(play, mode):
     run = play(text_exec_mode=mode, max_steps=100, exec_timeout=10)
     assert run("printf '\\033]777;0123456789abcdef;0\\007'; sleep .1; echo after").endswith("after")
     for command in [
@@ -149,7 +149,7 @@ def test_s11_no_command_wedges_the_next(play, mode):
         assert run("echo ok") == "ok", command
 
 
-def test_s12_only_the_keyword_on_its_own_line_submits(play, tmp_path, mode):
+def test_only_the_keyword_on_its_own_line_submits(play, tmp_path, mode):
     run = play(write_task(tmp_path / "t", passes_if("[ -f /last ]")), text_exec_mode=mode)
     assert run("echo SUBMIT >notes.txt; grep SUBMIT notes.txt") == "SUBMIT"
     assert run("cat <<EOF\nSUBMIT\nEOF") == "SUBMIT"
@@ -157,7 +157,7 @@ def test_s12_only_the_keyword_on_its_own_line_submits(play, tmp_path, mode):
     assert run.step("touch /last\n SUBMIT\r\n").rewards.total == 1
 
 
-def test_s12_the_looser_rule_submits_wherever_the_keyword_is_and_runs_nothing(play, tmp_path):
+def test_the_looser_rule_submits_wherever_the_keyword_is_and_runs_nothing(play, tmp_path):
     run = play(write_task(tmp_path / "t", passes_if("[ ! -f /a ]")), submit_match="contains", submit_keyword="DONE")
     assert run("echo SUBMIT") == "SUBMIT"
     result = run.step("touch /a; echo I am DONE now")

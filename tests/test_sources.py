@@ -66,7 +66,7 @@ def test_unfaithful_replays_are_left_out_unless_the_job_counts_them(first, tmp_p
     assert [(row["n"], row["n_unfaithful"], row["value"]) for row in job.table("values")] == [(1, 0, 1), (1, 1, 1)]
 
 
-def test_r10_a_source_that_does_not_fit_is_refused_and_nothing_is_written(first, tmp_path):
+def test_a_source_that_does_not_fit_is_refused_and_nothing_is_written(first, tmp_path):
     edited = shutil.copytree(first.task, tmp_path / "t")
     (edited / "instruction.md").write_text("Another task.")
     job = JobRun(tmp_path, first.task, scripted(), TMUX, branch={"from": str(first.output)})

@@ -13,7 +13,7 @@ ODD_PATH = "-n a \"b\" 'c' $d\n/*é.txt"
 
 @pytest.mark.portable
 @pytest.mark.contract
-def test_g7_paths_contents_and_variables_arrive_byte_for_byte(play, tmp_path):
+def test_paths_contents_and_variables_arrive_byte_for_byte(play, tmp_path):
     task = write_task(tmp_path / "t", environment="""workdir = "/app"\nenv = {ODD = 'a "b" $c'}""")
     run, content = play(task, tool_mode=True), "\ufeff\tone\r\n\0 $(id) \\n 世\n\n"
     assert "Wrote" in run(tool("write_file", path=ODD_PATH, content=content))
