@@ -48,7 +48,7 @@ class Container:
     async def attach(self, argv: Sequence[str]) -> Pipe:
         return Pipe()
 
-    async def survey(self, *, idle: bool) -> Survey:
+    async def survey(self, *, idle: bool, listing: bool = False) -> Survey:
         return _NO_FILES
 
     async def capture(self, blobs: Blobs, *, memory: bool, idle: bool) -> Capture:

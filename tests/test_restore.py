@@ -8,7 +8,7 @@ from lab import SERVER, Lab, ask, check_file_details, check_open_connection, do
 from support import IS_ROOT, MODES
 
 from llenvs_ray.runtimes.overlay import syscalls
-from llenvs_ray.runtimes.overlay.roots import MAX_OWN_LAYERS
+from llenvs_ray.runtimes.overlay.roots import MAX_LAYERS
 from llenvs_ray.runtimes.podman.runtime import open_podman
 from llenvs_ray.snapshots.probe import probe
 
@@ -216,7 +216,7 @@ async def test_three_hundred_steps_that_each_write_a_file(lab):
     for number in range(300):
         await do(live, f"echo {number} >/tmp/{number}")
         saved = await lab.save(live, "auto")
-    assert len(lab.store.get(saved[0].snapshot_id).capture.layers) <= MAX_OWN_LAYERS
+    assert len(lab.store.get(saved[0].snapshot_id).capture.layers) <= MAX_LAYERS
     copy, way = await lab.restore(saved)
     assert (way.method, await do(copy, "cat /tmp/* | sort -n | xargs")) == (
         "snapshot_fs",

@@ -55,6 +55,11 @@ class Blobs:
             with source.verified(name).open("rb") as file:
                 self.put(chunks_of(file), Path(name).suffix)
 
+    def link(self, name: str, source: "Blobs") -> None:
+        """Share a blob of another folder on the same filesystem. Its space is freed when the last folder removes it."""
+        with suppress(FileExistsError):
+            os.link(source.folder / name, self.folder / name, follow_symlinks=False)
+
     def verified(self, name: str) -> Path:
         with _reading(name), (path := self.folder / name).open("rb") as file:
             _check(name, hashlib.file_digest(file, "sha256").hexdigest())

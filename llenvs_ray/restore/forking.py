@@ -5,19 +5,28 @@ import asyncio
 from llenvs_ray.env.episode import Episode
 from llenvs_ray.restore.planner import save
 from llenvs_ray.restore.restorer import restore
+from llenvs_ray.shell.sandbox import Sandbox
 from llenvs_ray.snapshots.store import SnapshotStore
 
 
-async def fork(episode: Episode, count: int, store: SnapshotStore | None) -> list[Episode]:
-    """All the copies or none. Without a `store`, the snapshot goes to the runtime's scratch folder."""
-    stage, copies = episode.sandbox.stage, list[Episode]()
-    if store is None:
-        store = SnapshotStore(stage.runtime.scratch / "forks")
-        store.blobs.folder.mkdir(exist_ok=True)
+async def fork(episode: Episode, count: int, durable: SnapshotStore | None) -> list[Episode]:
+    """All the copies or none.
+
+    Without a `durable` store, the snapshot goes to the container's own scratch folder, and each copy takes hard links
+    to its files. So a layer is freed with the last container that stands on it.
+    """
+    store, copies = durable or _own_store(episode.sandbox), list[Episode]()
     mark = await save(episode, store, "auto" if count else "replay")
+    needed = store.blobs_of(mark.snapshot_id) if mark.snapshot_id and not durable else []
+    if needed and mark.is_snapshot:
+        store.blobs.keep_only(needed)
 
     async def copy() -> None:
-        copies.append(await restore(stage, mark, episode.turns, store))
+        copies.append(made := await restore(episode.sandbox.stage, mark, episode.turns, store))
+        if needed:
+            made.sandbox.stores = {own := _own_store(made.sandbox).blobs}
+            for name in needed:
+                own.link(name, store.blobs)
 
     try:
         with episode.clock.paused():
@@ -30,3 +39,8 @@ async def fork(episode: Episode, count: int, store: SnapshotStore | None) -> lis
     for made in copies:
         made.inherit_budget(episode)
     return copies
+
+
+def _own_store(sandbox: Sandbox) -> SnapshotStore:
+    sandbox.scratch.mkdir(exist_ok=True)
+    return SnapshotStore(sandbox.scratch)

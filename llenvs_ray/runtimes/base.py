@@ -56,6 +56,10 @@ class Survey(NamedTuple):
     """Leaves out their times. It starts with the name of the way that it was taken, and a colon."""
     stamp: str
     """Within one container, it differs after any change at all."""
+    sketch: str | None = None
+    """Of `listing`, to store in its place."""
+    listing: dict[str, str] | None = None
+    """A digest for each path that differs from the image. A runtime gives it only on request."""
 
 
 @dataclass(frozen=True)
@@ -104,7 +108,7 @@ class Container(Protocol):
     def terminal(self, argv: Sequence[str], *, tty: bool) -> list[str]:
         """A command for this machine that runs `argv` as root, on the caller's own standard streams."""
 
-    async def survey(self, *, idle: bool) -> Survey | None:
+    async def survey(self, *, idle: bool, listing: bool = False) -> Survey | None:
         """None where the files cannot be read from outside."""
 
     async def capture(self, blobs: Blobs, *, memory: bool, idle: bool) -> Capture:

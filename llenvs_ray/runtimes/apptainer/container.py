@@ -34,8 +34,8 @@ class ApptainerContainer:
     def terminal(self, argv: Sequence[str], *, tty: bool) -> list[str]:
         return entering(self._pid, SOCKETS / self._session / "scratch" / "containers" / self._name, argv)
 
-    async def survey(self, *, idle: bool) -> Survey:
-        return Survey(*await self._keeper("survey", pid=self._watched(idle)))
+    async def survey(self, *, idle: bool, listing: bool = False) -> Survey:
+        return Survey(*await self._keeper("survey", pid=self._watched(idle), listing=listing))
 
     async def capture(self, blobs: Blobs, *, memory: bool, idle: bool) -> Capture:
         if memory:

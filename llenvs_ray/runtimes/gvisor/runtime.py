@@ -64,7 +64,7 @@ class GvisorContainer:
         command = runsc(self._session, self._name, "exec", "--user=0:0", "--cwd=/", self._name[-8:], *argv)
         return podman("unshare", *command) if os.geteuid() else command
 
-    async def survey(self, *, idle: bool) -> None:
+    async def survey(self, *, idle: bool, listing: bool = False) -> None:
         return None
 
     async def capture(self, blobs: Blobs, *, memory: bool, idle: bool) -> Capture:

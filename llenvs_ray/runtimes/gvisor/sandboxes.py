@@ -72,7 +72,7 @@ class Sandboxes:
         (home / "config.json").write_text(json.dumps(spec))
         action = ["run"]
         if memory and blobs:
-            dump = self._cache.hold(name, memory, partial(archives.unpack_folder, memory, blobs))
+            dump = self._cache.hold(name, memory, partial(archives.unpack_folder, memory, blobs), blobs.folder / memory)
             action = ["restore", f"--image-path={dump}"]
         within = ("nsenter", f"--net={home}/net", *_HIDE_CORE_SETTINGS) if network else ()
         with ExitStack() as stack:

@@ -49,7 +49,7 @@ class HarborContainer:
     def terminal(self, argv: Sequence[str], *, tty: bool) -> list[str]:
         raise JobError("Harbor's environments have no terminal. Add environment.params.environment_type=podman.")
 
-    async def survey(self, *, idle: bool) -> None:
+    async def survey(self, *, idle: bool, listing: bool = False) -> None:
         return None
 
     async def capture(self, blobs: Blobs, *, memory: bool, idle: bool) -> Capture:

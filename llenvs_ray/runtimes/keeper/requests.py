@@ -16,7 +16,7 @@ from llenvs_ray.runtimes.keeper.lower import image_folder, load_if_missing
 from llenvs_ray.runtimes.keeper.settings import Settings
 from llenvs_ray.runtimes.overlay import syscalls
 from llenvs_ray.runtimes.overlay.cache import Cache
-from llenvs_ray.runtimes.overlay.roots import Roots
+from llenvs_ray.runtimes.overlay.roots import Roots, Surveyed
 from llenvs_ray.runtimes.podman import links
 from llenvs_ray.runtimes.runc import command
 from llenvs_ray.runtimes.runc.processes import Containers
@@ -50,10 +50,10 @@ class Keeper:
     def make_sif(self, image: str, target: str) -> None:
         build_sif(self._image("", image), Path(target))
 
-    def survey(self, name: str, pid: int | None) -> tuple[str, str]:
-        return self._roots.survey(name, pid)
+    def survey(self, name: str, pid: int | None, listing: bool = False) -> Surveyed:
+        return self._roots.survey(name, pid, listing)
 
-    def capture(self, name: str, blobs: Blobs, pid: int | None) -> tuple[tuple[str, str], tuple[str, ...]]:
+    def capture(self, name: str, blobs: Blobs, pid: int | None) -> tuple[Surveyed, tuple[str, ...]]:
         return self.survey(name, pid), self._roots.capture(name, blobs)
 
     def runc(self, action: str, **arguments: object) -> object:

@@ -15,10 +15,14 @@ class _Item:
     holders: set[str] = field(default_factory=set)
     filling: threading.Lock = field(default_factory=threading.Lock)
     filled: tuple[Any, int] | None = None
+    temporary_source: Path | None = None
 
 
 class Cache:
-    """Past `limit` bytes, those that no container stands on go, longest unused first. Safe across threads."""
+    """Past `limit` bytes, those that no container stands on go, longest unused first. Safe across threads.
+
+    One that was unpacked from a file in the scratch folder, as a fork's layer is, also goes once that file is removed.
+    """
 
     def __init__(self, limit: int) -> None:
         self._limit, self._used = limit, 0
@@ -26,8 +30,11 @@ class Cache:
         self._lock = threading.Lock()
         self._numbers = itertools.count()
 
-    def hold[T](self, holder: str, key: str, fill: Callable[[Path], tuple[T, int]]) -> T:
-        """The first caller's `fill(folder)` gives the value and its size. What has no size is never evicted."""
+    def hold[T](self, holder: str, key: str, fill: Callable[[Path], tuple[T, int]], source: Path | None = None) -> T:
+        """The first caller's `fill(folder)` unpacks `source`, and gives the value and its size.
+
+        What has no size is never evicted.
+        """
         with self._lock:
             item = self._items.pop(key, None) or _Item(Path(f"{next(self._numbers):x}"))
             self._items[key] = item
@@ -37,9 +44,12 @@ class Cache:
                 shutil.rmtree(item.folder, ignore_errors=True)  # Of a fill that failed.
                 item.folder.mkdir()
                 item.filled = fill(item.folder)
+                if source and source.parent.resolve().is_relative_to(Path.cwd()):
+                    item.temporary_source = source
                 with self._lock:
                     self._used += item.filled[1]
-                self._evict()
+                if self._used > self._limit:
+                    self._evict()
         value: T = item.filled[0]
         return value
 
@@ -52,8 +62,10 @@ class Cache:
     def _evict(self) -> None:
         doomed = []
         with self._lock:
-            for key, item in list(self._items.items()) if self._used > self._limit else ():
-                if self._used > self._limit and item.filled and item.filled[1] and not item.holders:
+            for key, item in list(self._items.items()):
+                if item.holders or not (item.filled and item.filled[1]):
+                    continue
+                if self._used > self._limit or (item.temporary_source and not item.temporary_source.exists()):
                     self._used -= item.filled[1]
                     doomed.append(self._items.pop(key).folder)
         for folder in doomed:

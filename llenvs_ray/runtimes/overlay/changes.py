@@ -6,7 +6,7 @@ and none of one kernel's or one user's overlay markings.
 
 import os
 import stat
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import PurePath
@@ -97,6 +97,28 @@ def compare(before: Index, after: Index, mount: PurePath) -> Changes:
         while (path := os.path.dirname(path)) and path not in changes.written:
             changes.written.add(path)
     return changes
+
+
+def merged(present: Collection[str], upper: Index, mount: PurePath, bases: Sequence[PurePath]) -> Changes:
+    """All that a root has changed in `bases`, its lowest directories, as one layer.
+
+    `present` are the paths that a layer or a step wrote, and that still exist.
+    """
+    changes = Changes(set(present), inodes={path: upper[path].inode for path in present if path in upper})
+    pending = [(".", list(bases))]
+    while pending:
+        folder, beneath = pending.pop()
+        names = set(os.listdir(mount / folder))
+        for name in {name for base in beneath for name in os.listdir(base / folder)}:
+            if name not in names:
+                changes.removed.append(f"{folder}/{name}")
+            elif (path := f"{folder}/{name}") in changes.written and _is_directory(mount / path):
+                pending.append((path, [base for base in beneath if _is_directory(base / path)]))
+    return changes
+
+
+def _is_directory(path: PurePath) -> bool:
+    return not os.path.islink(path) and os.path.isdir(path)
 
 
 def _is_another_directory(old: Entry | None, new: Entry) -> bool:

@@ -29,17 +29,21 @@ def describe(path: str) -> str:
     return checksum.hexdigest()[:24]
 
 
-def digest_of(mount: str, changed: Mapping[str, str]) -> str:
-    """`changed` describes every path that a layer or a step ever wrote. Those that are gone by now do not count."""
-    checksum, pending = hashlib.sha256(), ["."]
+def digest_of(mount: str, changed: Mapping[str, str]) -> tuple[str, dict[str, str]]:
+    """`changed` describes every path that a layer or a step ever wrote. Those that are gone by now do not count.
+
+    Also returns the entries of `changed` that do count.
+    """
+    checksum, pending, present = hashlib.sha256(), ["."], {".": changed.get(".", "")}
     while pending:
         folder = pending.pop()
         with suppress(OSError), os.scandir(f"{mount}/{folder}") as listing:
             entries = sorted((entry.name, entry.is_dir(follow_symlinks=False)) for entry in listing)
             paths = [(path, is_dir) for name, is_dir in entries if (path := f"{folder}/{name}") in changed]
             pending += [path for path, is_dir in paths if is_dir]
-            checksum.update(ascii([changed.get(folder), *((path, changed[path]) for path, _ in paths)]).encode())
-    return checksum.hexdigest()[:32]
+            present.update(described := [(path, changed[path]) for path, _ in paths])
+            checksum.update(ascii([changed.get(folder), *described]).encode())
+    return checksum.hexdigest()[:32], present
 
 
 def _add_content(path: str, checksum: "hashlib._Hash") -> None:

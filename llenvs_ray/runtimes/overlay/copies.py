@@ -21,14 +21,16 @@ class CopiedRoots(Roots):
         output_of(["cp", "-a", "--reflink=auto", str(image), str(root)])
         output_of(["cp", "-a", "--remove-destination", "hosts/etc/hosts", f"{root}/etc/hosts"])
         stack = [
-            layers.apply(self._cache.hold(name, layer, partial(_fetch, layer, blobs)), root)
+            layers.apply(
+                self._cache.hold(name, layer, partial(_fetch, layer, blobs), layers.archive_of(layer, blobs)), root
+            )
             for layer in inherited
             if blobs
         ]
         start = self._index(name, {})
         # The first survey is to find a change, and so take a digest.
         unseen = start | {".": start["."]._replace(changed_ns=0)}
-        self._roots[name] = RootRecord(tuple(inherited), stack[::-1], captured=start, surveyed=unseen)
+        self._roots[name] = RootRecord(image, tuple(inherited), stack[::-1], captured=start, surveyed=unseen)
         return root.absolute()
 
 

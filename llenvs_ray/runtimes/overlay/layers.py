@@ -31,6 +31,12 @@ class Layer:
     descriptions: dict[str, str]
     links: list[tuple[int, list[str]]]
     """Each file that has several names: its size, and those."""
+    size: int
+    """The bytes of its archive."""
+
+
+def archive_of(name: str, blobs: Blobs) -> Path:
+    return blobs.folder / name.partition("+")[0]
 
 
 def pack(root: Path, changes: Changes, descriptions: Mapping[str, str], blobs: Blobs) -> str:
@@ -71,7 +77,7 @@ def unpack(name: str, blobs: Blobs, folder: Path, xattr_prefix: str) -> tuple[La
         os.setxattr(place(path), f"{xattr_prefix}opaque", b"y")
     for path in index["removed"]:
         os.mknod(place(path), stat.S_IFCHR, 0)
-    return _fill(root, archive, index), archive.stat().st_size
+    return (layer := _fill(root, archive, index)), layer.size
 
 
 def apply(files: Sequence[Path], root: Path) -> Layer:
@@ -107,7 +113,8 @@ def _fill(root: Path, archive: Path, index: dict[str, Any]) -> Layer:
     archives.unpack(archive, root.parent)
     for path, (modified, _) in index["files"].items():
         os.utime(f"{root}/{path}", ns=(modified, modified), follow_symlinks=False)
-    return Layer(root, {path: described for path, (_, described) in index["files"].items()}, index["links"])
+    descriptions = {path: described for path, (_, described) in index["files"].items()}
+    return Layer(root, descriptions, index["links"], archive.stat().st_size)
 
 
 def relink(mount: Path, stack: Sequence[Layer]) -> None:

@@ -14,14 +14,23 @@ from functools import partial
 from pathlib import Path
 
 from llenvs_ray.core.blobs import Blobs
+from llenvs_ray.core.sketch import sketch_of
 from llenvs_ray.runtimes.overlay import contents, layers, syscalls
 from llenvs_ray.runtimes.overlay.cache import Cache
-from llenvs_ray.runtimes.overlay.changes import WHITEOUT, Index, compare, index
+from llenvs_ray.runtimes.overlay.changes import WHITEOUT, Index, compare, index, merged
 
 HOSTNAME = "sandbox"
 """The same in every container, so that a copy or a replay cannot tell itself from the original."""
-MAX_OWN_LAYERS = 128
-"""The kernel stacks 500 layers at most. Past this many, a container's layers are stored again as one."""
+MAX_LAYERS = 128
+"""The kernel stacks 500 layers at most. Past this many, a container's layers are merged into one."""
+
+_MOST_WASTE, _SMALL_BYTES = 3, 64 * 2**20
+"""Layers are also merged once they are three times the size of the files that still show, unless they are small."""
+
+_TAR_HEADER_BYTES = 2048
+
+type Surveyed = tuple[str, str, str, dict[str, str] | None]
+"""The fields of a `Survey`, as they travel from the keeper."""
 _CLOCK_TICK_NS = 10_000_000
 
 
@@ -35,15 +44,26 @@ def write_hosts() -> None:
 
 @dataclass
 class RootRecord:
-    inherited: tuple[str, ...]
+    image: Path
+    layers: tuple[str, ...]
+    """The names of the stored layers that give its files as they were last captured, oldest first."""
     stack: list[layers.Layer]
-    own: tuple[str, ...] = ()
+    """Those that it was started on, newest first."""
+    stored_bytes: int = field(init=False)
+    """The size of `layers`."""
+    merge_at_bytes: int = _SMALL_BYTES
     captured: Index = field(default_factory=dict)
     surveyed: Index = field(default_factory=dict)
     descriptions: dict[str, str] = field(default_factory=dict)
     """Of what is in the upper directory, as of the last survey."""
+    present: dict[str, str] = field(default_factory=dict)
+    """The descriptions of all that differs from the image, as of the last survey."""
     digest: str = ""
+    sketch: str = ""
     generation: int = 0
+
+    def __post_init__(self) -> None:
+        self.stored_bytes = sum(layer.size for layer in self.stack)
 
 
 class Roots:
@@ -67,12 +87,10 @@ class Roots:
         self.release("check")
 
     def mount(self, name: str, image: Path, inherited: Sequence[str], blobs: Blobs | None) -> Path:
-        stack = [
-            self._cache.hold(name, layer, partial(layers.unpack, layer, blobs, xattr_prefix=self._xattr_prefix))
-            for layer in reversed(inherited)
-            if blobs
-        ]
-        self._roots[name] = root = RootRecord(tuple(inherited), stack)
+        # The kernel refuses a directory that is stacked twice. The newer of two equal layers hides all of the older.
+        newest_first = list(dict.fromkeys(reversed(inherited)))
+        stack = [self._unpacked(name, layer, blobs) for layer in newest_first if blobs]
+        self._roots[name] = root = RootRecord(image, tuple(reversed(newest_first)), stack)
         home = Path("containers", name)
         for part in ("upper", "work", "root"):
             (home / part).mkdir(parents=True)
@@ -86,10 +104,12 @@ class Roots:
         if any(layer.links for layer in stack):
             layers.relink(home / "root", stack)
             root.captured = self._index(name, {})
+        elif stack:
+            root.captured = index(home / "upper", self._xattr_prefix)
         return (home / "root").absolute()
 
-    def survey(self, name: str, pid: int | None) -> tuple[str, str]:
-        """A digest of the files, and a stamp that changes whenever anything about them does.
+    def survey(self, name: str, pid: int | None, listing: bool = False) -> Surveyed:
+        """A digest and a sketch of the files, and a stamp that changes whenever anything about them does.
 
         A write through a shared memory map need not touch a file's times, so the files that the container of process
         `pid` has mapped count as changed next time.
@@ -102,22 +122,30 @@ class Roots:
             changed: dict[str, str] = {}
             for layer in reversed(root.stack):
                 changed |= layer.descriptions
-            root.digest = contents.digest_of(str(mount), changed | root.descriptions)
+            root.digest, root.present = contents.digest_of(str(mount), changed | root.descriptions)
+            root.sketch = sketch_of(root.present)
             root.generation += 1
         suspects = [path for path in (_mapped_files(pid) if pid else ()) if now.get(path, WHITEOUT) != WHITEOUT]
         marked = {path: now[path]._replace(changed_ns=root.generation) for path in suspects}
         root.surveyed = now | marked if marked else now
-        return f"overlay:{root.digest}", str(root.generation)
+        return f"overlay:{root.digest}", str(root.generation), root.sketch, root.present if listing else None
 
     def capture(self, name: str, blobs: Blobs) -> tuple[str, ...]:
         """Store what changed between the last capture and the last survey, and return all the root's layers."""
         root, mount = self._roots[name], Path("containers", name, "root")
         if root.surveyed is not root.captured and root.surveyed != root.captured:
-            own, captured = (root.own, root.captured) if len(root.own) < MAX_OWN_LAYERS else ((), {})
-            if (changes := compare(captured, root.surveyed, mount)).written:
-                root.own = (*own, layers.pack(mount, changes, root.descriptions, blobs))
+            if is_merged := _should_merge(root, mount):
+                changes = merged(root.present, root.surveyed, mount, (Path("hosts"), root.image))
+            else:
+                changes = compare(root.captured, root.surveyed, mount)
+            if changes.written:
+                layer = layers.pack(mount, changes, root.present, blobs)
+                if is_merged:
+                    root.layers, root.stored_bytes = (), 0
+                root.layers += (layer,)
+                root.stored_bytes += layers.archive_of(layer, blobs).stat().st_size
             root.captured = root.surveyed
-        return root.inherited + root.own
+        return root.layers
 
     def names(self) -> list[str]:
         return [home.name for home in Path("containers").glob("*")]
@@ -129,6 +157,10 @@ class Roots:
         syscalls.unmount(home / "net")
         shutil.rmtree(home, ignore_errors=True)
 
+    def _unpacked(self, holder: str, layer: str, blobs: Blobs) -> layers.Layer:
+        unpack = partial(layers.unpack, layer, blobs, xattr_prefix=self._xattr_prefix)
+        return self._cache.hold(holder, layer, unpack, layers.archive_of(layer, blobs))
+
     def _index(self, name: str, known: Index) -> Index:
         """`known` itself, if it still holds."""
         if (now := index(Path("containers", name, self.watched), self._xattr_prefix)) == known:
@@ -137,6 +169,17 @@ class Roots:
         newest = max(entry.changed_ns for entry in now.values())
         time.sleep(min(max(newest + _CLOCK_TICK_NS - time.time_ns(), 0), _CLOCK_TICK_NS) / 1e9)
         return now
+
+
+def _should_merge(root: RootRecord, mount: Path) -> bool:
+    """Measuring the files takes a look at each, so it is only done once the layers have outgrown the last measure."""
+    if root.stored_bytes > root.merge_at_bytes:
+        shown = 0
+        for path in root.present:
+            with suppress(OSError):  # A running process can take it away.
+                shown += os.lstat(f"{mount}/{path}").st_blocks * 512 + _TAR_HEADER_BYTES
+        root.merge_at_bytes = max(_MOST_WASTE * shown, _SMALL_BYTES)
+    return root.stored_bytes > root.merge_at_bytes or len(root.layers) >= MAX_LAYERS
 
 
 def _mapped_files(pid: int) -> set[str]:

@@ -95,11 +95,11 @@ class PodmanContainer:
     def terminal(self, argv: Sequence[str], *, tty: bool) -> list[str]:
         return self._podman("exec", "--interactive", *["--tty"] * tty, "--user=0:0", "--workdir=/", self.name, *argv)
 
-    async def survey(self, *, idle: bool) -> Survey | None:
+    async def survey(self, *, idle: bool, listing: bool = False) -> Survey | None:
         if not self._has_own_root:
             return None
         pid = None if idle else await self._pid()
-        return Survey(*await self._client.keeper("survey", name=self.name, pid=pid))
+        return Survey(*await self._client.keeper("survey", name=self.name, pid=pid, listing=listing))
 
     async def capture(self, blobs: Blobs, *, memory: bool, idle: bool) -> Capture:
         if memory:

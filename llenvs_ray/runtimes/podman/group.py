@@ -57,8 +57,8 @@ class PodmanGroup:
     def terminal(self, argv: Sequence[str], *, tty: bool) -> list[str]:
         return self._members[MAIN].terminal(argv, tty=tty)
 
-    async def survey(self, *, idle: bool) -> Survey | None:
-        return await self._members[MAIN].survey(idle=idle)
+    async def survey(self, *, idle: bool, listing: bool = False) -> Survey | None:
+        return await self._members[MAIN].survey(idle=idle, listing=listing)
 
     async def capture(self, blobs: Blobs, *, memory: bool, idle: bool) -> Capture:
         raise SnapshotError(SEVERAL_CONTAINERS)

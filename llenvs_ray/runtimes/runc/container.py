@@ -54,8 +54,9 @@ class RuncContainer:
         command = runc(self._session, "exec", *["--tty"] * tty, "--user=0:0", "--cwd=/", self.name, *argv)
         return self._podman("unshare", *command) if os.geteuid() else command
 
-    async def survey(self, *, idle: bool) -> Survey:
-        return Survey(*await ask_keeper(self._session, "survey", name=self.name, pid=None if idle else self._pid))
+    async def survey(self, *, idle: bool, listing: bool = False) -> Survey:
+        pid = None if idle else self._pid
+        return Survey(*await ask_keeper(self._session, "survey", name=self.name, pid=pid, listing=listing))
 
     async def capture(self, blobs: Blobs, *, memory: bool, idle: bool) -> Capture:
         wanted = {"--tcp-established": self._spec.dump.tcp_established, "--file-locks": self._spec.dump.file_locks}

@@ -75,7 +75,9 @@ class Containers:
             running.slirp = slirp.connect(home / "net", *_SLIRP_OPTIONS) if network else None
             options = ("--detach", f"--bundle={home}", f"--pid-file={home}/pid")
             if memory and blobs:
-                dump = self._cache.hold(name, memory, partial(archives.unpack_folder, memory, blobs))
+                dump = self._cache.hold(
+                    name, memory, partial(archives.unpack_folder, memory, blobs), blobs.folder / memory
+                )
                 self._criu(name, "restore", dump, *options, "--tcp-established", "--file-locks")
             else:
                 self._call(name, "run", *options)
