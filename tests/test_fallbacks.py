@@ -31,7 +31,7 @@ async def test_a_replay_that_gives_other_files_is_marked_and_auto_takes_a_snapsh
     live = await lab.start(mode)
     await do(live, "date +%N >/f")
     _, way = await lab.restore(await lab.save(live, "replay"))
-    assert (way.method, way.faithful, way.reason) == ("replay", False, "the replay gave other files")
+    assert (way.method, way.faithful, way.reason) == ("replay", False, "the replay gave other files: /f")
     copy, way = await lab.restore(await lab.save(live, "auto"))
     assert (way.method, way.faithful, await do(copy, "cat /f")) == ("snapshot_fs", True, await do(live, "cat /f"))
 
@@ -41,10 +41,17 @@ async def test_a_replay_that_gives_other_files_is_marked_and_auto_takes_a_snapsh
     [
         ("mkdir /d; echo 'A=1' >/d/m.py; cd /d; python3 -c 'import m'; rm /etc/issue", None, True, ""),
         ("true", "false", False, "step 0 ended with exit code 1 in the replay, not exit code 0"),
-        ("rm /etc/issue", "rm /etc/issue.net", False, "other files"),
-        ("chmod 600 /etc/issue", "chmod 640 /etc/issue", False, "other files"),
+        ("rm /etc/issue", "rm /etc/issue.net", False, "other files: /etc"),
+        ("chmod 600 /etc/issue", "chmod 640 /etc/issue", False, "other files: /etc/issue"),
         ("ln -s a /link", "ln -s b /link", False, "other files"),
         ("truncate -s 9T /f; echo a >>/f", "truncate -s 9T /f; echo b >>/f", False, "other files"),
+        ("mkdir /d; cd /d; touch {1..900}; echo a >7", "mkdir /d; cd /d; touch {1..900}", False, "other files: /d/7"),
+        ("echo same; echo a", "echo same; echo b", False, "step 0 printed 'b' in the replay, not 'a'"),
+        ("touch -d '1 day ago' /f; ls -l /f", "touch /f; ls -l /f", True, ""),
+        ("echo a >/dev/shm/x; echo b >/dev/y; echo c >/etc/hostname", None, True, ""),
+        ("echo a >/dev/shm/x", "echo b >/dev/shm/x", False, "other files: /dev/shm/x"),
+        ("echo a >/etc/hostname", "echo b >/etc/hostname", False, "other files: /etc/hostname"),
+        ("echo a >/dev/shm/x", "true", False, "only the original has this: changed in memory"),
         ("A=1", "A=2", False, "another shell state"),
         ("(sleep 99 &); sleep .1", "true", False, "only the original has this: running: sleep"),
         ("sleep 99 & sleep .1", None, None, "not compared: running: sleep"),
@@ -63,7 +70,7 @@ async def test_a_replayed_server_that_answers_differently_is_marked(lab):
     await do(live, SERVER.replace("server.py &", "server.py &>/dev/null &"))
     await do(live, ASK)
     _, way = await lab.restore(await lab.save(live, "replay"))
-    assert way.faithful is False and "step 1 printed something else" in way.reason
+    assert way.faithful is False and "step 1 printed" in way.reason
 
 
 @pytest.mark.root

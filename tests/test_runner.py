@@ -97,9 +97,9 @@ def test_each_way_to_restore_and_rollouts_that_capture_their_own_states(make_env
 
     for environment, restore_fn, expected in [
         (env, None, (1, "snapshot_fs", None)),
-        (env, harbor_restore, (0, "replay", None)),
+        (env, harbor_restore, (None, "replay", "restore_unfaithful")),
         (make_env(task), lambda env, state: harbor_snapshot_restore(env, state, root), (1, "snapshot_fs", None)),
-        (env, by_hand, (0, "replay", None)),
+        (env, by_hand, (None, "replay", "restore_unfaithful")),
         (env, lambda env, state: env.reset(), (None, None, "hook_failed")),
     ]:
         found = outcome(environment, restore_fn)
@@ -107,6 +107,19 @@ def test_each_way_to_restore_and_rollouts_that_capture_their_own_states(make_env
     later = outcome(env, harbor_snapshot_restore).transitions[0].next_state
     assert Player(env, harbor_snapshot_restore(env, later)).step("SUBMIT").rewards.total == 1
     assert containers(os.getpid(), "--all") == []
+
+
+def test_a_state_without_a_record_gives_a_reward_only_if_its_replays_agree(make_env, model_server):
+    env = make_env()
+    steps = ("echo 1 >/f", "echo $RANDOM$RANDOM >/g", "rm /g; echo $RANDOM$RANDOM")
+    _, *states = states_of(env, *steps)
+    states.append(states_of(env, "sleep 99 & sleep .1")[1])
+    with TrajectoryRunner(env, model_server.policy) as runner:
+        found = runner.run_batch_from_states(states)
+    assert [(each.reward, each.restore_faithful) for each in found] == [(1, True), *[(None, False)] * 2, (None, None)]
+    for each, reason in zip(found[1:], ("other files: /g", "step 2 printed", "running: sleep"), strict=True):
+        assert each.error == "restore_unfaithful" and reason in each.error_message
+    assert len(model_server.requests) == 1
 
 
 def test_sampling_overrides_history_and_seeds_reach_the_model(make_env, model_server):

@@ -46,7 +46,7 @@ def test_a_state_goes_to_json_and_back_and_is_replayed_elsewhere(play, make_env)
     env = make_env(**settings)
     copy = Player(env, harbor_restore(env, state))
     assert (copy.state.observation, copy.state.hidden) == (state.observation, state.hidden)
-    assert (copy.info["restore_method"], copy.info["restore_faithful"]) == ("replay", None)
+    assert (copy.info["restore_method"], copy.info["restore_faithful"]) == ("replay", True)
     assert copy("<answer>echo $PWD $A /neve*</answer>") == "/tmp é /neve*"
     assert copy.state.hidden.episode_step == 5
 
@@ -99,6 +99,21 @@ def test_a_replay_that_diverges_says_so(play):
     time.sleep(2)
     with pytest.warns(UserWarning, match="step 0 ended with exit code 1"):
         assert harbor_restore(run.env, run.state).metadata.info["restore_faithful"] is False
+
+
+@pytest.mark.parametrize(
+    ("command", "reason"), [("date +%s >/stamp", "other files: /stamp"), ("sleep 99 & sleep .1", "running: sleep")]
+)
+def test_an_episode_that_may_be_another_states_gets_no_reward(play, make_env, command, reason):
+    run, lenient = play(), make_env(count_unfaithful=True)
+    run(command)
+    with pytest.warns(UserWarning, match=reason):
+        doubted, counted = (Player(env, harbor_restore(env, run.state)) for env in (run.env, lenient))
+    assert doubted("echo on") == "on"
+    with pytest.raises(LlenvsError, match=f"{reason}.*no reward.*state_capture_mode") as caught:
+        doubted("SUBMIT")
+    assert caught.value.code == "restore_unfaithful"
+    assert [each.step("SUBMIT").rewards.total for each in (counted, Player(run.env))] == [1, 1]
 
 
 @pytest.mark.root
@@ -176,6 +191,7 @@ def test_forks_are_independent_and_outlive_their_parent(play, mode):
 
 
 @pytest.mark.portable
+@pytest.mark.filterwarnings("ignore:The restore")
 def test_a_fork_keeps_processes_and_the_time_that_is_left(play):
     run = play(trajectory_timeout=2)
     run(f"sleep 1.2; mkfifo /tmp/ask /tmp/answer; {COUNTER}")

@@ -34,7 +34,9 @@ class Work:
     probes: bool = False
     """Whether a branch reports marks even where it takes no snapshots."""
     save_at: Container[int] | None = None
-    """The steps whose states are saved that way, where not all. A replay serves for the others."""
+    """The steps whose states are saved that way, where not all. The others get no dump of their processes."""
+    count_unfaithful: bool = False
+    """Whether to play on from a restore that is not known to be faithful."""
     fresh_budget: bool = False
     scores_states: bool = True
     """Whether process rewards are worth taking, because its states are kept."""

@@ -4,20 +4,21 @@ import pickle
 import time
 import traceback
 from collections.abc import Callable
+from functools import partial
 
 from llenvs_ray.actors.disk import await_room, check_room
 from llenvs_ray.actors.messages import Event, Finished, Notice, Saved, Spent, Work, failure
 from llenvs_ray.core.amending import amended
-from llenvs_ray.core.errors import ContextOverflowError, HookError, LlenvsError, RolloutError
+from llenvs_ray.core.errors import ContextOverflowError, HookError, LlenvsError, NeverActedError, RolloutError
 from llenvs_ray.core.ids import derive_seed, digest
-from llenvs_ray.core.records import SAMPLED, Mark, Rollout, SavedState
+from llenvs_ray.core.records import SAMPLED, Mark, Restore, Rollout, SavedState
 from llenvs_ray.env.artifacts import discard
 from llenvs_ray.env.decision import Decision
 from llenvs_ray.env.episode import Episode
 from llenvs_ray.env.rewards import rollout_signals
 from llenvs_ray.policies.base import Policy, View, no_action
 from llenvs_ray.restore.planner import last_look, save
-from llenvs_ray.restore.restorer import restore
+from llenvs_ray.restore.restorer import check_restored, foreseen_doubt, refusal, restore
 from llenvs_ray.shell.sandbox import Sandbox
 
 _GRACE = 0.01
@@ -29,6 +30,7 @@ class Attempt:
         self._work, self._policy, self._node, self._report = work, policy, node, report
         self._episode: Episode | None = None
         self._last = work.start
+        self._restored: Restore | None = None
         self._marks: list[Mark] = []
         self._own_from = work.planned.first_step
         self._start_seconds = self._grade_seconds = 0.0
@@ -56,6 +58,9 @@ class Attempt:
         work, began = self._work, time.monotonic()
         self._episode = episode = await self._begin()
         self._start_seconds = time.monotonic() - began
+        self._accept(episode.restored)
+        if episode.time_left <= 0:
+            raise NeverActedError(f"The steps before step {len(episode.turns)} used up the episode's time.")
         episode.trial.scores_states, episode.trial.artifacts = work.scores_states, work.artifacts
         if work.artifacts:
             for part in work.stage.task.parts[episode.trial.part :]:
@@ -65,7 +70,9 @@ class Attempt:
                 await self._save(episode)
             try:
                 decision = await self._decide(episode)
-            except ContextOverflowError:
+            except ContextOverflowError as error:
+                if len(episode.turns) == self._policy_from:
+                    raise NeverActedError(f"The context was full before the policy's first action. {error}") from error
                 episode.stop_reason = "context_overflow"
             else:
                 await episode.take(decision)
@@ -89,29 +96,40 @@ class Attempt:
         if start is None:
             return Episode(await Sandbox.start(work.stage))
         if work.restorer:
-            episode = await work.restorer(work.stage)
+            episode = await check_restored(work.stage, start.mark, work.prefix, partial(work.restorer, work.stage))
         else:
             # A job may ask for lossy branches, but not for a lossy trajectory.
             is_lossy = not work.planned.state and start.mark.restore.faithful is False
             mark = start.mark.by_replay() if is_lossy else start.mark
+            self._accept(foreseen_doubt(mark))
             earlier = map(pickle.loads, work.earlier)
             episode = await restore(work.stage, mark, work.prefix, work.store, earlier, work.shortcut_bytes)
         if work.fresh_budget:
             episode.renew_budget()
         return episode
 
+    def _accept(self, way: Restore | None) -> None:
+        """Raises unless the rollout may go on from such a restore."""
+        self._restored, work = way, self._work
+        if way and not way.faithful and not work.count_unfaithful:
+            raise refusal(work.planned.task.name, len(work.prefix), way)
+
+    @property
+    def _policy_from(self) -> int:
+        """The first step whose action is the policy's own. A sampled arm repeats one that the policy drew."""
+        is_foreign = bool(self._work.forced) and not (self._work.planned.arm or "").startswith(SAMPLED)
+        return self._own_from + is_foreign
+
     async def _decide(self, episode: Episode) -> Decision:
         work, step = self._work, len(episode.turns)
         if work.forced and step == self._own_from:
             return amended(work.forced, forced=True)
-        is_foreign = bool(work.forced) and not (work.planned.arm or "").startswith(SAMPLED)
-        start, seed = self._own_from + is_foreign, derive_seed(work.planned.rollout_id, step)
         view = View(
             work.stage.task,
             work.stage.params,
             episode.turns,
-            start,
-            seed,
+            self._policy_from,
+            derive_seed(work.planned.rollout_id, step),
             family=work.planned.state.state_id if work.planned.state else work.planned.rollout_id,
             clock=episode.clock,
             sandbox=episode.sandbox,
@@ -130,9 +148,10 @@ class Attempt:
             return
         if not planned.state and step and episode.turns[-1].action_type == "agent":  # No replay could reach it.
             return
-        mark = await save(
-            episode, work.store, work.save_by if work.save_at is None or step in work.save_at else "replay"
-        )
+        if work.save_at is None or step in work.save_at or work.save_by == "replay":
+            mark = await save(episode, work.store, work.save_by)
+        else:  # No branch starts here, but an interrupted collection may have to go on from it.
+            mark = await save(episode, work.store, "auto", dumps=False)
         if planned.state:
             self._marks.append(mark)
             return
@@ -155,7 +174,7 @@ class Attempt:
         counted = [call for turn in turns[self._own_from :] for call in turn.calls if call.prompt_tokens is not None]
         return amended(
             rollout,
-            restore=episode.restored if episode else None,
+            restore=self._restored,
             first_step=first_step,
             turns=tuple(turns[first_step:]),
             marks=tuple(self._marks),

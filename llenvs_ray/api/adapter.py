@@ -9,6 +9,7 @@ from harbor.models.task.task import Task as HarborTask
 
 from llenvs_ray.api.blocking import wait
 from llenvs_ray.api.environment import HarborEnvironment
+from llenvs_ray.core.errors import JobError
 from llenvs_ray.core.jobfile import validated
 from llenvs_ray.core.params import EnvironmentConfig, EnvParams
 from llenvs_ray.restore.eligibility import SnapshotEligibility, eligibility
@@ -31,14 +32,20 @@ class HarborAdapter:
         *,
         difficulties: Collection[str] | None = None,
         reward_key: str | None = None,
+        count_unfaithful: bool = False,
         **params: Any,
     ) -> HarborEnvironment:
-        """A task that the runtime cannot honour keeps its index, and `reset` refuses it."""
+        """A task that the runtime cannot honour keeps its index, and `reset` refuses it.
+
+        With `count_unfaithful`, an episode gets a reward even if its restore is not known to be faithful.
+        """
+        if not isinstance(count_unfaithful, bool):
+            raise JobError(f"`count_unfaithful` should be True or False, but got {count_unfaithful!r:.60}.")
         config, catalog = _load("get_environment", name, params, difficulties=difficulties, reward_key=reward_key)
         for key, refusal in catalog.runnable(lambda _: is_own(config.params)).broken.items():
             if key not in catalog.broken:
                 warnings.warn(str(refusal), stacklevel=2)
-        return HarborEnvironment(dict(enumerate(catalog.tasks)), config)
+        return HarborEnvironment(dict(enumerate(catalog.tasks)), config, count_unfaithful=count_unfaithful)
 
     def load_tasks(
         self, name: str = DEFAULT_DATASET, *, difficulties: Collection[str] | None = None, **params: Any

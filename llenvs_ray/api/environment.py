@@ -12,7 +12,7 @@ from typing import Any, Self
 from llenvs_ray.api.blocking import wait
 from llenvs_ray.api.holding import close_with, shared_runtime
 from llenvs_ray.api.saved import snapshot_of, store_for_captures, task_of
-from llenvs_ray.core.errors import HookError, JobError
+from llenvs_ray.core.errors import HookError, JobError, UnfaithfulRestoreError
 from llenvs_ray.core.params import EnvironmentConfig
 from llenvs_ray.env.episode import Episode
 from llenvs_ray.env.rewards import other_signals, step_result
@@ -20,7 +20,7 @@ from llenvs_ray.env.state import Action, State, StepResult
 from llenvs_ray.env.transitions import action_as_text, after, first_state, mark_of, marked, with_info
 from llenvs_ray.restore.forking import fork
 from llenvs_ray.restore.planner import last_look, save
-from llenvs_ray.restore.restorer import restore
+from llenvs_ray.restore.restorer import refusal, restore
 from llenvs_ray.runtimes.apptainer.container import ApptainerContainer
 from llenvs_ray.runtimes.base import Runtime
 from llenvs_ray.runtimes.registry import is_own
@@ -29,6 +29,10 @@ from llenvs_ray.shell.stage import IDLE, Stage, build_stage
 from llenvs_ray.tasks.task import Task
 
 MAX_FORKS = 1000
+_NO_REWARD = (
+    'So its episode gets no reward. Save states with state_capture_mode="auto", under gVisor if they have running '
+    "processes and CRIU cannot dump here, or pass count_unfaithful=True to get_environment()."
+)
 
 
 class Held:
@@ -56,8 +60,18 @@ class HarborEnvironment:
 
     pure_step = False
 
-    def __init__(self, tasks: Mapping[int, Task], config: EnvironmentConfig, held: Held | None = None) -> None:
+    def __init__(
+        self,
+        tasks: Mapping[int, Task],
+        config: EnvironmentConfig,
+        held: Held | None = None,
+        *,
+        count_unfaithful: bool = False,
+    ) -> None:
         self._tasks, self._config, self._params = tasks, config, config.params
+        self._count_unfaithful = count_unfaithful
+        self._refusal: UnfaithfulRestoreError | None = None
+        """Why the running episode can get no reward."""
         self._store = store_for_captures(config.params)
         self._state: State | None = None
         self._held = held or Held()
@@ -94,7 +108,7 @@ class HarborEnvironment:
         return self._state, self._state.metadata.info
 
     def step(self, state: State, action: Action) -> StepResult:
-        """Act in the newest state. The last step grades, and raises `LlenvsError` if the verifier gives no reward."""
+        """Act in the newest state. The last step grades, and raises `LlenvsError` if there can be no reward."""
         episode, current, loop = self._live(state), self.state, self._held.loop
         text, reply = action_as_text(action, self._params)
         self._state = None  # Where the step fails, nobody knows what state the container is in.
@@ -105,6 +119,8 @@ class HarborEnvironment:
             raise
         if episode.stop_reason:
             try:
+                if self._refusal and self._params.verify:
+                    raise self._refusal
                 mark = wait(last_look(episode), loop)
                 grade = wait(episode.grade(), loop)
             finally:
@@ -121,7 +137,9 @@ class HarborEnvironment:
         if isinstance(n, bool) or not isinstance(n, int) or not 0 <= n <= MAX_FORKS:
             raise JobError(f"fork() takes a number of copies from 0 to {MAX_FORKS}, but got {n!r}.")
         episodes = wait(fork(self._live(self._state), n, self._store), self._held.loop)
-        copies = [HarborEnvironment(self._tasks, self._config) for _ in episodes]
+        copies = [
+            HarborEnvironment(self._tasks, self._config, count_unfaithful=self._count_unfaithful) for _ in episodes
+        ]
         for copy, episode in zip(copies, episodes, strict=True):
             copy._runtime()
             copy._take_up(episode, self.state)
@@ -163,13 +181,13 @@ class HarborEnvironment:
 
     def _clear_for(self, task: Task) -> Stage:
         """The running episode only ends once it is sure that the task can start."""
-        if refusal := task.refusal(own_runtime=is_own(self._params)):
-            raise refusal
+        if unfit := task.refusal(own_runtime=is_own(self._params)):
+            raise unfit
         stage = wait(build_stage(self._runtime(), task, self._params, self._config.reward_key), self._held.loop)
         mode = self._params.state_capture_mode
         if mode.startswith("snapshot") and (why := stage.why_no_snapshot(memory=mode == "snapshot_exact")):
             raise JobError(f"`state_capture_mode` {mode} cannot work for {task.key.name} here: {why}. Use auto.")
-        self._state = None
+        self._state = self._refusal = None
         self._held.end_episode()
         return stage
 
@@ -186,8 +204,12 @@ class HarborEnvironment:
         self._state = with_info(
             state, restore_method=way.method, restore_faithful=way.faithful, restore_reason=way.reason
         )
-        if way.faithful is False:
-            warnings.warn(f"The restore of {state.hidden.task_name} is not faithful: {way.reason}.", stacklevel=3)
+        if not way.faithful:
+            doubt = refusal(state.hidden.task_name, len(episode.turns), way)
+            if not self._count_unfaithful:
+                self._refusal = doubt = UnfaithfulRestoreError(f"{doubt} {_NO_REWARD}")
+                episode.trial.scores_states = False
+            warnings.warn(str(doubt), stacklevel=3)
         return self._state
 
 

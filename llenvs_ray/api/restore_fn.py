@@ -8,7 +8,6 @@ from llenvs_ray.api.environment import HarborEnvironment, Held
 from llenvs_ray.core.errors import HookError, MachineError, RolloutError
 from llenvs_ray.core.hooks import in_own_thread
 from llenvs_ray.core.params import EnvironmentConfig
-from llenvs_ray.core.records import Restore
 from llenvs_ray.env.episode import Episode
 from llenvs_ray.env.state import State
 from llenvs_ray.shell.stage import Stage
@@ -35,6 +34,4 @@ class Restorer:
             if isinstance(error, Exception) and not isinstance(error, RolloutError | MachineError):
                 raise HookError(f"`restore_fn` failed: {error}") from error
             raise
-        held.episode.turns = list(turns)
-        held.episode.restored = held.episode.restored or Restore("replay", None, "by `restore_fn`")
         return held.episode

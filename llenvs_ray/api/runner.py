@@ -23,7 +23,7 @@ from llenvs_ray.core.ids import digest
 from llenvs_ray.core.jobfile import validated
 from llenvs_ray.core.params import EnvParams
 from llenvs_ray.core.policy_config import PolicyConfig
-from llenvs_ray.core.records import Planned, SavedState
+from llenvs_ray.core.records import Planned, Rollout, SavedState
 from llenvs_ray.core.sections import Count, Section
 from llenvs_ray.env.decision import Decision
 from llenvs_ray.env.state import Action, State
@@ -66,6 +66,7 @@ class TrajectoryRunner:
         self._arguments = {"backend": {**backend, **sampling}, "seed": seed}
         self._policy = validated(_Arguments, self._arguments, "The call to TrajectoryRunner()").backend
         self._tasks, self._config, self._store = env._tasks, env._config, env._store
+        self._count_unfaithful = env._count_unfaithful
         if why := self._policy.why_unfit(self._config.params):
             raise JobError(f"The backend does not fit the environment: {why}.")
         self._restore_fn, self._seed, self._batches = restore_fn, seed, itertools.count()
@@ -114,7 +115,9 @@ class TrajectoryRunner:
                 ClusterConfig(max_containers=size)
             )
         )
-        return [trajectory(state, batch.results[index], params) for index, (state, _) in enumerate(inputs)]
+        states, rollouts = [state for state, _ in inputs], [batch.results[index] for index in range(len(inputs))]
+        rollouts = rollouts if self._count_unfaithful else _with_disputes_spread(states, rollouts)
+        return [trajectory(state, rollout, params) for state, rollout in zip(states, rollouts, strict=True)]
 
     def _request(self, state: State, forced: tuple[str, str | None] | None, batch: int, index: int) -> Request:
         params, function, policy_id = self._config.params, self._restore_fn, self._policy.policy_id
@@ -138,10 +141,22 @@ class TrajectoryRunner:
             save_by=params.state_capture_mode,
             probes=params.runtime_probing,
             fresh_budget=not is_users,
+            count_unfaithful=self._count_unfaithful,
             forced=forced and Decision(*forced),
             restorer=Restorer(function, state) if function and is_users else None,
         )
         return Request(planned, work)
+
+
+def _with_disputes_spread(states: Sequence[State], rollouts: Sequence[Rollout]) -> list[Rollout]:
+    """Replays of a state without a fingerprint can agree by chance. So if one of them differs, none of them counts."""
+    keys = [digest(s.hidden.task_index, [(turn.action, turn.observation) for turn in s.hidden.turns]) for s in states]
+    disputes = {
+        key: rollout
+        for key, state, rollout in zip(keys, states, rollouts, strict=True)
+        if not state.hidden.fingerprint and rollout.restore and rollout.restore.faithful is False
+    }
+    return [disputes.get(key, rollout) for key, rollout in zip(keys, rollouts, strict=True)]
 
 
 @contextmanager

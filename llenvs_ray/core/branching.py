@@ -66,7 +66,7 @@ class BranchConfig(Section):
     fresh_budget: StrictBool = False
     """Give a branch the whole `trajectory_timeout`, and not what its prefix left."""
     count_unfaithful: StrictBool = False
-    """Let rollouts whose restore was not faithful into the values."""
+    """Play and count rollouts whose restore is not known to be faithful. Their rewards may be another state's."""
 
     @property
     def steps(self) -> Container[int]:

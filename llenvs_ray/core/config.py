@@ -130,6 +130,12 @@ class Job(Section):
                 return _with_default_param(data, "text_exec_mode", "tmux_session")
         return data
 
+    @model_validator(mode="before")
+    @classmethod
+    def _takes_snapshots(cls, data: object) -> object:
+        """Few real trajectories replay faithfully, so a later job or a resumed one needs their snapshots."""
+        return _with_default_param(data, "state_capture_mode", "auto") if isinstance(data, dict) else data
+
     @model_validator(mode="after")
     def _parts_fit(self) -> Self:
         params = self.environment.params

@@ -188,4 +188,4 @@ def blame_for(code: str) -> Blame:
 
 
 def _by_code() -> dict[str, type[RolloutError]]:
-    return {kind.code: kind for kind in (RolloutError, *RolloutError.__subclasses__())}
+    return {kind.code: kind for kind in RolloutError.__subclasses__()} | {RolloutError.code: RolloutError}

@@ -166,8 +166,8 @@ class EnvParams(Section):
     extra_rewards: Several[Hook] = []
     """Functions that each give a signal for a step. Those are stored beside the verifier's reward."""
     state_capture_mode: RestoreChoice = "replay"
-    """How every state is saved. In a job `branch.restore` wins, unless that is `auto` and this names a kind of
-    snapshot."""
+    """How every state is saved. In a job the default is `auto`, and `branch.restore` wins, unless that is `auto` and
+    this names a kind of snapshot."""
     runtime_probing: StrictBool = False
     """Give the Python API's states their `fs_restore_risk_*` fields and a fingerprint. A job always stores both."""
     snapshot_artifact_root: Anchored | None = None

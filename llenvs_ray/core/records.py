@@ -3,9 +3,9 @@
 They travel with every rollout, so they have no `slots`, with which a dataclass is pickled several times slower.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
-from typing import Literal, NamedTuple, cast
+from typing import Any, Literal, NamedTuple, cast
 
 from llenvs_ray.core.blame import Blame
 
@@ -161,7 +161,7 @@ class Restore:
 
     method: RestoreMethod
     faithful: bool | None
-    """None when nothing has checked it."""
+    """None where it cannot be told. Only True counts."""
     reason: str | None = None
     """Why no cheaper method served, or what this one loses."""
 
@@ -178,7 +178,17 @@ class Fingerprint:
     files: str | None
     shell: str | None
     unseen: str | None
-    """What else the state has, which cannot be compared."""
+    """What else the state has, beside the files of its root filesystem and its shell."""
+    tmpfs: tuple[str, ...] | None = None
+    """Where all that is files in memory, their listing. Otherwise `unseen` cannot be compared."""
+    sketch: str | None = field(default=None, compare=False, repr=False)
+    """Of the files, to name those in which a replay differs."""
+
+    @staticmethod
+    def from_dict(fields: dict[str, Any]) -> "Fingerprint":
+        """As JSON gives it back, with a list for the tuple."""
+        found = Fingerprint(**fields)
+        return found if found.tmpfs is None else replace(found, tmpfs=tuple(found.tmpfs))
 
 
 @dataclass(frozen=True)

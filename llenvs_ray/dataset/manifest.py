@@ -109,7 +109,9 @@ def _counts(job: Job) -> Iterator[tuple[str, int]]:
 
 def _identity(job: Job) -> Iterator[tuple[str, object]]:
     """Tasks count by their content, so where they were found is no part of this."""
-    params = job.environment.params.model_dump(mode="json", exclude={*TASK_SOURCES, *OF_THE_MACHINE})
+    params = job.environment.params.model_dump(
+        mode="json", exclude={*TASK_SOURCES, *OF_THE_MACHINE, "state_capture_mode"}
+    )
     yield "seed", job.seed
     yield "environment.reward_key", job.environment.reward_key
     yield "environment.runtimes", job.environment.runtimes

@@ -242,7 +242,7 @@ def state_from(row: Row) -> SavedState:
     restore, risk = Restore(row["restore_method"], row["restore_faithful"], row["restore_reason"]), None
     if row["probe_baseline"] is not None:
         risk = Risk(tuple(row["fs_restore_risk_reasons"]), row["fs_restore_risk_ever"], tuple(row["probe_baseline"]))
-    fingerprint = row["fingerprint"] and Fingerprint(**json.loads(row["fingerprint"]))
+    fingerprint = row["fingerprint"] and Fingerprint.from_dict(json.loads(row["fingerprint"]))
     mark = Mark(restore, row["snapshot_id"], row["snapshot_step"], fingerprint, risk)
     task = TaskKey(row["task_name"], row["task_checksum"])
     return SavedState(

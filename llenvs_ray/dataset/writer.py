@@ -10,7 +10,7 @@ from typing import Any
 
 from llenvs_ray.core.allocation import node_name
 from llenvs_ray.core.config import Job
-from llenvs_ray.core.errors import JobError
+from llenvs_ray.core.errors import JobError, UnfaithfulRestoreError
 from llenvs_ray.core.records import Rollout, SavedState, TaskKey, Turn
 from llenvs_ray.dataset import manifest, tables
 from llenvs_ray.dataset.folder import SCREENING, STATUS, UNSTARTED, USAGE, Folder
@@ -63,6 +63,9 @@ class Dataset:
         folder.prepare(manifest.manifest_text(job, catalog.tasks, collected))
         if source:
             source.copy_to(folder, self.earlier_states, self.earlier_collections)
+        if job.branch and job.branch.count_unfaithful and UnfaithfulRestoreError.code in self.errors:
+            # They were refused before the job asked to count them. An empty `retry` takes every cause already.
+            retry = retry if retry is not None and not retry else [*(retry or ()), UnfaithfulRestoreError.code]
         self.n_retried = 0 if retry is None else folder.take_back(partial(_is_retried, job, retry))
         if source or self.n_retried:
             self._load()

@@ -7,7 +7,8 @@ from typing import Literal
 from llenvs_ray.core.errors import SnapshotError
 from llenvs_ray.core.records import Mark, Turn
 from llenvs_ray.env.episode import Episode
-from llenvs_ray.restore.replay import Verdict, judge, play_again
+from llenvs_ray.restore.comparison import Verdict
+from llenvs_ray.restore.replay import judge, play_again
 from llenvs_ray.shell.sandbox import Sandbox
 from llenvs_ray.shell.stage import Stage
 from llenvs_ray.snapshots.probe import Probe, probe
@@ -32,12 +33,11 @@ async def audit(stage: Stage, turns: Sequence[Turn], marks: Sequence[Mark], tria
     """`marks` has one for each state, from step 0. The first replay also tries the dumps."""
     replays: list[list[Verdict]] = [[] for _ in marks]
     dumps: list[Finding] = []
-    watch = any(mark.fingerprint and mark.fingerprint.unseen for mark in marks)
     for trial in range(trials):
         episode, divergence = Episode(await Sandbox.start(stage), turns), None
         try:
             for step, mark in enumerate(marks):
-                differs = await play_again(episode, step - 1, turns[step - 1], watch=watch) if step else None
+                differs = await play_again(episode, step - 1, turns[step - 1]) if step else None
                 divergence = divergence or differs
                 replays[step].append(
                     (False, divergence) if divergence else await judge(episode.sandbox, mark.fingerprint)

@@ -12,16 +12,20 @@ from llenvs_ray.snapshots.store import SnapshotStore
 from llenvs_ray.snapshots.survey import fingerprint, survey
 
 
-async def save(episode: Episode, store: SnapshotStore | None, choice: RestoreChoice) -> Mark:
-    """Make the episode's present state restorable, and record what a replay of it must give."""
+async def save(episode: Episode, store: SnapshotStore | None, choice: RestoreChoice, *, dumps: bool = True) -> Mark:
+    """Make the episode's present state restorable, and record what a replay of it must give.
+
+    Without `dumps`, a state that needs an exact snapshot is left to replay.
+    """
     sandbox, before = episode.sandbox, episode.mark
     try:
         with episode.clock.paused():
             found = await probe(sandbox)
-            mark, files = await _snapshot(episode, store, choice, found)
+            mark, files = await _snapshot(episode, store, choice, found, dumps)
             files = files or (None if mark.is_snapshot else await survey(sandbox, found))
             risk = found.risk(before.risk if before else None)
-            mark = replace(mark, fingerprint=await fingerprint(sandbox, found, files), risk=risk)
+            recorded = await fingerprint(sandbox, found, files, with_tmpfs=not mark.is_snapshot)
+            mark = replace(mark, fingerprint=recorded, risk=risk)
     except (ChannelClosedError, RuntimeCallError) as error:  # The next step finds out why.
         mark = replace(_by_replay(episode, store, str(error)), risk=before.risk if before else None)
     except OSError as error:
@@ -54,7 +58,7 @@ async def _raise_if_lost(episode: Episode) -> None:
 
 
 async def _snapshot(
-    episode: Episode, store: SnapshotStore | None, choice: RestoreChoice, found: Probe
+    episode: Episode, store: SnapshotStore | None, choice: RestoreChoice, found: Probe, dumps: bool
 ) -> tuple[Mark, Survey | None]:
     if choice == "replay" or not store:
         return Mark(Restore("replay", None)), None
@@ -65,9 +69,9 @@ async def _snapshot(
     ]
     reasons: list[str] = []
     for method, loss in options:
-        if choice not in ("auto", method):
-            continue
         memory = method == "snapshot_exact"
+        if choice not in ("auto", method) or (memory and not dumps):
+            continue
         if why_not := episode.sandbox.stage.why_no_snapshot(memory=memory) or (loss if choice == "auto" else None):
             reasons.append(why_not)
             continue
@@ -78,10 +82,10 @@ async def _snapshot(
         else:
             way = Restore(method, not loss, loss or "; ".join(reasons) or None)
             return Mark(way, snapshot_id, len(episode.turns)), files
-    return _by_replay(episode, store, "; ".join(dict.fromkeys(reasons))), None
+    return _by_replay(episode, store, "; ".join(dict.fromkeys(reasons)) or None), None
 
 
-def _by_replay(episode: Episode, store: SnapshotStore | None, reason: str) -> Mark:
+def _by_replay(episode: Episode, store: SnapshotStore | None, reason: str | None) -> Mark:
     """From the nearest faithful snapshot, where there is one."""
     before = episode.mark
     if before and before.is_safe_start and store and store.has(before.snapshot_id or ""):

@@ -1,17 +1,19 @@
 """Brings a new container to a saved state, and records the way that it really took."""
 
 import time
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import cast
 
-from llenvs_ray.core.errors import SnapshotError
-from llenvs_ray.core.records import Mark, Restore, RestoreMethod, Turn, then_replay
+from llenvs_ray.core.errors import SnapshotError, UnfaithfulRestoreError
+from llenvs_ray.core.records import Fingerprint, Mark, Restore, RestoreMethod, Turn, then_replay
 from llenvs_ray.env.episode import Episode
+from llenvs_ray.restore.comparison import step_difference, why_not_comparable
 from llenvs_ray.restore.replay import judge, play_again
 from llenvs_ray.restore.shortcuts import Shortcuts
+from llenvs_ray.restore.witness import witness
 from llenvs_ray.shell.sandbox import Sandbox
 from llenvs_ray.shell.stage import Stage
 from llenvs_ray.snapshots.machine import this_machine
@@ -45,6 +47,60 @@ async def restore(
             return Episode(sandbox, prefix, mark, mark.restore)
     marks = dict(enumerate(earlier)) | {len(prefix): mark}
     shortcuts = Shortcuts(stage, prefix, shortcut_bytes) if shortcut_bytes else None
+    replay = partial(_by_replay, stage, prefix, marks, store, causes)
+    recorded = mark.fingerprint or await witness(stage, prefix, partial(replay, None, None))
+    return await replay(shortcuts, recorded)
+
+
+async def check_restored(
+    stage: Stage, mark: Mark, prefix: Sequence[Turn], make: Callable[[], Awaitable[Episode]]
+) -> Episode:
+    """Have the caller's own code `make` an episode at the end of `prefix`, and check it as a replay would be.
+
+    Where that code used one of the engine's restores, the verdict on that one stands.
+    """
+    episode = await make()
+    try:
+        if not (episode.restored and episode.turns == list(prefix)):
+            steps = map(step_difference, range(len(prefix)), prefix, episode.turns)
+            if why := next(filter(None, steps), None):
+                episode.restored = Restore("replay", False, why)
+            else:
+                replay = partial(_by_replay, stage, prefix, {len(prefix): mark}, None, [], None, None)
+                with episode.clock.paused():
+                    recorded = mark.fingerprint or await witness(stage, prefix, replay)
+                    episode.restored = Restore("replay", *await judge(episode.sandbox, recorded))
+    except BaseException:
+        await episode.sandbox.close()
+        raise
+    episode.turns = list(prefix)
+    return episode
+
+
+def foreseen_doubt(mark: Mark) -> Restore | None:
+    """The verdict on a restore that cannot be faithful, where that shows without starting a container."""
+    if mark.is_snapshot:
+        return None if mark.restore.faithful else mark.restore
+    if why := mark.fingerprint and why_not_comparable(mark.fingerprint):
+        return Restore(mark.restore.method, None, _joined(why, mark.restore.reason))
+    return None
+
+
+def refusal(task: str, step: int, way: Restore) -> UnfaithfulRestoreError:
+    """For a restore that is not known to be faithful."""
+    verdict = "is not faithful" if way.faithful is False else "cannot be checked"
+    return UnfaithfulRestoreError(f"The restore of step {step} of {task} by {way.method} {verdict}: {way.reason}.")
+
+
+async def _by_replay(
+    stage: Stage,
+    prefix: Sequence[Turn],
+    marks: Mapping[int, Mark],
+    store: SnapshotStore | None,
+    causes: list[str | None],
+    shortcuts: Shortcuts | None,
+    recorded: Fingerprint | None,
+) -> Episode:
     method: RestoreMethod
     for start in _starts(marks, store, shortcuts):
         if sandbox := await _copy(stage, start, causes):
@@ -52,16 +108,22 @@ async def restore(
             break
     else:
         step, method, sandbox = 0, "replay", await Sandbox.start(stage)
-    episode = Episode(sandbox, prefix, mark)
+    episode = Episode(sandbox, prefix, marks[len(prefix)])
     try:
         with episode.clock.paused():
-            faithful, why = await _replay(episode, step, marks, method, shortcuts)
+            divergence = await _play_from(episode, step, marks, method, shortcuts)
+            faithful, why = await judge(sandbox, recorded)
     except BaseException:
         await sandbox.close()
         raise
-    reason = "; ".join(dict.fromkeys(filter(None, [why if faithful is False else None, *causes, why])))
-    episode.restored = Restore(method, faithful, reason or None)
+    if divergence:
+        faithful, why = False, _joined(why if faithful is False else None, divergence)
+    episode.restored = Restore(method, faithful, _joined(why if faithful is False else None, *causes, why))
     return episode
+
+
+def _joined(*reasons: str | None) -> str | None:
+    return "; ".join(dict.fromkeys(filter(None, reasons))) or None
 
 
 def _starts(marks: Mapping[int, Mark], store: SnapshotStore | None, shortcuts: Shortcuts | None) -> Iterator[_Start]:
@@ -99,17 +161,17 @@ async def _copy(stage: Stage, start: _Start, causes: list[str | None]) -> Sandbo
         return None
 
 
-async def _replay(
+async def _play_from(
     episode: Episode, first: int, marks: Mapping[int, Mark], method: RestoreMethod, shortcuts: Shortcuts | None
-) -> tuple[bool | None, str | None]:
-    last, divergence, since = len(episode.turns), None, time.monotonic()
-    recorded = marks[last].fingerprint
-    for step in range(first, last):
-        differs = await play_again(episode, step, episode.turns[step], watch=bool(recorded and recorded.unseen))
+) -> str | None:
+    """Returns how the first step that differed from its record did."""
+    divergence, since = None, time.monotonic()
+    for step in range(first, len(episode.turns)):
+        differs = await play_again(episode, step, episode.turns[step])
         divergence = divergence or differs
         here = marks[step + 1].fingerprint if step + 1 in marks else None
         if shortcuts and not divergence and shortcuts.pays(episode, here, time.monotonic() - since):
             if (await judge(episode.sandbox, here))[0]:
                 await shortcuts.leave(episode, step + 1, here, method)
             since = time.monotonic()
-    return (False, divergence) if divergence else await judge(episode.sandbox, recorded)
+    return divergence

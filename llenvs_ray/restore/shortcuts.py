@@ -17,15 +17,21 @@ from llenvs_ray.snapshots.probe import probe
 from llenvs_ray.snapshots.store import SnapshotStore
 
 
+def history_ids(stage: Stage, prefix: Sequence[Turn]) -> list[str]:
+    """An id for each state from step 0 on, which covers the actions that led to it and what they printed."""
+    ids = [digest(stage.task.key, stage.image.id, stage.params.mode)]
+    for turn in prefix:
+        ids.append(digest(ids[-1], turn.action, turn.observation, turn.exit_code, turn.late, turn.sequel))
+    return ids
+
+
 class Shortcuts:
     def __init__(self, stage: Stage, prefix: Sequence[Turn], quota: int) -> None:
         self._memory = bool(stage.why_no_snapshot(memory=False))
         self._possible = not stage.why_no_snapshot(memory=self._memory)
         self._names = stage.runtime.scratch / "shortcuts"
         self.store = SnapshotStore(self._names / "store", quota)
-        self._histories = [digest(stage.task.key, stage.image.id)]
-        for turn in prefix:
-            self._histories.append(digest(self._histories[-1], turn.action, turn.late, turn.sequel))
+        self._histories = history_ids(stage, prefix)
 
     def find(self, step: int, recorded: Fingerprint | None) -> tuple[str, str] | None:
         """A snapshot's id, and the method by which its container was restored."""

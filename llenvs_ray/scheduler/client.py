@@ -87,6 +87,7 @@ class JobClient:
             shortcut_bytes=0 if job.restore == "replay" else job.snapshots.cache_bytes,
             save_by="replay" if is_branch else job.restore,
             save_at=branch.steps if branch else None,
+            count_unfaithful=bool(branch and branch.count_unfaithful),
             forced=self._forced(assignment, stage),
             fresh_budget=bool(is_branch and branch and branch.fresh_budget),
             scores_states=not is_branch,

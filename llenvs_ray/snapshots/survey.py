@@ -4,16 +4,20 @@ Datasets store them. A change to what goes into one would make every earlier sta
 """
 
 import hashlib
+import re
 
 from llenvs_ray.core.errors import SnapshotError
 from llenvs_ray.core.files import script_text
 from llenvs_ray.core.records import Fingerprint
+from llenvs_ray.core.sketch import sketch_of
 from llenvs_ray.runtimes.base import Survey
 from llenvs_ray.shell.sandbox import Sandbox
 from llenvs_ray.shell.terminal import SCREEN_LINE
 from llenvs_ray.snapshots.probe import Probe
 
 WALKED = "walk:"
+_WALK = re.compile(r"(\w{32})\w{32}  -\n(\w{32})\w{32}  -\n(.*)", re.DOTALL)
+_MOST_TMPFS_ENTRIES = 2000
 _UNCOMPARED = (b"declare -x HOSTNAME=", SCREEN_LINE)
 """Harbor's environments give each container a name of its own, and a screen is output, not state."""
 
@@ -21,15 +25,17 @@ _UNCOMPARED = (b"declare -x HOSTNAME=", SCREEN_LINE)
 async def walk(sandbox: Sandbox) -> Survey | None:
     """From inside, which takes as long as listing the whole image. None for an image without GNU find."""
     status, output = await sandbox.channel.call("script", script_text(__package__, "walk.sh"))
-    lines = output.decode(errors="replace").splitlines()
-    return None if status or len(lines) != 2 else Survey(WALKED + lines[0][:32], lines[0][:32] + lines[1][:32])
+    if status or not (found := _WALK.fullmatch(output.decode(errors="replace"))):
+        return None
+    listing = {path: digest for digest, _, path in (entry.partition("  ") for entry in found[3].split("\0")[:-1])}
+    return Survey(WALKED + found[1], found[1] + found[2], sketch_of(listing), listing)
 
 
-async def survey(sandbox: Sandbox, found: Probe) -> Survey | None:
-    return await sandbox.container.survey(idle=found.idle) or await walk(sandbox)
+async def survey(sandbox: Sandbox, found: Probe, *, listing: bool = False) -> Survey | None:
+    return await sandbox.container.survey(idle=found.idle, listing=listing) or await walk(sandbox)
 
 
-async def fingerprint(sandbox: Sandbox, found: Probe, files: Survey | None) -> Fingerprint:
+async def fingerprint(sandbox: Sandbox, found: Probe, files: Survey | None, *, with_tmpfs: bool) -> Fingerprint:
     unseen, shell = [found.beyond_files, "the other services" if sandbox.stage.sidecars else None], None
     try:
         if state := await sandbox.shell.state():
@@ -37,6 +43,17 @@ async def fingerprint(sandbox: Sandbox, found: Probe, files: Survey | None) -> F
             shell = hashlib.sha256(b"\n".join(lines)).hexdigest()[:32]
     except SnapshotError as error:
         unseen.append(str(error))
-    return Fingerprint(
-        sandbox.stage.image.id, files.digest if files else None, shell, "; ".join(filter(None, unseen)) or None
-    )
+    tmpfs = await _tmpfs_listing(sandbox, found) if with_tmpfs and not any(unseen[1:]) else None
+    digest, sketch = (files.digest, files.sketch) if files else (None, None)
+    return Fingerprint(sandbox.stage.image.id, digest, shell, "; ".join(filter(None, unseen)) or None, tmpfs, sketch)
+
+
+async def _tmpfs_listing(sandbox: Sandbox, found: Probe) -> tuple[str, ...] | None:
+    """None unless files in memory are all that the probe found, and they can be listed."""
+    findings = [line.partition(" ")[::2] for line in found.findings]
+    if not found.beyond_files or any(kind not in ("tmpfs", "edited", "staging") for kind, _ in findings):
+        return None
+    edited = sorted({path for kind, path in findings if kind == "edited"})
+    status, output = await sandbox.channel.call("script", script_text(__package__, "tmpfs.sh"), *edited)
+    entries = sorted(set(output.decode(errors="backslashreplace").split("\0")[:-1]))
+    return None if status or len(entries) > _MOST_TMPFS_ENTRIES else tuple(entries)

@@ -45,12 +45,12 @@ def write_hosts() -> None:
 @dataclass
 class RootRecord:
     image: Path
-    layers: tuple[str, ...]
+    stored: tuple[str, ...]
     """The names of the stored layers that give its files as they were last captured, oldest first."""
     stack: list[layers.Layer]
     """Those that it was started on, newest first."""
     stored_bytes: int = field(init=False)
-    """The size of `layers`."""
+    """The size of the layers in `stored`."""
     merge_at_bytes: int = _SMALL_BYTES
     captured: Index = field(default_factory=dict)
     surveyed: Index = field(default_factory=dict)
@@ -141,11 +141,11 @@ class Roots:
             if changes.written:
                 layer = layers.pack(mount, changes, root.present, blobs)
                 if is_merged:
-                    root.layers, root.stored_bytes = (), 0
-                root.layers += (layer,)
+                    root.stored, root.stored_bytes = (), 0
+                root.stored += (layer,)
                 root.stored_bytes += layers.archive_of(layer, blobs).stat().st_size
             root.captured = root.surveyed
-        return root.layers
+        return root.stored
 
     def names(self) -> list[str]:
         return [home.name for home in Path("containers").glob("*")]
@@ -179,7 +179,7 @@ def _should_merge(root: RootRecord, mount: Path) -> bool:
             with suppress(OSError):  # A running process can take it away.
                 shown += os.lstat(f"{mount}/{path}").st_blocks * 512 + _TAR_HEADER_BYTES
         root.merge_at_bytes = max(_MOST_WASTE * shown, _SMALL_BYTES)
-    return root.stored_bytes > root.merge_at_bytes or len(root.layers) >= MAX_LAYERS
+    return root.stored_bytes > root.merge_at_bytes or len(root.stored) >= MAX_LAYERS
 
 
 def _mapped_files(pid: int) -> set[str]:

@@ -1,0 +1,51 @@
+"""Which rollouts of a real job count in a value."""
+
+import pytest
+from lab import SERVER
+from support import IS_ROOT, JobRun, passes_if, scripted, write_task
+
+ASK = "cat </dev/tcp/127.0.0.1/7000"
+
+
+@pytest.mark.portable
+def test_a_state_gets_its_true_value_or_none_and_an_unfaithful_one_costs_no_tokens(tmp_path, model_server):
+    task = write_task(tmp_path / "t", passes_if(f"{ASK} | cmp - /token"))
+    first = JobRun(tmp_path, task, scripted("date +%N >/stamp", f"{SERVER}\n{ASK} >/token"))
+    first.run()
+
+    def branched(name, expect, **branch):
+        (tmp_path / name).mkdir()
+        branch |= {"from": str(first.output), "rollouts_per_state": 2}
+        (job := JobRun(tmp_path / name, task, model_server.policy, branch=branch)).run(expect=expect)
+        return job, job.table("values")
+
+    _, values = branched("auto", 0 if IS_ROOT else 1)
+    assert [row["value"] for row in values] == [0, 0, 1 if IS_ROOT else None]
+
+    model_server.requests.clear()
+    job, (start, stamped, serving) = branched("replay", 1, restore="replay")
+    assert (start["value"], len(model_server.requests)) == (0, 2)
+    for row, reason in ((stamped, "other files: /stamp"), (serving, "running: python3")):
+        assert (row["value"], row["n"], row["n_unfaithful"], row["n_errors"]) == (None, 0, 2, 0)
+        assert row["no_value_cause"] == "restore_unfaithful" and reason in row["no_value_reason"]
+    refused = job.table("rollouts", error="restore_unfaithful")
+    assert {(row["reward"], row["n_steps"], row["restore_method"]) for row in refused} == {(None, 0, "replay")}
+
+    job.run("branch.count_unfaithful=true")
+    assert [(row["n"], row["n_unfaithful"]) for row in job.table("values")] == [(2, 0), (2, 2), (2, 2)]
+
+
+def test_a_branch_whose_context_is_full_at_its_start_is_no_sample(tmp_path, model_server):
+    def respond(request):
+        if "LONG" in str(request["messages"]):
+            return 400, {"error": {"code": "context_length_exceeded", "message": "maximum context length is 9 tokens"}}
+        return "SUBMIT"
+
+    model_server.respond = respond
+    task = write_task(tmp_path / "t", passes_if("[ ! -e /spoilt ]"))
+    branch = {"rollouts_per_state": 2, "policy": model_server.policy, "actions": {"given": ["true"]}}
+    job = JobRun(tmp_path, task, scripted("touch /spoilt; echo LONG"), branch=branch)
+    job.run(expect=1)
+    for table, column in (("values", "value"), ("q_values", "q")):
+        assert [(row[column], row["no_value_cause"]) for row in job.table(table)] == [(1, None), (None, "never_acted")]
+    assert [row["next_state_id"] for row in job.table("advantages")] == [None]
