@@ -66,7 +66,8 @@ def test_services_find_each_other_by_name_and_each_rollout_has_its_own(play, tmp
     assert "Read-only" in first("touch /shared/new")
     assert first("curl -s localhost || grep -cP '^\\w+\\t00000000' /proc/net/route") == "0"
     first("echo mine >/site/mine")
-    (env,) = first.env.fork()
+    with pytest.warns(UserWarning, match="not compared: the other services"):
+        (env,) = first.env.fork()
     with env:
         assert (env.state.metadata.info["restore_method"], Player(env, env.state)("curl -s web/mine")) == (
             "replay",
@@ -88,7 +89,7 @@ def test_a_task_with_a_network_keeps_its_way_out(play, tmp_path):
 
 def test_a_job_replays_and_counts_sidecars_against_its_limit(tmp_path):
     task = compose_task(tmp_path / "shop", SHOP, dockerfile="")
-    branch = {"rollouts_per_state": 2, "policy": scripted()}
+    branch = {"rollouts_per_state": 2, "policy": scripted(), "count_unfaithful": True}
     job = JobRun(tmp_path, task, scripted("touch /site/mine"), branch=branch, cluster={"max_containers": 9})
     process, counts = job.start(), []
     while process.poll() is None:

@@ -104,7 +104,7 @@ def test_a_job_restores_by_replay_and_refuses_a_gpu_by_name(tmp_path):
     test = passes_if("[ -f /a ] && curl -s --retry 9 --retry-connrefused web")
     tasks = [open_task(tmp_path / "t", test, files={"environment/docker-compose.yaml": compose})]
     tasks.append(open_task(tmp_path / "heavy", environment="gpus = 1"))
-    branch = {"states": [1], "rollouts_per_state": 1, "policy": scripted()}
+    branch = {"states": [1], "rollouts_per_state": 1, "policy": scripted(), "count_unfaithful": True}
     job = JobRun(tmp_path, tasks, scripted("touch /a"), KIND, branch=branch)
     assert "cannot work here" in job.run("branch.restore=snapshot_fs", expect=2)
     text = job.run(expect=1)

@@ -101,19 +101,19 @@ def test_a_known_success_probability_is_inside_the_interval(tmp_path, method):
 def test_copies_of_the_in_memory_server_all_pass_and_are_never_files_only(tmp_path):
     params = {"text_exec_mode": "tmux_session"}
     job = JobRun(tmp_path, EXAMPLES / "vault-token", {"type": "oracle"}, params, branch={"rollouts_per_state": 2})
-    job.run()
+    job.run(expect=0 if IS_ROOT else 1)
     steps = {state["state_id"]: state["step"] for state in job.table("states")}
     found = Counter(
         (steps[r["state_id"]], r["restore_method"], r["reward"]) for r in job.table("rollouts", kind="branch")
     )
-    running = "snapshot_exact" if IS_ROOT else "snapshot_fs+replay"
-    assert found == {(0, "snapshot_fs", 1): 2, (1, running, 1): 2, (2, running, 1): 2, (3, running, 1): 2}
+    running = ("snapshot_exact", 1) if IS_ROOT else ("snapshot_fs+replay", None)
+    assert found == {(0, "snapshot_fs", 1): 2, (1, *running): 2, (2, *running): 2, (3, *running): 2}
 
 
 def test_unfaithful_restores_are_counted_and_left_out(tmp_path):
     branch = {"rollouts_per_state": 2, "restore": "snapshot_fs", "policy": scripted()}
     job = JobRun(tmp_path, write_task(tmp_path / "t"), scripted("sleep 99 &"), branch=branch)
-    assert "2 restores were unfaithful" in job.run()
+    assert "running: sleep" in job.run(expect=1)
     columns = ("n", "n_unfaithful", "value", "value_low", "value_high")
     assert [[row[name] for name in columns] for row in job.table("values")] == [[2, 0, 1, 1, 1], [0, 2, None, 0, 1]]
 
@@ -194,7 +194,7 @@ def test_a_lost_container_or_actor_costs_a_retry_and_gives_one_row(tmp_path, vic
     wait_for(lambda: container not in job.containers("--all") and job.containers())
     job.finish()
     (row,) = job.table("rollouts")
-    assert (row["reward"], row["attempts"], row["resume_method"]) == (1, 2, "replay")
+    assert (row["reward"], row["attempts"], row["resume_method"]) == (1, 2, "snapshot_fs")
     assert row["resume_faithful"]
     assert [step["step"] for step in job.table("steps")] == [0, 1, 2]
     assert job.leftovers() == []
@@ -221,7 +221,7 @@ def test_a_long_tmpdir_and_odd_paths_work_and_hold_no_socket(tmp_path):
     job = JobRun(
         folder, task, scripted("touch /a", "sleep 99 &"), branch={"rollouts_per_state": 1, "policy": scripted()}
     )
-    job.start(env={"TMPDIR": str(folder / "tmp")})
+    job.start(f"branch.count_unfaithful={not IS_ROOT}", env={"TMPDIR": str(folder / "tmp")})
     wait_for(lambda: job.table("states"))
     sockets = Path("/proc/net/unix").read_text()
     assert f"/tmp/llenvs-ray-{job.process.pid}-" in sockets and str(tmp_path) not in sockets

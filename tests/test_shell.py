@@ -42,7 +42,7 @@ def test_errexit_and_exit_return_their_status_and_replay_alike(play, make_env, m
     assert run("C=3; echo ok") == "ok"
     other = make_env(text_exec_mode=mode)
     copy = Player(other, harbor_restore(other, run.state))
-    assert copy.info["restore_faithful"] is None
+    assert copy.info["restore_faithful"]
     assert copy("echo =$A$B$C") == run("echo =$A$B$C") == ("=3" if restarts else "=")
 
 

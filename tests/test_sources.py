@@ -59,10 +59,10 @@ def test_a_copy_on_a_machine_without_the_image_is_branched_with_another_policy(f
 def test_unfaithful_replays_are_left_out_unless_the_job_counts_them(first, tmp_path):
     branch = {"from": str(first.output), "rollouts_per_state": 1, "states": [1, 2], "restore": "replay"}
     job = JobRun(tmp_path, first.task, scripted("touch /b"), TMUX, branch=branch)
-    assert "1 restores were unfaithful and are left out" in job.run()
+    assert "/random" in job.run(expect=1)
     assert ways(job) == [(1, "replay", True), (2, "replay", False)]
     assert [(row["n"], row["n_unfaithful"], row["value"]) for row in job.table("values")] == [(1, 0, 1), (0, 1, None)]
-    assert "count in the values" in job.run("branch.count_unfaithful=true")
+    job.run("branch.count_unfaithful=true")
     assert [(row["n"], row["n_unfaithful"], row["value"]) for row in job.table("values")] == [(1, 0, 1), (1, 1, 1)]
 
 
