@@ -9,9 +9,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
+from llenvs_ray.core.blame import Fate
 from llenvs_ray.core.blobs import Blobs
 from llenvs_ray.core.params import EnvParams
-from llenvs_ray.runtimes.base import Capture, ContainerSpec, Fate, Image, Survey
+from llenvs_ray.runtimes.base import Capture, ContainerSpec, Image, Survey
 from llenvs_ray.runtimes.registry import RUNTIMES, Entry
 from llenvs_ray.runtimes.sessions import SOCKETS
 from llenvs_ray.tasks.images import ImageSource
@@ -44,6 +45,7 @@ class Pipe:
 @dataclass
 class Container:
     image: Image
+    on_host = None
 
     async def attach(self, argv: Sequence[str]) -> Pipe:
         return Pipe()
@@ -74,6 +76,9 @@ class Runtime:
 
     async def start(self, spec: ContainerSpec, origin: tuple[Capture, Blobs] | None = None) -> Container:
         return Container(spec.image)
+
+    async def disk_usage(self) -> dict[str, tuple[int, int]]:
+        return {}
 
     def owned_by(self, owner: str) -> Self:
         return self

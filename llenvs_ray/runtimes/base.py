@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
+from llenvs_ray.core.blame import Fate
 from llenvs_ray.core.blobs import Blobs
 from llenvs_ray.core.files import script_text
 from llenvs_ray.core.params import HarborSnapshotOptions
@@ -15,8 +16,6 @@ NOT_OUR_RUNTIME = "Harbor's environments have no snapshots"
 SEVERAL_CONTAINERS = "a compose task has no snapshots"
 CACHE_BYTES = 20 * 10**9
 """How much of unpacked snapshots a node keeps that no container stands on, unless a job says otherwise."""
-type Fate = Literal["running", "broken", "exited", "lost"]
-"""`broken` runs but can start nothing, `exited` ended from within, and `lost` was stopped or removed from outside."""
 
 
 @dataclass(frozen=True)
@@ -78,6 +77,15 @@ class Capture:
         return [name for part in (*self.layers, self.memory) if part for name in part.split("+")]
 
 
+class OnHost(NamedTuple):
+    """How to find a container from outside."""
+
+    name: str
+    """Its folders in `Runtime.disk_usage` start with this."""
+    pid: int = 0
+    """The id of its first process on this machine. It is 0 where the kernel does not show its processes apart."""
+
+
 def users_script() -> str:
     return script_text(__package__, "users.sh")
 
@@ -97,6 +105,10 @@ class Pipe(Protocol):
 class Container(Protocol):
     image: Image
     """The spec's, with whatever the runtime only learns by starting it."""
+
+    @property
+    def on_host(self) -> OnHost | None:
+        """None where the runtime is not the engine's own, and so may run it on another machine."""
 
     async def attach(self, argv: Sequence[str]) -> Pipe:
         """Start a process as root.
@@ -161,6 +173,9 @@ class Runtime(Protocol):
 
     async def start(self, spec: ContainerSpec, origin: tuple[Capture, Blobs] | None = None) -> Container:
         """Start a container, on the image alone or as a copy of a capture."""
+
+    async def disk_usage(self) -> dict[str, tuple[int, int]]:
+        """The bytes and the inodes that each container's folder holds on the scratch disk."""
 
     def owned_by(self, owner: str) -> "Runtime":
         """A handle whose containers `reap(owner)` removes."""

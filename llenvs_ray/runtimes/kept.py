@@ -41,6 +41,9 @@ class KeptRuntime:
     def new_name(self) -> str:
         return f"{self.session}-{self.owner}-{secrets.token_hex(4)}"
 
+    async def disk_usage(self) -> dict[str, tuple[int, int]]:
+        return {name: (size, inodes) for name, (size, inodes) in (await ask_keeper(self.session, "disk_usage")).items()}
+
     def owned_by(self, owner: str) -> Self:
         return replace(self, owner=owner)
 

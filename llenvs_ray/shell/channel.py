@@ -12,8 +12,9 @@ from functools import cache
 from pathlib import Path
 from typing import BinaryIO, Literal, Self
 
-from llenvs_ray.core.errors import ContainerDestroyedError, ContainerUnreachableError, RolloutError
+from llenvs_ray.core.errors import ContainerDestroyedError, RolloutError
 from llenvs_ray.core.files import script_text
+from llenvs_ray.runtimes import procfs
 from llenvs_ray.runtimes.base import Container, Pipe, users_script
 from llenvs_ray.shell.output import MAX_CHARS, Clip
 
@@ -23,6 +24,8 @@ _LOADER = 'until [[ $_size ]]; do read -r -d "" _size || exit; done; read -r -N 
 _BOOTSTRAP = ("bash", "-c", _LOADER, "llenvs-ray-channel")
 _SCRIPTS = ("limits.sh", "surroundings.sh", "channel.sh")
 _REQUEST_TIMEOUT = 120
+_LOOK_SECONDS = 1
+"""While a reply is awaited, this often the engine looks whether the other end was stopped."""
 _NO_PROCESSES_LEFT = 75
 _PACK_SECONDS = 600
 type Packed = Literal["directory", "file"] | None
@@ -30,7 +33,7 @@ _PACKED: dict[str, Packed] = {"0": "directory", "3": "file"}
 
 
 class ChannelClosedError(RolloutError):
-    """The process at the other end is gone. `Sandbox` finds out why."""
+    """The process at the other end is gone, or does not answer. `Sandbox` finds out why."""
 
     code = "container_unreachable"
 
@@ -107,14 +110,14 @@ class _Spool(Clip):
 
 
 class Channel:
-    def __init__(self, pipe: Pipe) -> None:
-        self._pipe = pipe
+    def __init__(self, pipe: Pipe, first_pid: int = 0) -> None:
+        self._pipe, self._first_pid, self._is_closed = pipe, first_pid, False
         self._replies: dict[int, Reply] = {}
         self._reader = asyncio.create_task(self._read())
 
     @classmethod
     async def open(cls, container: Container) -> Self:
-        channel = cls(await container.attach(_BOOTSTRAP))
+        channel = cls(await container.attach(_BOOTSTRAP), container.on_host.pid if container.on_host else 0)
         try:
             await channel._write(_greeting())
             status, missing = await channel.call("hello")
@@ -178,9 +181,10 @@ class Channel:
 
     @property
     def closed(self) -> bool:
-        return self._reader.done()
+        return self._is_closed or self._reader.done()
 
     def close(self) -> None:
+        self._is_closed = True
         self._reader.cancel()
         self._pipe.close()
 
@@ -194,8 +198,13 @@ class Channel:
         return reply
 
     async def _answer(self, reply: Reply, work_seconds: float = 0) -> str:
-        if (word := await reply.status(work_seconds + _REQUEST_TIMEOUT)) is None:
-            raise ContainerUnreachableError(f"The container gave no answer in {_REQUEST_TIMEOUT} s.")
+        """The wait is counted in looks, so that time in which this process was suspended is no part of it."""
+        looks = looks_stopped = 0
+        while (word := await reply.status(_LOOK_SECONDS)) is None:
+            looks, looks_stopped = looks + 1, looks_stopped + 1 if procfs.stopped(self._first_pid) else 0
+            if looks_stopped > 1 or looks * _LOOK_SECONDS >= work_seconds + _REQUEST_TIMEOUT:
+                self.close()
+                raise ChannelClosedError(f"The container gave no answer in {looks * _LOOK_SECONDS} s.")
         return word
 
     def _expect(self, stream: int, reply: Reply) -> None:

@@ -270,10 +270,11 @@ clear_pane() {
     rm -f shell/socket shell/ending
 }
 
-# tmux can miss its pane's exit, because libutempter takes the signal away from it for a moment.
+# tmux can miss its pane's exit, because libutempter takes the signal away from it for a moment. And a
+# command may have stopped it.
 wake_tmux() {
     local pid state parent group
-    read_pane && kill -CHLD "$parent"
+    read_pane && kill -CONT "$parent" && kill -CHLD "$parent"
 }
 
 # start_step PATH CONTENT...: writes the step's files, and has the pane's relay type the line that runs them.

@@ -1,22 +1,26 @@
-"""A container with its channel and its shell, and the one place that decides whose fault a dead channel is."""
+"""A container with its channel and its shell. When it falls silent, this gathers the evidence for `core.blame`."""
 
 import asyncio
 import secrets
 import shutil
-import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from dataclasses import replace
 from typing import NoReturn, Self
 
+from llenvs_ray.core import blame
 from llenvs_ray.core.blobs import Blobs
 from llenvs_ray.core.errors import (
     ContainerDestroyedError,
     ContainerLostError,
     ContainerUnreachableError,
+    RolloutError,
     RuntimeCallError,
+    SnapshotError,
     StartError,
+    TaskError,
 )
+from llenvs_ray.runtimes import procfs
 from llenvs_ray.runtimes.base import Capture, Container
 from llenvs_ray.shell.base import Shell
 from llenvs_ray.shell.channel import Channel, ChannelClosedError
@@ -30,6 +34,8 @@ _SHELLS: dict[str, type[IndependentShell | TmuxShell]] = {
     "independent_exec": IndependentShell,
     "tmux_session": TmuxShell,
 }
+_FATES = {"exited": "the container's first process exited", "broken": "no process can start in it"}
+_NO_CONNECTION = (ChannelClosedError, ContainerUnreachableError, RuntimeCallError, TaskError)
 
 
 class Sandbox:
@@ -56,11 +62,18 @@ class Sandbox:
 
     @classmethod
     async def copy(cls, stage: Stage, capture: Capture, blobs: Blobs, shell_state: bytes | None) -> Self:
-        """A copy of a capture. The entrypoint has had its effect on that, and does not run again."""
+        """A copy of a capture. The entrypoint has had its effect on that, and does not run again.
+
+        Raises `SnapshotError` if no shell starts on its files. A policy can remove what that takes, and still go on
+        in the shell that it has, so only a replay leads to such a state.
+        """
         sandbox = cls(stage, await stage.runtime.start(stage.spec(entrypoint=False), (capture, blobs)))
         sandbox.stores.add(blobs)
-        async with sandbox._starting():
-            await sandbox.shell.open(sandbox.channel, shell_state)
+        try:
+            async with sandbox._starting():
+                await sandbox.shell.open(sandbox.channel, shell_state)
+        except (StartError, TaskError) as error:
+            raise SnapshotError(f"no shell starts in the copy: {error.__cause__ or error}") from error
         return sandbox
 
     async def run(self, command: str, timeout: float, max_chars: int) -> Outcome:
@@ -76,7 +89,8 @@ class Sandbox:
             await self.reconnect()
             return Outcome("", 137, "The shell was killed and a new one was started.")
         except ContainerUnreachableError as error:
-            await self._blame(error)
+            await self._await_explanation(error)
+            await self._give_up(error, control_answers=await self._control_answers())
 
     async def is_full(self) -> bool:
         """Whether its memory is nearly used up. Raises the reason why it can run no more commands, if there is one."""
@@ -90,11 +104,16 @@ class Sandbox:
     async def reconnect(self) -> None:
         """Open a new channel after the old one closed, or raise the reason why there can be none."""
         self.channel.close()
+        await self._raise_if_explained(None)
         try:
-            self.channel = await Channel.open(self.container)
-            await self.shell.open(self.channel)
-        except (ChannelClosedError, ContainerUnreachableError, RuntimeCallError) as error:
-            await self._blame(error)
+            await self._connect()
+        except _NO_CONNECTION as error:
+            await self._await_explanation(error)
+            control_answers = await self._control_answers()
+            try:
+                await self._connect()  # A fault of the runtime's may have passed before the control started.
+            except _NO_CONNECTION as again:
+                await self._give_up(again, control_answers=control_answers)
 
     async def restart(self, start: Callable[[], Awaitable[None]]) -> None:
         """`start` puts a new first process in the old one's place."""
@@ -113,17 +132,43 @@ class Sandbox:
         for path, content in self.stage.site.files().items():
             await self.channel.call("receive", path, str(len(content)), payload=content)
 
-    async def _blame(self, error: Exception) -> NoReturn:
-        deadline = time.monotonic() + 1  # The runtime learns of an exit a moment after the channel does.
-        while time.monotonic() < deadline:
-            match await self.container.fate():
-                case "lost":
-                    raise ContainerLostError("The container was stopped or removed from outside.") from error
-                case "exited":
-                    raise ContainerDestroyedError("the container's first process exited") from error
-                case "broken":
-                    raise ContainerDestroyedError("no process can start in it") from error
+    async def _connect(self) -> None:
+        self.channel = await Channel.open(self.container)
+        try:
+            await self.shell.open(self.channel)
+        except BaseException:
+            self.channel.close()
+            raise
+
+    async def _raise_if_explained(self, error: Exception | None, *, control_answers: bool = False) -> None:
+        """Raise why the container is silent, unless that is unclear."""
+        fate = await self.container.fate() if error else "running"
+        stopped = procfs.stopped(on_host.pid) if (on_host := self.container.on_host) else None
+        match blame.for_silence(fate, stopped, control_answers=control_answers):
+            case "machine":
+                raise ContainerLostError("The container was stopped or removed from outside.") from error
+            case "policy":
+                cause = "a command stopped the engine's process in it" if stopped else f"it answers no more. {error}"
+                raise ContainerDestroyedError(_FATES.get(fate, cause.rstrip("."))) from error
+
+    async def _await_explanation(self, error: Exception) -> None:
+        for _ in range(10):  # The runtime learns of an exit a moment after the channel does.
+            await self._raise_if_explained(error)
             await asyncio.sleep(0.1)
+
+    async def _control_answers(self) -> bool:
+        """Whether a fresh container works now. Harbor's environments can be stopped from outside without a trace."""
+        if not self.container.on_host:
+            return False
+        try:
+            control = await Sandbox.start(self.stage)
+        except RolloutError:
+            return False
+        await control.close()
+        return True
+
+    async def _give_up(self, error: Exception, *, control_answers: bool) -> NoReturn:
+        await self._raise_if_explained(error, control_answers=control_answers)
         raise ContainerUnreachableError(f"The container runs, but does not answer. {error}") from error
 
     @asynccontextmanager
@@ -135,7 +180,8 @@ class Sandbox:
                 await self._hand_over_site()
                 yield
             except (ChannelClosedError, RuntimeCallError) as error:
-                await self._blame(error)
+                await self._await_explanation(error)
+                await self._give_up(error, control_answers=False)
         except BaseException as error:
             await self.close()
             if isinstance(error, ContainerDestroyedError | ContainerUnreachableError):

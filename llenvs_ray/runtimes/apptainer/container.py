@@ -4,11 +4,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from llenvs_ray.core.blame import Fate
 from llenvs_ray.core.blobs import Blobs
 from llenvs_ray.core.errors import RuntimeCallError, SnapshotError
 from llenvs_ray.core.files import script_text
 from llenvs_ray.runtimes.apptainer.launches import entering
-from llenvs_ray.runtimes.base import Capture, ContainerSpec, Fate, Pipe, Survey, users_script
+from llenvs_ray.runtimes.base import Capture, ContainerSpec, OnHost, Pipe, Survey, users_script
 from llenvs_ray.runtimes.defaults import DEFAULT_PATH
 from llenvs_ray.runtimes.fifos import piped
 from llenvs_ray.runtimes.keeper.client import ask_keeper
@@ -27,6 +28,10 @@ class ApptainerContainer:
         layers, blobs = (origin[0].layers, origin[1]) if origin else ((), None)
         await self._keeper("mount", image=self.image.id, layers=layers, blobs=blobs, loopback=False)
         await self._launch()
+
+    @property
+    def on_host(self) -> OnHost:
+        return OnHost(self._name, self._pid if self._spec.own_pids else 0)
 
     async def attach(self, argv: Sequence[str]) -> Pipe:
         return await piped(SOCKETS / self._session, lambda ends: self._ask("execute", argv=list(argv), streams=ends))

@@ -7,11 +7,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar
 
+from llenvs_ray.core.blame import Fate
 from llenvs_ray.core.blobs import Blobs
 from llenvs_ray.core.errors import JobError, RuntimeCallError, SnapshotError, TaskError
 from llenvs_ray.core.files import script_text
 from llenvs_ray.core.params import DEFAULT_PARAMS, EnvParams
-from llenvs_ray.runtimes.base import CACHE_BYTES, Capture, Container, ContainerSpec, Fate, Pipe, users_script
+from llenvs_ray.runtimes.base import CACHE_BYTES, Capture, Container, ContainerSpec, OnHost, Pipe, users_script
 from llenvs_ray.runtimes.defaults import CAPABILITIES, DEFAULT_PATH
 from llenvs_ray.runtimes.fifos import FifoPipe, piped
 from llenvs_ray.runtimes.gvisor.sandboxes import runsc
@@ -49,6 +50,10 @@ class GvisorContainer:
             await self._ask("start", spec=oci, network=spec.network, streams=streams, memory=memory, blobs=blobs)
         finally:
             self._door.handed_over()
+
+    @property
+    def on_host(self) -> OnHost:
+        return OnHost(self._name)
 
     async def attach(self, argv: Sequence[str]) -> Pipe:
         self._attaches += 1

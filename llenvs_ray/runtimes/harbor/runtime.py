@@ -12,11 +12,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, ClassVar
 
+from llenvs_ray.core.blame import Fate
 from llenvs_ray.core.blobs import Blobs
 from llenvs_ray.core.errors import JobError, SnapshotError, StartError, TaskError
 from llenvs_ray.core.hooks import load_hook
 from llenvs_ray.core.params import EnvParams
-from llenvs_ray.runtimes.base import NOT_OUR_RUNTIME, Capture, Container, ContainerSpec, Fate, Image, Pipe, Runtime
+from llenvs_ray.runtimes.base import NOT_OUR_RUNTIME, Capture, Container, ContainerSpec, Image, Pipe, Runtime
 from llenvs_ray.runtimes.harbor.pipe import PolledPipe
 from llenvs_ray.runtimes.sessions import SOCKETS, new_session
 from llenvs_ray.tasks.images import ImageSource
@@ -30,6 +31,8 @@ _log = logging.getLogger(__name__)
 
 
 class HarborContainer:
+    on_host = None
+
     def __init__(self, environment: Any, image: Image, task: Task, trial: Path) -> None:
         self.environment, self.image, self._task, self._trial = environment, image, task, trial
         self._pipes: list[PolledPipe] = []
@@ -134,6 +137,9 @@ class HarborRuntime:
                 raise StartError(f"Harbor's environment for {spec.task.key.name} does not start: {cause}") from error
             raise
         return container
+
+    async def disk_usage(self) -> dict[str, tuple[int, int]]:
+        return {}
 
     def owned_by(self, owner: str) -> Runtime:
         return self

@@ -11,7 +11,7 @@ from llenvs_ray.core.errors import RuntimeCallError
 from llenvs_ray.runtimes.apptainer.launches import Launches
 from llenvs_ray.runtimes.apptainer.sif import build_sif
 from llenvs_ray.runtimes.gvisor.sandboxes import Sandboxes
-from llenvs_ray.runtimes.keeper import sweep
+from llenvs_ray.runtimes.keeper import sweep, usage
 from llenvs_ray.runtimes.keeper.lower import image_folder, load_if_missing
 from llenvs_ray.runtimes.keeper.settings import Settings
 from llenvs_ray.runtimes.overlay import syscalls
@@ -55,6 +55,9 @@ class Keeper:
 
     def capture(self, name: str, blobs: Blobs, pid: int | None) -> tuple[Surveyed, tuple[str, ...]]:
         return self.survey(name, pid), self._roots.capture(name, blobs)
+
+    def disk_usage(self) -> dict[str, tuple[int, int]]:
+        return usage.disk_usage(Path("containers"))
 
     def runc(self, action: str, **arguments: object) -> object:
         return getattr(self._containers, action)(**arguments)

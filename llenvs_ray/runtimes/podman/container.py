@@ -7,9 +7,10 @@ from contextlib import asynccontextmanager, closing, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
+from llenvs_ray.core.blame import Fate
 from llenvs_ray.core.blobs import Blobs
 from llenvs_ray.core.errors import RuntimeCallError, SnapshotError
-from llenvs_ray.runtimes.base import Capture, ContainerSpec, Fate, Pipe, Survey
+from llenvs_ray.runtimes.base import Capture, ContainerSpec, OnHost, Pipe, Survey
 from llenvs_ray.runtimes.fifos import piped
 from llenvs_ray.runtimes.podman.client import Client, NotFoundError
 from llenvs_ray.runtimes.podman.command import Podman
@@ -27,6 +28,7 @@ class PodmanContainer:
         self._client, self._podman, self._spec = client, podman, spec
         self._path = f"/containers/{name}"
         self._has_own_root = False
+        self.on_host = OnHost(name)
 
     async def create(self, request: dict[str, Any]) -> None:
         self._has_own_root = "rootfs" in request
@@ -133,7 +135,8 @@ class PodmanContainer:
         return await self._client.podman("get", f"{self._path}/json")
 
     async def _pid(self) -> int:
-        return int((await self._inspect())["State"]["Pid"])
+        self.on_host = OnHost(self.name, int((await self._inspect())["State"]["Pid"]))
+        return self.on_host.pid
 
     @asynccontextmanager
     async def _paused(self) -> AsyncIterator[None]:

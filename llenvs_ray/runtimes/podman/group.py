@@ -6,9 +6,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from llenvs_ray.core.blame import Fate
 from llenvs_ray.core.blobs import Blobs
 from llenvs_ray.core.errors import RuntimeCallError, SnapshotError, StartError
-from llenvs_ray.runtimes.base import SEVERAL_CONTAINERS, Capture, ContainerSpec, Fate, Pipe, Survey
+from llenvs_ray.runtimes.base import SEVERAL_CONTAINERS, Capture, ContainerSpec, OnHost, Pipe, Survey
 from llenvs_ray.runtimes.health import await_health
 from llenvs_ray.runtimes.podman.client import Client
 from llenvs_ray.runtimes.podman.command import Podman
@@ -50,6 +51,10 @@ class PodmanGroup:
             await asyncio.gather(*self._waits.values(), return_exceptions=True)
         for name in services:
             await self._refuse_failure(name)
+
+    @property
+    def on_host(self) -> OnHost:
+        return OnHost(self._name, self._members[MAIN].on_host.pid)
 
     async def attach(self, argv: Sequence[str]) -> Pipe:
         return await self._members[MAIN].attach(argv)

@@ -6,9 +6,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from llenvs_ray.core.blame import Fate
 from llenvs_ray.core.blobs import Blobs
 from llenvs_ray.core.errors import RuntimeCallError, SnapshotError
-from llenvs_ray.runtimes.base import Capture, ContainerSpec, Fate, Pipe, Survey
+from llenvs_ray.runtimes.base import Capture, ContainerSpec, OnHost, Pipe, Survey
 from llenvs_ray.runtimes.fifos import piped
 from llenvs_ray.runtimes.keeper.client import ask_keeper
 from llenvs_ray.runtimes.podman.command import Podman
@@ -46,6 +47,10 @@ class RuncContainer:
             memory=capture.memory,
             blobs=blobs,
         )
+
+    @property
+    def on_host(self) -> OnHost:
+        return OnHost(self.name, self._pid)
 
     async def attach(self, argv: Sequence[str]) -> Pipe:
         return await piped(SOCKETS / self._session, lambda ends: self._ask("execute", argv=list(argv), streams=ends))
