@@ -22,8 +22,8 @@ class Author:
         states = [SavedState(f"{name}-{step}", key, name, step, None, MARK) for step in range(len(turns))]
         for state, turn in zip(states, [None, *turns], strict=False):
             self.dataset.add_state(state, turn)
-        played = {"first_step": len(turns) - 1, "turns": (turns[-1],), "reward": reward}
-        self.dataset.add_rollout(Rollout(Planned(name, key, "p", 0), "submitted", **played | outcome))
+        played = {"first_step": len(turns) - 1, "turns": (turns[-1],), "reward": reward, "stop_reason": "submitted"}
+        self.dataset.add_rollout(Rollout(Planned(name, key, "p", 0), **played | outcome))
         return states
 
     def branch(self, state, index, turns, reward=1.0, **outcome):

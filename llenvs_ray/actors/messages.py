@@ -44,6 +44,8 @@ class Work:
     """Where to keep them."""
     forced: Decision | None = None
     """The first action, where the policy does not choose it."""
+    recorded: tuple[Decision, ...] = ()
+    """For the replay of an import, its actions from step 0. The policy goes on after them."""
     restorer: Callable[[Stage], Awaitable[Episode]] | None = None
     """The caller's own way to `start`."""
 

@@ -122,6 +122,8 @@ class Attempt:
 
     async def _decide(self, episode: Episode) -> Decision:
         work, step = self._work, len(episode.turns)
+        if step < len(work.recorded):
+            return work.recorded[step]
         if work.forced and step == self._own_from:
             return amended(work.forced, forced=True)
         view = View(

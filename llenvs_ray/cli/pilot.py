@@ -24,7 +24,9 @@ def pilot_and_show(job: Job, trajectories: int) -> int:
     finally:
         pilot.mark(sample)
     assert display.latest
-    slots, found = max(display.latest.slots, 1), pilot.project(job, catalog, sample, len(display.latest.set_aside))
+    names = {task.key.name for task in catalog.tasks} | {key.name for key in catalog.broken}
+    set_aside = len(names & display.latest.set_aside.keys())  # The others are imported trajectories.
+    slots, found = max(display.latest.slots, 1), pilot.project(job, catalog, sample, set_aside)
     disk = (
         f"{decimal(round(found.table_bytes))} of tables, {decimal(round(found.file_bytes))} of snapshots and artifacts"
     )

@@ -27,6 +27,8 @@ UNSTARTED = "unstarted.parquet"
 """Error rows for tasks that did not load or build, or kept failing. They stand for no work, and last for one run."""
 _SCHEMA_ONLY = "schema.parquet"
 USAGE, STATUS, SCREENING = "usage.json", "status.json", "screening.json"
+IMPORTS, REPLAYS = "imports.json", "replays.json"
+"""The first names an import's ATIF files, and the second the imports that a `branch.from` job has left out."""
 _LOCK, _STAGING = ".lock", ".staging"
 
 

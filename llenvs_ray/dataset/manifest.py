@@ -35,7 +35,7 @@ def manifest_text(job: Job, tasks: Iterable[Task], collected: Style) -> str:
         "branch_policy_id": job.branch_policy.policy_id if job.branch else None,
         "styles": {kind: asdict(style) for kind, style in styles.items()},
         "tasks": [task.key._asdict() | {"instruction": task.instruction} for task in tasks],
-        "setup_script_checksum": _setup_checksum(job),
+        "setup_script_checksum": setup_checksum(job),
         "versions": {name: version(name) for name in _PACKAGES},
     }
     return json.dumps(content, indent=2) + "\n"
@@ -87,7 +87,7 @@ def check_continues(job: Job, catalog: Catalog, manifest: Manifest, worked_on: C
     for (key, old), (_, new) in zip(_counts(stored), _counts(job), strict=False):
         if new < old:
             changes.append(f"`{key}` was {old}, and can only be raised")
-    if manifest.setup_script_checksum != _setup_checksum(job):
+    if manifest.setup_script_checksum != setup_checksum(job):
         changes.append("`environment.params.setup_script` was added, edited or removed")
     current = {task.key for task in catalog.tasks}
     changes += [f"task {key.name} was edited, removed or filtered out" for key in sorted(set(worked_on) - current)]
@@ -96,7 +96,7 @@ def check_continues(job: Job, catalog: Catalog, manifest: Manifest, worked_on: C
         raise JobError("\n  ".join(lines) + "\nUndo the change to resume it, or choose another `output`.")
 
 
-def _setup_checksum(job: Job) -> str | None:
+def setup_checksum(job: Job) -> str | None:
     script = setup_script(job.environment.params)
     return None if script is None else hashlib.sha256(script).hexdigest()
 

@@ -1,9 +1,10 @@
 """`branch.from`: brings an earlier dataset's trajectories into a new one, which then stands by itself."""
 
+import json
 import os
 import shutil
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -11,62 +12,134 @@ from pathlib import Path
 from llenvs_ray.core.config import Job
 from llenvs_ray.core.errors import JobError, SnapshotError
 from llenvs_ray.core.files import publish, staged
-from llenvs_ray.core.records import SavedState
-from llenvs_ray.dataset import images, manifest, tables
-from llenvs_ray.dataset.folder import Folder
+from llenvs_ray.core.records import SavedState, Turn
+from llenvs_ray.dataset import images, manifest, parts, tables
+from llenvs_ray.dataset.folder import IMPORTS, Folder
+from llenvs_ray.dataset.imported import Import
+from llenvs_ray.dataset.rekeying import rekeyed_check, rekeyed_rollout
+from llenvs_ray.dataset.study import Study
 from llenvs_ray.dataset.tables import Row
+from llenvs_ray.env.budget import seconds_charged, time_left_after, whole_budget
+from llenvs_ray.env.transitions import part_at
 from llenvs_ray.snapshots.store import SnapshotStore
 from llenvs_ray.tasks.catalog import Catalog
+from llenvs_ray.tasks.task import Task
+
+_TIMING = ("seconds", "wait_seconds", "sequel")
+_TRUNCATIONS = ("max_steps", "trajectory_timeout", "context_overflow")
 
 
 class Source:
     def __init__(self, job: Job, catalog: Catalog, path: Path) -> None:
         """Refuses one whose states this job could not go on from. It is only ever read."""
-        self._job, self._folder = job, Folder(path)
+        self._job, self._folder, self._key = job, Folder(path), job.environment.reward_key
         if not self._folder.has_manifest:
             raise JobError(f"`branch.from` is {path}, which holds no dataset. Name an earlier job's `output`.")
         self.manifest = manifest.read_manifest(path)
-        earlier, params = self.manifest.job, job.environment.params
-        stored = [tables.state_from(row) for row in self._folder.read("states")]
-        keys, names = {task.key for task in catalog.tasks}, {task.key.name for task in catalog.tasks}
-        self._states = [state for state in stored if state.task in keys]
-        fitting = {state.task.name for state in self._states}
-        if edited := sorted({state.task.name for state in stored} & names - fitting):
-            problem = f"task {', '.join(edited[:10])} was edited after its states were saved. Undo that, or exclude it"
-        elif not self._states:
-            problem = "it has no state of any of this job's tasks"
-        elif earlier.environment.params.mode != params.mode:
-            problem = f"it was played in {earlier.environment.params.mode}, and this job is in {params.mode}"
-        elif (
-            last := max((s.step for s in self._states if job.branch and s.step in job.branch.steps), default=0)
-        ) >= params.max_steps:
-            problem = f"it has a state at step {last}, which `max_steps` {params.max_steps} leaves no step"
-        elif job.branch and job.branch.repeats_actions and self.manifest.styles["collect"].agent == "harbor":
-            problem = "an agent of Harbor's ran whole, so there is no action for `branch` to force or find"
-        elif job.restore.startswith("snapshot") and job.restore != earlier.restore:
-            problem = f"its states were saved for `{earlier.restore}`, not `{job.restore}`. Use `auto`"
-        else:
-            return
-        raise JobError(f"Cannot branch from {path}: {problem}.")
+        self._tasks = {task.key: task for task in catalog.tasks}
+        # A running job stores a trajectory's end after its states, so the files of ends are listed first.
+        end_files = self._folder.committed("rollouts")
+        stored = [tables.state_from(rekeyed_check(row, self._key)) for row in self._folder.read("states")]
+        self._states = defaultdict[str, list[SavedState]](list)
+        for state in sorted((state for state in stored if state.task in self._tasks), key=lambda state: state.step):
+            self._states[state.rollout_id].append(state)
+        self._ends = {row["rollout_id"]: row for row in parts.rows(end_files, None, self._states.keys())}
+        self._imported: set[str] = set()
+        self._timings = defaultdict[str, dict[int, Turn]](dict)
+        for row in self._folder.read("steps", ("rollout_id", "step", "imported", *_TIMING), only=self._states.keys()):
+            self._timings[row["rollout_id"]][row["step"]] = Turn("", "", None, **{name: row[name] for name in _TIMING})
+            if row["imported"] and not self._states[row["rollout_id"]][0].mark.fingerprint:
+                self._imported.add(row["rollout_id"])
+        if problem := self._why_unfit(stored) or self._why_graded_otherwise() or self._why_out_of_budget():
+            raise JobError(f"Cannot branch from {path}: {problem}.")
+        self._timings.clear()
 
     def copy_to(self, target: Folder, states: Collection[SavedState], rollouts: Collection[str]) -> None:
-        """What `target` does not have yet, in the order that a run stores it."""
+        """What `target` does not have yet, in the order that a run stores it. Imports come in by their replay."""
+        self._check_keys_in(target, rollouts)
         known = {state.state_id for state in states}
-        new = [state for state in self._states if state.state_id not in known]
+        waiting = self._imported - {state.rollout_id for state in states}
+        own = [state for name, found in self._states.items() if name not in waiting for state in found]
+        new = [state for state in own if state.state_id not in known]
         if self._job.restore == "replay":
             new = [replace(state, mark=state.mark.by_replay()) for state in new]
         self._copy_snapshots(target, new)
-        trajectories = {state.rollout_id for state in self._states}
-        ends = [row for row in self._folder.read("rollouts", only=trajectories) if row["rollout_id"] not in rollouts]
-        saved = {(state.rollout_id, state.step - 1): state.state_id not in known for state in self._states}
-        ended, steps = {row["rollout_id"] for row in ends}, defaultdict[str, list[Row]](list)
+        ended = self._ends.keys() - waiting - set(rollouts)
+        saved = {(state.rollout_id, state.step - 1): state.state_id not in known for state in own}
+        steps = defaultdict[str, list[Row]](list)
         for row in self._folder.read("steps", only=ended | {state.rollout_id for state in new}):
             if saved.get(place := (row["rollout_id"], row["step"])):
-                steps["states"].append(row)
+                steps["states"].append(rekeyed_check(row, self._key))
             elif place not in saved and row["rollout_id"] in ended:
-                steps["rollouts"].append(row)
+                steps["rollouts"].append(rekeyed_check(row, self._key))
         target.write_batch("states", [tables.state_row(state) for state in new], steps["states"])
+        ends = [rekeyed_rollout(row, self._key) for name, row in self._ends.items() if name in ended]
         target.write_batch("rollouts", ends, steps["rollouts"])
+
+    def imports(self, done: Collection[str]) -> Iterator[Import]:
+        """Those whose ids are not in `done`."""
+        if not (wanted := self._imported - set(done)):
+            return
+        files, turns = self._folder.read_json(IMPORTS).get("files", {}), defaultdict[str, list[Turn]](list)
+        for row in sorted(self._folder.read("steps", only=wanted), key=lambda row: row["step"]):
+            turns[row["rollout_id"]].append(tables.turn_from(row))
+        for name in sorted(wanted):
+            yield Import(self._states[name], turns[name], self._ends.get(name), files.get(name))
+
+    def _why_unfit(self, stored: Collection[SavedState]) -> str | None:
+        job, earlier, params = self._job, self.manifest.job, self._job.environment.params
+        names, fitting = {key.name for key in self._tasks}, {states[0].task.name for states in self._states.values()}
+        if edited := sorted({state.task.name for state in stored} & names - fitting):
+            return f"task {', '.join(edited[:10])} was edited after its states were saved. Undo that, or exclude it"
+        if not self._states:
+            return "it has no state of any of this job's tasks"
+        if earlier.environment.params.mode != params.mode:
+            return f"it was played in {earlier.environment.params.mode}, and this job is in {params.mode}"
+        if job.branch and job.branch.repeats_actions and self.manifest.styles["collect"].agent == "harbor":
+            return "an agent of Harbor's ran whole, so there is no action for `branch` to force or find"
+        is_saved = bool(self._states.keys() - self._imported)
+        if is_saved and job.restore.startswith("snapshot") and job.restore != earlier.restore:
+            return f"its states were saved for `{earlier.restore}`, not `{job.restore}`. Use `auto`"
+        return None
+
+    def _why_graded_otherwise(self) -> str | None:
+        """An import is graded anew when it is replayed. Any other trajectory keeps the rewards that it has."""
+        if not (played := self._states.keys() - self._imported):
+            return None
+        branch, params, before = self._job.branch, self._job.environment.params, self.manifest.job.environment.params
+        if self.manifest.setup_script_checksum != manifest.setup_checksum(self._job):
+            return "`setup_script` was added, edited or removed since its states were saved. Use the one that it had"
+        if not params.verify:
+            return None
+        if not before.verify:
+            by_reward = branch and (branch.trajectories != "all" or branch.search)
+            return "it has no rewards for `branch.trajectories` or `search` to choose by" if by_reward else None
+        ends = [row for name, row in self._ends.items() if name in played and not row["error"]]
+        graders = ["verify_factory"] + ["verify_on_truncation"] * any(r["stop_reason"] in _TRUNCATIONS for r in ends)
+        old, new = (each.model_dump(mode="json", include=set(graders)) for each in (before, params))
+        if changed := next((key for key in graders if old[key] != new[key]), None):
+            return f"it was graded with `{changed}: {json.dumps(old[changed])}`. Give this job the same"
+        graded = [rekeyed_rollout(row, self._key) for row in ends if row["rewards"]]
+        if graded and all(row["error"] for row in graded):
+            return f"{graded[0]['error_message']} Name one of them in `environment.reward_key`"
+        return None
+
+    def _why_out_of_budget(self) -> str | None:
+        """An import's time is known only after its replay, which checks it."""
+        for name, states in self._states.items():
+            end, timings = self._ends.get(name), self._timings[name]
+            turns = [timings[step] for step in sorted(timings)]
+            task, end = self._tasks[states[0].task], end and rekeyed_rollout(end, self._key)
+            if why := why_out_of_budget(self._job, task, states, [] if name in self._imported else turns, end):
+                return why
+        return None
+
+    def _check_keys_in(self, target: Folder, rollouts: Collection[str]) -> None:
+        """A job of format 1 copied its source's rewards as they were, whatever its own key."""
+        for row in target.read("rollouts", only=rollouts) if rollouts else ():
+            if rekeyed_rollout(row, self._key)["reward"] != row["reward"]:
+                problem = "holds trajectories with the rewards of another `reward_key` than its branches'"
+                raise JobError(f"{target.path} {problem}. Choose another `output`.")
 
     def _copy_snapshots(self, target: Folder, states: list[SavedState]) -> None:
         store, files = SnapshotStore(self._folder.snapshots), set[Path]()
@@ -84,3 +157,35 @@ class Source:
                     except OSError:  # Another filesystem, or another user's file.
                         shutil.copyfile(file, copy)
                     publish(copy, folder / file.name)
+
+
+def why_out_of_budget(
+    job: Job, task: Task, states: Sequence[SavedState], turns: Sequence[Turn], end: Row | None
+) -> str | None:
+    """Why a state of this trajectory that the job would branch has no step or no time left."""
+    params, is_timed = job.environment.params, bool(job.branch and not job.branch.fresh_budget)
+    spent = sum(seconds_charged(params, turn) for turn in turns) if is_timed else 0
+    if states[-1].step < params.max_steps and all(
+        spent < whole_budget(task, params, n) for n in range(len(task.parts))
+    ):
+        return None
+    for step in sorted(_branched_steps(job, states, end), reverse=True):
+        if step >= params.max_steps:
+            return f"it has a state at step {step}, which `max_steps` {params.max_steps} leaves no step"
+        if is_timed and (left := time_left_after(task, params, turns[:step])) <= 0:
+            budget = whole_budget(task, params, part_at(turns[:step])[0])
+            return (
+                f"task {task.key.name} has a state at step {step} that took {budget - left:.1f} s to reach, and this "
+                f"job's budget of {budget:g} s leaves it no time. Raise `trajectory_timeout` or `agent_timeout`, set "
+                "`branch.fresh_budget`, or leave the state out of `branch.states`"
+            )
+    return None
+
+
+def _branched_steps(job: Job, states: Sequence[SavedState], end: Row | None) -> set[int]:
+    study = Study(job.branch, job.seed, lambda arm: None)
+    for state in states:
+        study.add_state(state)
+    if end:
+        study.add_rollout(end)
+    return {state.step for state in states} if study.search else {step for step, _ in study.arms}

@@ -13,7 +13,7 @@ from llenvs_ray.core.config import Job
 from llenvs_ray.core.errors import JobError, UnfaithfulRestoreError
 from llenvs_ray.core.records import Rollout, SavedState, TaskKey, Turn
 from llenvs_ray.dataset import manifest, tables
-from llenvs_ray.dataset.folder import SCREENING, STATUS, UNSTARTED, USAGE, Folder
+from llenvs_ray.dataset.folder import REPLAYS, SCREENING, STATUS, UNSTARTED, USAGE, Folder
 from llenvs_ray.dataset.source import Source
 from llenvs_ray.dataset.studies import Studies
 from llenvs_ray.dataset.tables import Gathered, Row
@@ -36,7 +36,7 @@ class Dataset:
     def __init__(
         self, job: Job, catalog: Catalog, folder: Folder, source: Source | None, retry: Collection[str] | None
     ) -> None:
-        self._folder, self._job = folder, job
+        self._folder, self._job, self.source = folder, job, source
         self.artifacts = folder.artifacts
         self.tokens = self._stored_tokens = int(folder.read_json(USAGE).get("total_tokens", 0))
         """Those of all runs so far, the attempts that left no rows among them."""
@@ -69,8 +69,13 @@ class Dataset:
         self.n_retried = 0 if retry is None else folder.take_back(partial(_is_retried, job, retry))
         if source or self.n_retried:
             self._load()
-        self.store.keep_only(state.mark.snapshot_id for state in self.earlier_states if state.mark.snapshot_id)
-        self._derive()
+        self._tidy()
+
+    def reload(self) -> None:
+        """Stores what was added, and from then on treats it as an earlier run's."""
+        self.flush()
+        self._load()
+        self._tidy()
 
     def add_state(self, state: SavedState, turn: Turn | None) -> None:
         """`turn` led to the state. Step 0 has none."""
@@ -95,6 +100,12 @@ class Dataset:
     def store_screenings(self, findings: dict[TaskKey, Row]) -> None:
         rows = [{"task_name": key.name, "task_checksum": key.checksum, **row} for key, row in findings.items()]
         self._folder.write_json(SCREENING, {"tasks": rows})
+
+    def replays(self) -> Row:
+        return self._folder.read_json(REPLAYS)
+
+    def store_replays(self, content: Row) -> None:
+        self._folder.write_json(REPLAYS, content)
 
     def store_status(self, progress: Row, *, now: bool) -> None:
         if now or time.monotonic() - self._status_stored >= STATUS_SECONDS:
@@ -148,6 +159,10 @@ class Dataset:
             if not row["state_id"]:
                 self.earlier_collections.add(row["rollout_id"])
                 self.worked_on.add(TaskKey(row["task_name"], row["task_checksum"]))
+
+    def _tidy(self) -> None:
+        self.store.keep_only(state.mark.snapshot_id for state in self.earlier_states if state.mark.snapshot_id)
+        self._derive()
 
     def _check_continues(self, catalog: Catalog, stored: manifest.Manifest) -> None:
         try:

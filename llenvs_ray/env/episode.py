@@ -8,13 +8,13 @@ from typing import Protocol
 from llenvs_ray.core.amending import amended
 from llenvs_ray.core.errors import ContainerDestroyedError
 from llenvs_ray.core.records import Mark, Restore, StopReason, Turn
+from llenvs_ray.env.budget import seconds_charged, time_left_after, whole_budget
 from llenvs_ray.env.clock import Clock
 from llenvs_ray.env.decision import Decision
 from llenvs_ray.env.extraction import storable
 from llenvs_ray.env.outcome import Grade
 from llenvs_ray.env.text import TextMode
 from llenvs_ray.env.tools import ToolMode
-from llenvs_ray.env.transitions import part_at
 from llenvs_ray.env.trial import Trial
 from llenvs_ray.shell.sandbox import Sandbox
 from llenvs_ray.snapshots.capture import Snapshotter
@@ -45,14 +45,10 @@ class Episode:
         self.clock = Clock()
         self._params = sandbox.stage.params
         self.mode: Mode = ToolMode(sandbox) if self._params.tool_mode else TextMode(sandbox)
-        self.renew_budget()
-        self.time_left -= sum(map(self._cost, prefix[part_at(prefix)[1] :]))
+        self.time_left = time_left_after(sandbox.stage.task, self._params, prefix)
 
     def renew_budget(self) -> None:
-        """Each part of a task has a budget of its own."""
-        cap, given = self._params.trajectory_timeout, self._params.agent_timeout
-        stated = self.sandbox.stage.task.parts[self.trial.part].agent_timeout if cap else None
-        self.time_left = min(cap or math.inf, given or stated or math.inf)
+        self.time_left = whole_budget(self.sandbox.stage.task, self._params, self.trial.part)
         self.clock.restart()
 
     def inherit_budget(self, original: "Episode") -> None:
@@ -111,4 +107,4 @@ class Episode:
         return turn, "submitted" if submits else None
 
     def _cost(self, turn: Turn) -> float:
-        return turn.seconds + (turn.wait_seconds if self._params.charges_thinking else 0)
+        return seconds_charged(self._params, turn)

@@ -43,5 +43,9 @@ def takes_last(stage: Stage) -> bool:
 
 
 def chosen(stage: Stage, rewards: Rewards | None) -> float | None:
-    rewards = rewards or {}
-    return rewards.get(stage.reward_key or (next(iter(rewards)) if len(rewards) == 1 else "reward"))
+    return reward_under(stage.reward_key, rewards or {})
+
+
+def reward_under(key: str | None, rewards: Rewards) -> float | None:
+    """The outcome among a verifier's rewards, for a job with this `reward_key`."""
+    return rewards.get(key or (next(iter(rewards)) if len(rewards) == 1 else "reward"))

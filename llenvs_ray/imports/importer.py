@@ -1,4 +1,4 @@
-"""Writes trajectories as a dataset whose states are restored by replay."""
+"""Writes trajectories as a dataset for `branch.from`, whose job replays them to save their states."""
 
 import json
 import math
@@ -18,8 +18,9 @@ from llenvs_ray.core.params import MAX_STEPS
 from llenvs_ray.core.policy_config import HarborAgentConfig
 from llenvs_ray.core.records import Mark, Planned, Restore, Rollout, SavedState, StopReason, TaskKey, Turn
 from llenvs_ray.dataset import manifest, tables
-from llenvs_ray.dataset.folder import Folder
+from llenvs_ray.dataset.folder import IMPORTS, Folder
 from llenvs_ray.dataset.tables import Row
+from llenvs_ray.env.outcome import reward_under
 from llenvs_ray.imports.documents import documents, find, trial_result
 from llenvs_ray.imports.matching import Matcher
 from llenvs_ray.imports.turns import Transcript, parser_of
@@ -39,7 +40,8 @@ class Importer:
         self.counts: Counter[TaskKey] = Counter()
         self._tasks: dict[TaskKey, Task] = {}
         self._styles: set[Style] = set()
-        self._known: set[str] = set()
+        self._files: dict[str, str] = {}
+        """By the id of the trajectory that each holds."""
         self._pending: dict[str, tuple[list[Row], list[Row]]] = {"states": ([], []), "rollouts": ([], [])}
         self._pending_bytes = 0
 
@@ -62,19 +64,20 @@ class Importer:
             self._flush(folder)
             for table in tables.DERIVED:
                 folder.write(table, f"{table}.parquet", [])
+            folder.write_json(IMPORTS, {"files": self._files})
             folder.prepare(self._manifest(output))
 
     def _add(self, file: Path) -> None:
         parts, result = list(documents(file)), trial_result(file)
         first, transcript = parts[0], Transcript(parts)
         task, turns = self._matcher.task_of(file, first, result), transcript.turns
-        if not turns:
+        if all(turn.invalid_action for turn in turns):
             raise JobError(f"{file} has no action to replay{f': {transcript.cut}' if transcript.cut else ''}.")
         rollout_id = digest("import", task.key, first.to_json_dict())
-        if rollout_id in self._known:
+        if rollout_id in self._files:
             return
         self._check_fits(file, first)
-        self._known.add(rollout_id)
+        self._files[rollout_id] = str(file)
         planned = Planned(
             rollout_id, task.key, _policy(first.agent.name, first.agent.model_name).policy_id, self.counts[task.key]
         )
@@ -135,11 +138,13 @@ def _with_outcome(rollout: Rollout, document: Trajectory, result: TrialResult | 
         return replace(
             rollout, stop_reason="error", error=failure.exception_type, error_message=failure.exception_message
         )
-    given: Row = {"reward": (document.extra or {}).get("reward")}
+    about = document.extra or {}
+    given: Row = about["rewards"] if isinstance(about.get("rewards"), dict) else {"reward": about.get("reward")}
     if result:
         given = (result.verifier_result.rewards if result.verifier_result else None) or {}
     rewards = {
         key: float(value) for key, value in given.items() if isinstance(value, int | float) and math.isfinite(value)
     }
-    reward = rewards.get(next(iter(rewards)) if len(rewards) == 1 else "reward")
+    outcome = None if result else about.get("reward")  # An export's is that of its job's `reward_key`.
+    reward = next((value for value in rewards.values() if value == outcome), reward_under(None, rewards))
     return replace(rollout, reward=reward, rewards=rewards or None)

@@ -5,12 +5,14 @@ import shlex
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import cache
 from typing import Any
 
 from harbor.models.trajectories import ContentPart, Step, ToolCall, Trajectory
 
 from llenvs_ray.core.records import ModelCall, Turn
 from llenvs_ray.env.keystrokes import keys_to_text
+from llenvs_ray.env.written_commands import NotReplayableError, written_command
 from llenvs_ray.policies.model.replies import with_prompt
 from llenvs_ray.policies.model.transport import Json
 from llenvs_ray.policies.terminus.handoff import assistant, user
@@ -20,10 +22,8 @@ from llenvs_ray.policies.terminus.policy import as_memory, is_confirming
 _SHELL_TOOLS = {"bash", "bash_command", "shell", "execute_bash", "execute_command", "exec_command", "run_shell_command"}
 _HARMLESS_ARGUMENTS = {"command", "cmd", "description", "timeout", "timeout_ms", "security_risk"}
 _COMPLETE = "mark_task_complete"
-
-
-class NotReplayableError(Exception):
-    pass
+_PARTS = ("Analysis: ", "Plan: ")
+"""How a reply of Terminus-2's starts where Harbor has kept only its parts."""
 
 
 def parser_of(document: Trajectory) -> str | None:
@@ -48,35 +48,70 @@ class Transcript:
         self._first_prompt: Json | None = None
         self._opening: list[Json] = []
         self._ids: list[int] = []
+        self._is_whole_run = documents[0].agent.name == "harbor"
+        self._uses_tools = any(step.tool_calls for document in documents for step in document.steps)
+        self._awaits_answer = False
+        """The last action has no observation, so a user's message that follows is its output."""
         for number, document in enumerate(documents):
-            for step in document.steps:
+            for place, step in enumerate(document.steps):
+                is_context = step.is_copied_context and (number or not (step.observation or step.tool_calls))
                 try:
-                    self._take(step, is_context=bool(step.is_copied_context and (number or not step.observation)))
+                    if step.source == "agent" and not is_context:
+                        self._take_action(step, document.steps[place + 1 : place + 2])
+                    else:
+                        self._take_message(step, is_context=bool(is_context))
                 except NotReplayableError as error:
                     self.cut = f"step {step.step_id} {error}"
                     return
 
-    def _take(self, step: Step, *, is_context: bool) -> None:
+    def _take_action(self, step: Step, following: Sequence[Step]) -> None:
+        if self._form:
+            turns = [self._typed(step, self._form)]
+        else:
+            turns = list(_commands(step)) if step.tool_calls else [self._written(step, following)]
+        is_given = bool(step.is_copied_context or (_is_exported(step) and (step.extra or {})["forced"]))
+        turns[0] = replace(turns[0], calls=self._calls(step))
+        self.turns += [replace(turn, forced=is_given) for turn in turns]
+        self._awaits_answer = not step.observation
+
+    def _take_message(self, step: Step, *, is_context: bool) -> None:
         message = text_of(step.message)
-        if step.source == "agent" and not is_context:
-            turns = [self._typed(step, self._form)] if self._form else list(_commands(step))
-            self.turns += [replace(turns[0], calls=self._calls(step)), *turns[1:]]
-        elif self._form and step.source != "system":
+        if self._form and step.source != "system":
             self._opening.append(assistant(message) if step.source == "agent" else user(message))
         elif self.turns and step.source == "user" and not is_context:
-            self.turns[-1] = replace(self.turns[-1], observation=f"{self.turns[-1].observation}\n\n{message}")
+            last = self.turns[-1]
+            if self._awaits_answer:
+                self.turns[-1], self._awaits_answer = replace(last, observation=message), False
+            else:
+                self.turns[-1] = replace(last, notice="\n\n".join(filter(None, [last.notice, message])))
+
+    def _written(self, step: Step, following: Sequence[Step]) -> Turn:
+        """A step without tool calls. Some agents write their command in the reply."""
+        message, told, command = text_of(step.message), _observed(step), None
+        if self._is_whole_run and _is_exported(step):
+            raise NotReplayableError("is a whole run of an agent of Harbor's")
+        if not _is_exported(step):
+            answers = [text_of(each.message) for each in following if each.source == "user" and not self._uses_tools]
+            command = written_command(message, told or "".join(answers), uses_tools=self._uses_tools)
+        if not command:
+            return Turn(message, told, None, invalid_action=True, imported=True)
+        return Turn(command, told, None, reply=message, imported=True)
 
     def _typed(self, step: Step, form: str) -> Turn:
         message, told, calls = text_of(step.message), _observed(step), step.tool_calls or []
         confirming, context = bool(self.turns) and is_confirming(self.turns[-1]), self._context()
-        if told.startswith(prompt("Previous response had parsing errors", "\0", "").partition("\0")[0]):
+        if told.startswith(_complaints()):
             memory = as_memory({"confirming": True} if confirming else {}, context)
             return Turn(message, told, None, invalid_action=True, memory=memory, imported=True)
         commands = [_keystrokes(call) for call in calls if call.function_name != _COMPLETE]
         is_done = any(call.function_name == _COMPLETE for call in calls)
         if not (parsed := _parsed(form, message)):
+            if not calls and message and not message.startswith(_PARTS) and not _is_exported(step):
+                raise NotReplayableError(
+                    "has no tool call and a reply that cannot be read, so what it ran is not known"
+                )
             message = _as_written(form, message, commands, is_done)
-        elif not calls:
+        elif not calls and not _is_exported(step):
             commands, is_done = [(each.keystrokes, each.duration) for each in parsed.commands], parsed.is_task_complete
         action = keys_to_text(commands, submit=is_done and confirming)
         seconds = sum(command["duration"] for command in json.loads(action)["commands"])
@@ -94,18 +129,32 @@ class Transcript:
         )
 
     def _calls(self, step: Step) -> tuple[ModelCall, ...]:
+        # Harbor repeats the reply of some agents as its reasoning.
+        reasoning = None if step.reasoning_content == text_of(step.message) else step.reasoning_content
         if not (metrics := step.metrics):
-            return ()
+            return (ModelCall(reasoning=reasoning),) if reasoning else ()
         call = ModelCall(
             completion_token_ids=None if metrics.completion_token_ids is None else tuple(metrics.completion_token_ids),
             logprobs=None if metrics.logprobs is None else tuple(metrics.logprobs),
             prompt_tokens=metrics.prompt_tokens,
             completion_tokens=metrics.completion_tokens,
-            reasoning=step.reasoning_content,
+            reasoning=reasoning,
         )
         if ids := metrics.prompt_token_ids:
             call, self._ids = with_prompt(call, ids, self._ids), ids + (metrics.completion_token_ids or [])
         return (call,)
+
+
+def _is_exported(step: Step) -> bool:
+    """Whether `llenvs-ray export` wrote it. Then its tool calls are all that it ran."""
+    return {"step", "exit_code", "forced"} <= (step.extra or {}).keys()
+
+
+@cache
+def _complaints() -> tuple[str, ...]:
+    """How Terminus-2 starts to say that it ran nothing of a reply."""
+    said = prompt("Previous response had parsing errors", "\0", ""), prompt("NONE of the actions", *"\0" * 3)
+    return tuple(each.partition("\0")[0] for each in said)
 
 
 def _observed(step: Step, call: ToolCall | None = None) -> str:
@@ -120,8 +169,6 @@ def _observed(step: Step, call: ToolCall | None = None) -> str:
 def _commands(step: Step) -> Iterator[Turn]:
     """A turn for each call, because each had a shell of its own."""
     message = text_of(step.message)
-    if not step.tool_calls:
-        yield Turn(message, _observed(step), None, invalid_action=True, imported=True)
     for call in step.tool_calls or ():
         command = _command(call)
         reply = message if command in message else f"{message}\n```bash\n{command}\n```".lstrip()
@@ -151,7 +198,7 @@ def _keystrokes(call: ToolCall) -> tuple[str, float]:
 
 
 def _parsed(form: str, message: str) -> Any:
-    if not message.startswith(("Analysis: ", "Plan: ")):
+    if not message.startswith(_PARTS):
         with suppress(ValueError, TypeError, AttributeError, OverflowError, RecursionError):
             return None if (parsed := parser(form).parse_response(message)).error else parsed
     return None

@@ -12,6 +12,7 @@ from llenvs_ray.runtimes.base import Runtime
 from llenvs_ray.runtimes.registry import is_own, open_runtime
 from llenvs_ray.scheduler.client import JobClient, Observer
 from llenvs_ray.scheduler.driver import Driver
+from llenvs_ray.scheduler.import_replay import replay_imports
 from llenvs_ray.scheduler.methods import check_method
 from llenvs_ray.scheduler.screening import screen
 from llenvs_ray.shell.additions import setup_script
@@ -32,9 +33,11 @@ async def run_job(job: Job, observer: Observer, retry: Collection[str] | None = 
                 observer.note(f"Error rows to play again: {dataset.n_retried}")
             if dataset.resumed:
                 observer.note(f"Resuming: {dataset.n_rollouts} rollouts are already stored.")
+            absences = await replay_imports(job, runtimes, catalog.tasks, dataset, observer)
             set_aside = await _set_aside(job, runtimes, catalog, dataset, observer)
             catalog = replace(catalog, tasks=tuple(task for task in catalog.tasks if task.key not in set_aside))
-            client = JobClient(job, catalog, dataset, observer, {key.name: why for key, why in set_aside.items()})
+            reasons = {key.name: why for key, why in set_aside.items()} | absences.reasons
+            client = JobClient(job, catalog, dataset, observer, reasons)
             try:
                 for task, error in catalog.broken.items():
                     client.give_up(task, error)
@@ -45,7 +48,7 @@ async def run_job(job: Job, observer: Observer, retry: Collection[str] | None = 
                 client.conclude()
             if job.snapshots.keep == "needed" and not client.lineup.left:
                 dataset.store.keep_only(())
-            return not dataset.errors and dataset.n_rollouts == client.lineup.total
+            return not (dataset.errors or absences.fail_the_run) and dataset.n_rollouts == client.lineup.total
 
 
 async def _set_aside(

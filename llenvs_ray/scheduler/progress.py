@@ -23,7 +23,7 @@ class Progress:
     errors: dict[str, int] = field(default_factory=dict)
     tokens: int = 0
     set_aside: dict[str, str] = field(default_factory=dict)
-    """Why, by the task's name."""
+    """Why, by the name of the task or of the imported trajectory."""
 
     @property
     def seconds_left(self) -> float | None:

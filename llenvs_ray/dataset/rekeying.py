@@ -1,0 +1,25 @@
+"""Stored rows as they would be under another `reward_key`. Every row keeps all of its verifier's rewards."""
+
+import json
+
+from llenvs_ray.core.errors import VerifierError, blame_for
+from llenvs_ray.dataset.tables import Row
+from llenvs_ray.env.outcome import reward_under
+
+
+def rekeyed_rollout(row: Row, key: str | None) -> Row:
+    """A rollout whose verifier gave no such reward is an error, as it would have been in a job with this key."""
+    if row["error"] or row["rewards"] is None:
+        return row
+    if (reward := reward_under(key, rewards := json.loads(row["rewards"]))) is not None:
+        return row | {"reward": reward}
+    message = f"The verifier of {row['task_name']} gave the rewards {list(rewards)}, and none is `{key or 'reward'}`."
+    error = {"error": VerifierError.code, "error_message": message, "blame": blame_for(VerifierError.code)}
+    return row | error | {"status": "error", "stop_reason": "error", "reward": None}
+
+
+def rekeyed_check(row: Row, key: str | None) -> Row:
+    """For a row of `states` or `steps`, which can have a process reward."""
+    if row["process_rewards"] is None:
+        return row
+    return row | {"process_reward": reward_under(key, json.loads(row["process_rewards"]))}

@@ -1,0 +1,25 @@
+"""An episode's time budget: how much each step of a task gets, and how much a history has left of it."""
+
+import math
+from collections.abc import Sequence
+
+from llenvs_ray.core.params import EnvParams
+from llenvs_ray.core.records import Turn
+from llenvs_ray.env.transitions import part_at
+from llenvs_ray.tasks.task import Task
+
+
+def whole_budget(task: Task, params: EnvParams, part: int) -> float:
+    """Each part of a task has a budget of its own."""
+    cap = params.trajectory_timeout
+    stated = task.parts[part].agent_timeout if cap else None
+    return min(cap or math.inf, params.agent_timeout or stated or math.inf)
+
+
+def seconds_charged(params: EnvParams, turn: Turn) -> float:
+    return turn.seconds + (turn.wait_seconds if params.charges_thinking else 0)
+
+
+def time_left_after(task: Task, params: EnvParams, prefix: Sequence[Turn]) -> float:
+    part, began = part_at(prefix)
+    return whole_budget(task, params, part) - sum(seconds_charged(params, turn) for turn in prefix[began:])
