@@ -1,18 +1,17 @@
 import asyncio
-import json
+import faulthandler
 import os
-import subprocess
 import sys
 import tempfile
+import threading
+from collections import Counter
 from contextlib import ExitStack
-from functools import cache
-from pathlib import Path
 
 import pytest
 from hypothesis import settings
 from lab import Lab
 from model_server import ModelServer
-from support import APT, IS_ROOT, MODES, JobRun, Player, write_task
+from support import APT, IS_ROOT, MODES, SERVERS, JobRun, Player, write_task
 
 from llenvs_ray import HarborAdapter
 from llenvs_ray.api.holding import shared_runtime
@@ -20,7 +19,7 @@ from llenvs_ray.core.errors import BuildError
 from llenvs_ray.core.params import EnvParams
 from llenvs_ray.runtimes.programs import ENV
 
-HEAD = Path(__file__).with_name("ray_head.py")
+HEAVY_SECONDS, TEARDOWN_SECONDS = 1800, 60
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
@@ -38,11 +37,35 @@ def pytest_configure(config):
         ENV.update(variables)
 
 
-def pytest_runtest_setup(item):
-    if item.get_closest_marker("root") and not IS_ROOT:
-        pytest.skip("needs root, for CRIU, cgroups or mounts")
-    if item.get_closest_marker("user") and IS_ROOT:
-        pytest.skip("needs an ordinary user")
+def pytest_collection_modifyitems(config, items):
+    """Leaves out what this user cannot run, and starts with the files that take longest."""
+    unfit = {item for item in items if item.get_closest_marker("user" if IS_ROOT else "root")}
+    config.hook.pytest_deselected(items=list(unfit))
+    items[:] = [item for item in items if item not in unfit]
+    for item in items:
+        if item.get_closest_marker("heavy") and not item.get_closest_marker("timeout"):
+            item.add_marker(pytest.mark.timeout(HEAVY_SECONDS))
+    slow = Counter(item.path for item in items if item.get_closest_marker("own_ray"))
+    items.sort(key=lambda item: -slow[item.path])
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item):
+    """Ends a worker that hangs in a teardown after a failure, where pytest-timeout sets no limit."""
+
+    def give_up():
+        faulthandler.dump_traceback(sys.__stderr__)
+        os._exit(1)
+
+    marker = item.get_closest_marker("timeout")
+    limit = float(marker.args[0] if marker else item.config.getini("timeout"))
+    (timer := threading.Timer(limit + TEARDOWN_SECONDS, give_up)).daemon = True
+    if hasattr(item.config, "workerinput"):  # Without workers, a person may be at the debugger.
+        timer.start()
+    try:
+        return (yield)
+    finally:
+        timer.cancel()
 
 
 @pytest.hookimpl(wrapper=True)
@@ -60,24 +83,15 @@ def pytest_pyfunc_call(pyfuncitem):
         pyfuncitem.obj = lambda **arguments: asyncio.run(test(**arguments))
 
 
-@pytest.fixture(scope="session")
-def ray_head():
-    """Starts on first use. Most of a small job's time would otherwise go to starting its own Ray."""
-    with ExitStack() as stack:
-
-        @cache
-        def variables():
-            folder = stack.enter_context(tempfile.TemporaryDirectory(dir="/tmp"))
-            pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-            head = stack.enter_context(subprocess.Popen([sys.executable, HEAD, folder], **pipes))
-            return json.loads(head.stdout.readline())
-
-        yield variables
+@pytest.fixture(scope="session", autouse=True)
+def shared_servers():
+    with SERVERS.available():
+        yield
 
 
 @pytest.fixture(autouse=True)
-def jobs_share_a_ray(request, ray_head, monkeypatch):
-    monkeypatch.setattr(JobRun, "shared_ray", None if request.node.get_closest_marker("own_ray") else ray_head)
+def jobs_share_a_ray(request, monkeypatch):
+    monkeypatch.setattr(JobRun, "has_own_ray", bool(request.node.get_closest_marker("own_ray")))
     yield
     while JobRun.started:  # Those of a test that failed.
         JobRun.started.pop().kill()

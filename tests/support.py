@@ -9,6 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import pyarrow.dataset
+from shared_servers import SharedServers
 
 from llenvs_ray import Action, ToolCall
 
@@ -22,6 +23,7 @@ PASS = "echo 1 >/logs/verifier/reward.txt"
 # A mirror's package lists can be older than apt likes.
 APT = """RUN echo 'Acquire::Check-Valid-Until "false"; Acquire::Check-Date "false";' >/etc/apt/apt.conf.d/99dates"""
 SILENT = "[Command completed successfully with no output]"
+SERVERS = SharedServers()
 
 
 def write_files(folder, files):
@@ -88,8 +90,8 @@ class JobRun:
     """A job file, run through the real command line."""
 
     started = []
-    shared_ray = None
-    """Gives the variables for joining the test process's Ray. Without it, a job starts an embedded one."""
+    has_own_ray = False
+    """Whether a job runs as a user's does, in a new interpreter and with an embedded Ray."""
 
     def __init__(self, folder, tasks, policy, params=None, **sections):
         self.output, self.path = folder / "out", folder / "job.yaml"
@@ -98,16 +100,11 @@ class JobRun:
         self.path.write_text(json.dumps({"output": "out", "environment": environment, "policy": policy, **sections}))
 
     def start(self, *overrides, env=None, prefix=()):
-        if joining := JobRun.shared_ray and JobRun.shared_ray():
-            overrides, env = (f"cluster.address={joining['RAY_ADDRESS']}", *overrides), joining | (env or {})
-        self.process = subprocess.Popen(
-            [*prefix, CLI, "run", self.path, *overrides],
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            text=True,
-            env=os.environ | (env or {}),
-            start_new_session=True,
-        )
+        forks, joining = (None, {}) if JobRun.has_own_ray or not SERVERS.is_available else SERVERS.ray
+        if joining:
+            overrides = (f"cluster.address={joining['RAY_ADDRESS']}", *overrides)
+        options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "start_new_session": True}
+        self.process = _start_cli(["run", self.path, *overrides], forks, joining | (env or {}), prefix, **options)
         JobRun.started.append(self.process)
         return self.process
 
@@ -142,10 +139,20 @@ class JobRun:
 
 
 def cli(*arguments, expect=0, typed="", env=None, prefix=()):
-    command, env = [*prefix, CLI, *map(str, arguments)], os.environ | (env or {})
-    done = subprocess.run(command, input=typed, capture_output=True, text=True, env=env, timeout=600)
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    process = _start_cli(arguments, SERVERS.forks if SERVERS.is_available else None, env or {}, prefix, **pipes)
+    try:
+        output = process.communicate(typed, timeout=600)
+    finally:
+        process.kill()
+    done = subprocess.CompletedProcess(arguments, process.returncode, *output)
     assert done.returncode == expect and "Traceback" not in done.stderr, done.stdout + done.stderr
     return done
+
+
+def _start_cli(arguments, forks, env, prefix, **options):
+    command, options = [CLI, *map(str, arguments)], {"env": os.environ | env, "text": True, **options}
+    return forks.popen(command, **options) if forks and not prefix else subprocess.Popen([*prefix, *command], **options)
 
 
 def demo(folder, runtime):
@@ -221,8 +228,11 @@ def leftovers(pid):
 
 
 def wait_for(condition, timeout=120):
+    """A costly condition is tried less often, so that it leaves the CPU to what it waits for."""
     deadline = time.monotonic() + timeout
-    while not (result := condition()):
+    while True:
+        began = time.monotonic()
+        if result := condition():
+            return result
         assert time.monotonic() < deadline, "the condition never held"
-        time.sleep(0.1)
-    return result
+        time.sleep(min(0.05 + 4 * (time.monotonic() - began), 0.5))
