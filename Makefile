@@ -6,10 +6,10 @@ demo: setup
 	$(BIN)/llenvs-ray run configs/demo.yaml
 
 test: setup
-	$(BIN)/pytest -n 3 --dist loadfile -m "not heavy"
+	@scripts/test.sh
 
 test-all: setup
-	@scripts/test-all.sh
+	@scripts/test.sh; status=$$?; scripts/test-all.sh && exit $$status
 
 lint: setup
 	$(BIN)/ruff check .

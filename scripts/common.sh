@@ -1,6 +1,8 @@
 # shellcheck shell=bash
-# What the set-up scripts share. They run from the top of the checkout.
+# What the set-up and test scripts share. They run from the top of the checkout.
 
+# shellcheck disable=SC2034  # The other scripts use it.
+readonly BASE_IMAGE=localhost/llenvs-ray-base
 export PATH=$PATH:/usr/sbin:/sbin
 mkdir -p .tools
 

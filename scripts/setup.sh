@@ -6,7 +6,6 @@ set -euo pipefail
 cd "$(dirname "$0")/.."
 source scripts/common.sh
 
-readonly BASE_IMAGE=localhost/llenvs-ray-base
 readonly BASE_PACKAGES=(bash tmux python3 procps curl ca-certificates)
 readonly UV_VERSION=0.13.15
 
@@ -52,7 +51,7 @@ set_up_python() {
             fail 'Python 3.12 or newer is needed. Put one on PATH and run set-up again.'
     fi
     say 'installing the packages of requirements.txt into .venv'
-    quietly "$uv" pip install --python .venv --compile-bytecode -r requirements.txt -e .
+    UV_COMPILE_BYTECODE=${UV_COMPILE_BYTECODE-1} quietly "$uv" pip install --python .venv -r requirements.txt -e .
     .venv/bin/python -m compileall -q llenvs_ray
     echo "$stamp" >.venv/stamp
 }

@@ -1,24 +1,27 @@
 #!/usr/bin/env bash
-# test-all.sh [MARKERS]: every test that this user can run, with the contract suite on a cluster's runtime too.
-# Root then repeats what differs without root as the user llenvs-test, whom it creates. A failed pass stops no other.
+# test-all.sh [MARKERS]: the tests marked heavy, and the contract suite on a cluster's runtime, with what they need.
+# Root then has the user llenvs-test run what differs without root. A failed pass stops no other.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 source scripts/common.sh
+unset PYTHONDONTWRITEBYTECODE
 status=0
 
 pass() {
-    .venv/bin/pytest -n 3 --dist loadfile "$@" || status=1
+    .venv/bin/pytest -n 3 "$@" || status=1
 }
 
 (($#)) || scripts/setup-model.sh
 scripts/setup-cluster.sh
 if ((EUID == 0)); then
     need chromium
-    pass -m 'not user'
+    pass -m heavy
     pass --runtime podman-hpc -m contract
-    scripts/as-user.sh llenvs-test sh -c 'make setup && scripts/test-all.sh "portable or user or contract"' || status=1
+    # `make test` has run the portable tests that are not heavy.
+    rest='(heavy and (portable or user)) or (contract and not portable)'
+    scripts/as-user.sh llenvs-test sh -c "make setup && scripts/test-all.sh '$rest'" || status=1
 else
-    pass -m "not root and (${1:-not root})"
-    pass --runtime apptainer-hpc -m 'contract and not root'
+    pass -m "${1:-heavy}"
+    pass --runtime apptainer-hpc -m contract
 fi
 exit "$status"
