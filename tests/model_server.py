@@ -74,8 +74,17 @@ def completion(text, finish_reason="stop", tokens=(10, 5), **message):
     return {"id": "1", "object": "chat.completion", "created": 0, "model": "m", "choices": [choice], "usage": usage}
 
 
-def error(status, message, **headers):
-    return status, {"error": {"message": message}}, headers
+def calling(*wanted, **message):
+    """A reply of tool calls, each given as its name and the text of its arguments."""
+    calls = [
+        {"id": f"id{n}", "type": "function", "function": {"name": name, "arguments": arguments}}
+        for n, (name, arguments) in enumerate(wanted)
+    ]
+    return completion(None, "tool_calls", tool_calls=calls, **message)
+
+
+def error(status, message, headers=None, **fields):
+    return status, {"error": {"message": message, **fields}}, headers
 
 
 def steps_taken(request):

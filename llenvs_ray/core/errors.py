@@ -127,8 +127,15 @@ class NeverActedError(RolloutError):
 
 class ModelError(RolloutError):
     code = "model_failed"
-    blame = "machine"
+    blame: Blame = "machine"
     retry = True
+
+
+class ConversationRefusedError(ModelError):
+    """The server refuses what the conversation holds. The policy's own actions may have put that there."""
+
+    blame = "unclear"
+    retry = False
 
 
 class ModelUnreachableError(RolloutError):

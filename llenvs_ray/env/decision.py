@@ -27,5 +27,6 @@ class Decision:
     @staticmethod
     def repeating(turn: Turn) -> "Decision":
         """Without the turn's requests, whose tokens were sampled in another rollout."""
-        complaint, typed = turn.observation if turn.invalid_action else None, turn.action_type == "keystrokes"
+        complaint = turn.observation if turn.invalid_action and not turn.tool_results else None
+        typed = turn.action_type == "keystrokes"
         return Decision(turn.action, turn.reply, True, typed, complaint, memory=turn.memory)

@@ -48,6 +48,8 @@ class ToolMode:
             results.append(replace(result, output=cut(result.output, self._limit)))
         codes = [result.exit_code for result in results if result.status != "invalid" and result.tool_name != "submit"]
         observation, exit_code = cut(_shown(results), self._limit), codes[-1] if codes else None
+        if turn.calls and all(result.status == "invalid" for result in results):
+            turn = replace(turn, invalid_action=True)  # A model's reply in which no call could run.
         return replace(turn, observation=observation, exit_code=exit_code, tool_results=tuple(results)), submits
 
     async def _call(self, call: ToolCall, arguments: Arguments | str) -> ToolResult:

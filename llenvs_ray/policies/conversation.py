@@ -1,4 +1,7 @@
-"""A stored history as the messages that its policy was sent, made by the same functions that sent them."""
+"""A stored history as the messages that its policy was sent, made by the same functions that sent them.
+
+An assistant message has the fields that its reply carried, such as `reasoning_content`, under the server's own names.
+"""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -9,8 +12,8 @@ from llenvs_ray.core.records import Turn
 from llenvs_ray.env.transitions import messages_of
 from llenvs_ray.policies import openai
 from llenvs_ray.policies.model.transport import Json
-from llenvs_ray.policies.terminus.handoff import assistant, user
-from llenvs_ray.policies.terminus.policy import answer_to, context_of
+from llenvs_ray.policies.terminus.handoff import user
+from llenvs_ray.policies.terminus.policy import answer_to, context_of, said_in
 
 
 @dataclass(frozen=True)
@@ -56,7 +59,7 @@ def exchanges(style: Style, instruction: str, turns: Sequence[Turn]) -> Iterator
             if not own or openai.hidden_turns(own, style.history):
                 opening = openai.prompt_messages(style.system_prompt, instruction, own, style.history)
         elif style.parser:
-            said, told = assistant(turn.said), [user(answer_to(turn, style.parser))]
+            said, told = said_in(turn), [user(answer_to(turn, style.parser))]
             context = context_of(turn) or ([] if own else _first_prompt(turns[step:]) or opening)
             opening = [] if own and context == shown else context
         else:

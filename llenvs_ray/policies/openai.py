@@ -1,8 +1,9 @@
 """A model that gives one command in each reply, or in tool mode native tool calls."""
 
-import re
+import asyncio
 from collections.abc import Sequence, Sized
 from dataclasses import replace
+from functools import partial
 
 from llenvs_ray.core.params import MAX_STEPS, EnvParams
 from llenvs_ray.core.policy_config import OpenAIConfig
@@ -12,8 +13,10 @@ from llenvs_ray.env.extraction import Extraction
 from llenvs_ray.env.tool_calls import calls_to_text, tool_definitions
 from llenvs_ray.env.transitions import conversation_at, messages_of
 from llenvs_ray.policies.base import View, no_action
+from llenvs_ray.policies.fences import command_in, may_ask_bash
+from llenvs_ray.policies.model.carried import remembered, with_carried
 from llenvs_ray.policies.model.client import ModelClient
-from llenvs_ray.policies.model.replies import Reply, rewritten
+from llenvs_ray.policies.model.replies import COMPLAINTS, Reply, rewritten
 from llenvs_ray.policies.model.transport import Json
 
 SYSTEM_PROMPT = (
@@ -26,7 +29,6 @@ _SHELL = {
     "independent_exec": "Each command runs in a fresh shell.",
     "tmux_session": "The shell keeps its directory and variables between commands.",
 }
-_FENCE = re.compile(r"(`{3,})(.*)")
 
 
 class OpenAIPolicy:
@@ -39,7 +41,7 @@ class OpenAIPolicy:
         messages = prompt_messages(system_prompt(self._config, view.params), instruction, own, history)
         reply = await self._client.complete(view, messages, tools=self._tools if view.params.tool_mode else ())
         call = rewritten(reply.call) if hidden_turns(own, history) or (began and not own) else reply.call
-        return replace(_decision(view, reply), calls=(call,))
+        return replace(await _decision(view, reply), calls=(call,), memory=remembered(reply.carried))
 
 
 def function_tools() -> list[Json]:
@@ -72,35 +74,21 @@ def prompt_messages(system: str, instruction: str, own: Sequence[Turn], history:
 def turn_messages(turn: Turn) -> tuple[Json, ...]:
     status = f"[exit code: {turn.exit_code}]" if turn.exit_code else ""
     is_stated = turn.observation.endswith(status)
-    return messages_of(turn if is_stated else replace(turn, observation=f"{turn.observation}\n{status}"))
+    said, *told = messages_of(turn if is_stated else replace(turn, observation=f"{turn.observation}\n{status}"))
+    return with_carried(said, turn), *told
 
 
-def _decision(view: View, reply: Reply) -> Decision:
-    if reply.is_cut_off:  # Half a command can do what the whole would not.
-        return no_action(view, reply.text, "[Your reply was cut off at its length limit, and nothing was run.]")
-    if view.params.tool_mode:
-        return Decision(calls_to_text(reply.tool_calls), reply.text or None)
-    if not (action := command_in(reply.text)) and not view.params.answer_extractor:
-        return no_action(view, reply.text, "[Your reply has no command, and nothing was run.]")
-    return Decision(action, None if reply.text == action else reply.text)
-
-
-def command_in(reply: str) -> str:
-    """The last fenced block after any thinking, or without one the whole answer."""
-    answer = reply.rpartition("</think>")[2].replace("\r\n", "\n")
-    block: list[str] | None = None
-    fences: list[str] = []
-    for line in answer.split("\n"):
-        fence = _FENCE.fullmatch(line.strip())
-        if not fences:
-            if fence and "`" not in fence[2]:
-                block, fences = [], [fence[1]]
-            continue
-        assert block is not None
-        if fence and fence[2]:  # A command can write Markdown that has blocks of its own.
-            fences.append(fence[1])
-        elif fence and len(fence[1]) >= len(fences[-1]):
-            fences.pop()
-        if fences:
-            block.append(line)
-    return (answer if block is None else "\n".join(block)).strip()
+async def _decision(view: View, reply: Reply) -> Decision:
+    text, params = reply.text, view.params
+    if complaint := COMPLAINTS.get(reply.call.finish_reason):
+        return no_action(view, text, complaint)
+    if params.tool_mode:
+        if not reply.tool_calls:
+            return no_action(view, text, "[Error: The action has no tool call.]")
+        return Decision(calls_to_text(reply.tool_calls), text or None)
+    if params.answer_extractor:
+        return Decision(text)
+    find = partial(command_in, text, params.submit_keyword)
+    if not (action := await asyncio.to_thread(find) if may_ask_bash(text) else find()):
+        return no_action(view, text, "[Your reply has no command, and nothing was run.]")
+    return Decision(action, None if text == action else text)

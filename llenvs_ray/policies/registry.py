@@ -69,4 +69,5 @@ async def check_policy(config: PolicyConfig) -> None:
             await asyncio.to_thread(check_agent, config)
         case ModelConfig():
             async with aclosing(ModelClient(config)) as client:
-                await client.check()
+                for endpoint in client.endpoints:
+                    await endpoint.check()

@@ -16,6 +16,12 @@ async def is_incomplete(text: str) -> bool:
     return bool(_MAY_OPEN.search(text) and await asyncio.to_thread(_complaint, text))
 
 
+def awaited_end(text: str) -> str | None:
+    """None for a complete command. Otherwise the word that would end its open heredoc, or an empty text."""
+    complaint = _complaint(text) if _MAY_OPEN.search(text) else None
+    return complaint["end"] or "" if complaint else None
+
+
 def split_commands(script: str) -> Iterator[str]:
     """A script's top-level commands, without the blank lines and comments between them."""
     lines: list[str] = []

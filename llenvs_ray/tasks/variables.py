@@ -8,6 +8,7 @@ from functools import cache
 from harbor.utils.env import get_required_host_vars, is_sensitive_env_key, resolve_env_vars
 
 _SHORTEST_SECRET = 8
+_SHORTEST_PIECE = 10
 _is_sensitive = cache(is_sensitive_env_key)
 _REFERENCE = re.compile(r"\$(?:(\$)|([A-Za-z_]\w*)|\{(\w+)(?:(:?)([-?+])([^{}]*))?\}|(\{))", re.ASCII)
 
@@ -31,9 +32,15 @@ def is_from_host_secret(value: str) -> bool:
 
 
 def redacted(text: str, also: Iterable[str] = ()) -> str:
-    """Without the values of this process's secret variables, nor those in `also`."""
+    """Without the values of this process's secret variables, nor those in `also`.
+
+    The start or the end of one is also removed, because the text may have been cut in the middle of it.
+    """
     for secret in secrets(also) if text else ():
         text = text.replace(secret, "[redacted]")
+        if secret[:_SHORTEST_PIECE] in text or secret[-_SHORTEST_PIECE:] in text:
+            for length in range(len(secret) - 1, _SHORTEST_PIECE - 1, -1):
+                text = text.replace(secret[:length], "[redacted]").replace(secret[-length:], "[redacted]")
     return text
 
 

@@ -7,6 +7,7 @@ from llenvs_ray.core.errors import ContextOverflowError
 from llenvs_ray.core.records import ModelCall
 from llenvs_ray.policies.base import View
 from llenvs_ray.policies.model.client import ModelClient
+from llenvs_ray.policies.model.replies import Reply
 from llenvs_ray.policies.model.transport import Json
 from llenvs_ray.policies.terminus.briefing import screen
 from llenvs_ray.policies.terminus.installed import prompt
@@ -44,20 +45,24 @@ class Handoff:
         with suppress(ContextOverflowError):
             brief = await self._ask("short_summary", [user(prompt("Briefly continue this task", instruction, shown))])
         if brief is not None:
-            yield [history[0], user(prompt("\n\nSummary: ", instruction, brief))]
+            yield [history[0], user(prompt("\n\nSummary: ", instruction, brief.text))]
         yield [history[0], user(f"{instruction}\n\nCurrent state: {shown}")]
 
     async def _interview(self, history: list[Json], shown: str) -> list[Json]:
         asking = [*history, user(prompt("You are about to hand off", self._instruction))]
         summary = await self._ask("summary", asking)
-        opening = user(prompt("You are picking up work", self._instruction, summary, shown))
+        opening = user(prompt("You are picking up work", self._instruction, summary.text, shown))
         questions = await self._ask("questions", [opening])
-        relayed = user(prompt("The next agent has a few questions") + questions)
-        answers = await self._ask("answers", [*asking, assistant(summary), relayed])
-        closing = f"{prompt('Here are the answers')}{answers}\n\n{prompt('Continue working on this task')}"
-        return [history[0], opening, assistant(questions), user(closing)]
+        relayed = user(prompt("The next agent has a few questions") + questions.text)
+        answers = await self._ask("answers", [*asking, _said(summary), relayed])
+        closing = f"{prompt('Here are the answers')}{answers.text}\n\n{prompt('Continue working on this task')}"
+        return [history[0], opening, _said(questions), user(closing)]
 
-    async def _ask(self, purpose: str, messages: list[Json]) -> str:
+    async def _ask(self, purpose: str, messages: list[Json]) -> Reply:
         reply = await self._client.complete(self._view, messages, purpose=purpose)
         self.calls.append(reply.call)
-        return reply.text
+        return reply
+
+
+def _said(reply: Reply) -> Json:
+    return assistant(reply.text) | {name: value for name, value in reply.carried.items() if name != "tool_calls"}

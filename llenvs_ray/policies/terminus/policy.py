@@ -17,8 +17,10 @@ from llenvs_ray.env.decision import Decision
 from llenvs_ray.env.keystrokes import keys_to_text
 from llenvs_ray.env.transitions import conversation_at
 from llenvs_ray.policies.base import View, no_action, recall
+from llenvs_ray.policies.fences import after_thinking
+from llenvs_ray.policies.model.carried import remembered, with_carried
 from llenvs_ray.policies.model.client import ModelClient
-from llenvs_ray.policies.model.replies import Reply, rewritten
+from llenvs_ray.policies.model.replies import COMPLAINTS, CUT_OFF, Reply, rewritten
 from llenvs_ray.policies.model.transport import Json
 from llenvs_ray.policies.terminus.briefing import first_prompt, shortened
 from llenvs_ray.policies.terminus.handoff import Handoff, assistant, user
@@ -48,22 +50,23 @@ class TerminusPolicy:
         if not reply:
             messages, reply = await self._hand_over(view, handoff, messages[:-1], own[-1].notice)
             is_new = True
-        decision, memory = self._read(view, reply, confirming=bool(own) and is_confirming(own[-1]))
+        decision, notes = self._read(view, reply, confirming=bool(own) and is_confirming(own[-1]))
         call = rewritten(reply.call) if is_new and view.turns else reply.call
-        return replace(decision, calls=(*handoff.calls, call), memory=as_memory(memory, messages if is_new else None))
+        memory = remembered(reply.carried, as_memory(notes, messages if is_new else None))
+        return replace(decision, calls=(*handoff.calls, call), memory=memory)
 
     async def _messages(self, view: View, instruction: str, own: Sequence[Turn]) -> tuple[list[Json], bool]:
         """And whether they start anew."""
         later: list[Json] = []
         for turn in reversed(own):
-            later += [user(answer_to(turn, self._form)), assistant(turn.said)]
+            later += [user(answer_to(turn, self._form)), said_in(turn)]
             if context := context_of(turn):
                 return [*context, *reversed(later)], False
         with view.clock.paused():
             return [user(await first_prompt(view, self._form, instruction)), *reversed(later)], True
 
     def _is_nearly_full(self, own: Sequence[Turn]) -> bool:
-        last = next((turn.calls[-1] for turn in reversed(own) if turn.calls), None)
+        last = next((turn.calls[-1] for turn in reversed(own) if turn.calls and turn.calls[-1].prompt_tokens), None)
         used = (last.prompt_tokens or 0) + (last.completion_tokens or 0) if last else 0
         limit = self._config.context_tokens
         return limit is not None and limit - used < self._config.summarize_below_tokens
@@ -80,12 +83,15 @@ class TerminusPolicy:
 
     def _read(self, view: View, reply: Reply, *, confirming: bool) -> tuple[Decision, dict[str, Any]]:
         """The action, and what to remember of it. A reply that is not understood leaves a confirmation open."""
-        reader, text, unchanged = parser(self._form), reply.text, {"confirming": True} if confirming else {}
-        if reply.is_cut_off:
+        reader, text = parser(self._form), after_thinking(reply.text)
+        unchanged = {"confirming": True} if confirming else {}
+        if reply.call.finish_reason == CUT_OFF:
             salvage = getattr(reader, "salvage_truncated_response", None)
             if not (text := salvage(text)[0] if salvage else ""):
                 limit = f"{self._config.max_tokens} tokens" if self._config.max_tokens else "the maximum output length"
                 return no_action(view, reply.text, prompt("NONE of the actions", *[limit] * 3)), unchanged
+        elif complaint := COMPLAINTS.get(reply.call.finish_reason):
+            return no_action(view, reply.text, complaint), unchanged
         try:
             parsed = reader.parse_response(text)
             problem = parsed.error and parsed.error + (f"\nWARNINGS: {parsed.warning}" if parsed.warning else "")
@@ -100,6 +106,10 @@ class TerminusPolicy:
         if parsed.is_task_complete:
             return decision, {} if confirming else {"confirming": True}
         return decision, {"warning": parsed.warning} if parsed.warning else {}
+
+
+def said_in(turn: Turn) -> Json:
+    return with_carried(assistant(turn.said), turn)
 
 
 def answer_to(turn: Turn, form: str) -> str:
