@@ -42,12 +42,14 @@ class Result:
         )
 
 
-def write_task(folder: Path) -> Path:
+def write_task(folder: Path, dockerfile: str | None = None) -> Path:
+    """On the base image, or on `dockerfile`'s additions to it."""
+    image = "" if dockerfile else f'docker_image = "{IMAGE}"\n'
     files = {
-        "task.toml": f'[environment]\ndocker_image = "{IMAGE}"\nnetwork_mode = "no-network"\n',
+        "task.toml": f'[environment]\n{image}network_mode = "no-network"\n',
         "instruction.md": "Run the commands.\n",
         "tests/test.sh": "#!/bin/bash\necho 1 >/logs/verifier/reward.txt\n",
-    }
+    } | ({"environment/Dockerfile": f"FROM {IMAGE}\n{dockerfile}\n"} if dockerfile else {})
     for name, content in files.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_text(content)

@@ -13,6 +13,7 @@ from typing import ClassVar
 
 from benchmarks.common import Result, open_episode, write_task
 from llenvs_ray.core.records import Restore
+from llenvs_ray.restore.forking import fork
 from llenvs_ray.restore.planner import save
 from llenvs_ray.restore.restorer import restore
 from llenvs_ray.runtimes.gvisor.runtime import open_gvisor
@@ -25,10 +26,13 @@ SEEDS = {
     "podman with a full store": range(300, 450),
     "gvisor": range(450, 500),
 }
-_SERVER = (
-    "import random,socket\nn,s=random.getrandbits(64),socket.create_server(('127.0.0.1',{port}))\n"
-    "while 1:\n c=s.accept()[0];c.sendall(b'%d'%n);c.close()"
+_SERVE = (
+    "python3 -c \"import mmap,random,socket\n{before}\ns=socket.create_server(('127.0.0.1',{port}))\n"
+    'while 1:\n c=s.accept()[0];c.sendall({answer});c.close()" &>/dev/null &\n'
+    "until (cat </dev/tcp/127.0.0.1/{port}) &>/dev/null; do sleep .05; done"
 )
+_MAP = "f=open('/w/mapped');m=mmap.mmap(f.fileno(),9,prot=mmap.PROT_READ)"
+_WRITE_MAPPED = "printf %9d {r} 1<>/w/mapped"
 FILES = [
     "mkdir -p {a}",
     "echo {r} >{a}",
@@ -45,22 +49,41 @@ FILES = [
 ]
 SHELL = ["cd {a}", "export V={r}", "f() {{ echo {r}; }}", "umask 027", "set -o noglob", "alias l='ls {r}'"]
 RANDOM = ["date +%N >{a}", "head -c 9 /dev/urandom >>{a}", "export V=$RANDOM$RANDOM", "mktemp -p /w >/dev/null"]
+WORKDIR = [
+    "mv -T /app /app.bak",
+    "cd /; rm -rf /app",
+    "rm -rf /app; mkdir -m {mode} /app",
+    "cd /; rm -rf /app; echo {r} >/app",
+    "cd /; rm -rf /app; ln -s /w /app",
+]
 BEYOND_FILES = [
-    f'python3 -c "{_SERVER}" &>/dev/null &\nuntil (cat </dev/tcp/127.0.0.1/{{port}}) &>/dev/null; do sleep .05; done',
+    _WRITE_MAPPED + "; " + _SERVE.format(before=_MAP, port=73, answer="m[:]"),
     "sleep 1000 &>/dev/null & sleep .1",
-    "pkill -x 'python3|sleep'; sleep .3",
-    "echo $RANDOM >/dev/shm/{r}",
-    "echo $RANDOM >/dev/note",
+    "sleep 1000 &>/dev/null & sleep .2; kill -STOP $!",
+    "mkdir -p /w/out; (cd /w/out; exec sleep 1000) &>/dev/null & sleep .2; rm -rf /w/out",
+    "mkdir -p /w/out; (cd /w/out; exec sleep 1000) &>/dev/null & sleep .2; rm -rf /w/out; mkdir /w/out",
+    "pkill -KILL -x 'python3|sleep'; sleep .3",
+    "echo {r} >/dev/shm/{port}",
     "exec 7</etc/passwd; read -r -u 7",
     "ulimit -S -n 500",
 ]
+RANDOM_IN_MEMORY = [
+    _SERVE.format(before="n=random.getrandbits(64)", port="{port}", answer="b'%d'%n"),
+    "echo $RANDOM >/dev/shm/{r}",
+    "echo $RANDOM >/dev/note",
+]
+REPEATABLE = {(*FILES, _WRITE_MAPPED): 24, (*SHELL,): 8, (*WORKDIR,): 3, (*BEYOND_FILES,): 5}
+"""Kinds of command with their weights. These do the same in a copy as in the live container."""
+ANY = REPEATABLE | {(*RANDOM,): 2, (*RANDOM_IN_MEMORY,): 2}
+
+TIMES = ["find", "/w", "/etc/hosts", "-printf", "time of %p: %T@\\n"]
 CHECK = r"""
 echo "$PWD $(pwd -P) $V $- $(umask) $(ulimit -n)"; alias; declare -f f; read -r -u 7 line 2>/dev/null; echo "$line"
-ps -eo comm= | grep -x -e python3 -e sleep | sort
-for port in 71 72; do cat 2>/dev/null </dev/tcp/127.0.0.1/$port; echo; done 2>/dev/null
-tops="/w /dev/shm /dev/note /etc/hosts /etc/issue /etc/skel"
+ps -eo comm=,stat= | awk '/^(python3|sleep) / && $2 !~ /Z/ {print $1, $2 ~ /T/ ? "stopped" : "runs"}' | sort | uniq -c
+printf written 1<>/w/mapped
+for port in 71 72 73; do cat 2>/dev/null </dev/tcp/127.0.0.1/$port; echo; done 2>/dev/null
+tops="/w /app /app.bak /dev/shm /dev/note /etc/hosts /etc/issue /etc/skel"
 find $tops 2>/dev/null -type d -printf '%p %m %U:%G\n' -o -printf '%p %y %m %U:%G %s %n %l\n' | sort
-find /w /etc/hosts -printf 'time of %p: %T@\n'
 find /w -name '*.1' -type f -exec sh -c 'echo through one name >>"$0"' {} \;
 find $tops -type f -exec cksum {} + 2>/dev/null | sort
 """
@@ -76,13 +99,13 @@ class Outcome:
     seed: int
     commands: list[str]
     way: Restore
+    """That of the last restore. A chain ends at the first one that is not faithful."""
     differences: set[str]
 
 
-def commands(rng: random.Random) -> list[str]:
+def commands(rng: random.Random, kinds: dict[tuple[str, ...], int], count: int) -> list[str]:
     paths = [f"/w/{top}{rest}" for top in "ab" for rest in ("", "/a", "/b")]
-    kinds = rng.choices([FILES, SHELL, RANDOM, BEYOND_FILES], [12, 4, 1, 3], k=rng.randint(3, 10))
-    return ["mkdir -p /w/a"] + [
+    return [
         rng.choice(kind).format(
             a=rng.choice(paths),
             b=rng.choice(paths),
@@ -90,13 +113,15 @@ def commands(rng: random.Random) -> list[str]:
             port=rng.choice([71, 72]),
             mode=rng.choice([700, 4755]),
         )
-        for kind in kinds
+        for kind in rng.choices(list(kinds), list(kinds.values()), k=count)
     ]
 
 
 async def play(runtime: PodmanRuntime, setting: str, folder: Path, seed: int) -> Outcome:
+    """The live container is never restored. A copy of it takes the same later actions, and is forked between them."""
     rng = random.Random(seed)
-    history, mode = commands(rng), rng.choice(["independent_exec", "tmux_session", "tmux_session"])
+    history = ["mkdir -p /w/a", *commands(rng, ANY, rng.randint(3, 10))]
+    mode = rng.choice(["independent_exec", "tmux_session", "tmux_session"])
     if setting == "podman without CRIU":
         runtime = WithoutCriu(**{field.name: getattr(runtime, field.name) for field in fields(runtime)})
     (stored := folder / f"store-{seed}").mkdir()
@@ -107,14 +132,27 @@ async def play(runtime: PodmanRuntime, setting: str, folder: Path, seed: int) ->
         await live.step(command)
         marks.append(await save(live, store, "auto"))
     copy = await restore(live.sandbox.stage, marks[-1], live.turns, store, marks[:-1])
+    differences = set()
+    if "replay" not in copy.restored.method:  # A replay writes its files at another time, and the manual says so.
+        times = [(await each.sandbox.channel.execute(TIMES, timeout=60))[1].text() for each in (live, copy)]
+        differences = set(times[0].split("\n")) ^ set(times[1].split("\n"))
+
+    for forks_left in reversed(range(rng.choice([1, 1, 2, 4]))):
+        if not copy.restored.faithful:
+            break
+        history += ["(in the copy)", *(later := commands(rng, REPEATABLE, rng.randint(1, 2)))]
+        for command in later:
+            await asyncio.gather(live.step(command), copy.step(command))
+        if forks_left:
+            parent, (copy,) = copy, await fork(copy, 1, None)
+            await parent.sandbox.close()
+
     seen = [set((await episode.step(CHECK)).observation.split("\n")) for episode in (live, copy)]
-    if "replay" in copy.restored.method:  # It writes its files at another time, and the manual says so.
-        seen = [{line for line in lines if not line.startswith("time of ")} for lines in seen]
     for episode in (live, copy):
         await episode.sandbox.close()
     store.keep_only(())
     assert any(line.startswith("/w ") for line in seen[0]), seen[0]
-    return Outcome(seed, history, copy.restored, seen[0] ^ seen[1])
+    return Outcome(seed, history, copy.restored, differences | seen[0] ^ seen[1])
 
 
 def run(setting: str, folder: Path, seeds: range) -> list[Outcome]:
@@ -127,7 +165,7 @@ def run(setting: str, folder: Path, seeds: range) -> list[Outcome]:
         await asyncio.gather(*(player() for _ in range(3)))
         return outcomes
 
-    write_task(folder / "task")
+    write_task(folder / "task", dockerfile="WORKDIR /app")
     with (open_gvisor if setting == "gvisor" else open_podman)() as runtime:
         return asyncio.run(all_of(runtime))
 

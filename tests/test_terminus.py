@@ -79,7 +79,7 @@ def test_a_branch_has_the_screen_the_programs_and_the_open_confirmation_of_its_p
     model_server.respond = lambda request: replies[steps_taken(request)]
     task = write_task(tmp_path / "t", passes_if("[ \"$(xargs </tmp/typed)\" = 'a; 7' ]"))
     job = JobRun(tmp_path, task, terminus(model_server), branch={"rollouts_per_state": 1, "restore": restore})
-    job.run()
+    job.run(f"branch.count_unfaithful={restore == 'replay'}")  # One state has a running program.
     assert [(value["value"], value["n"]) for value in job.table("values")] == [(1, 1)] * 4
     finals = [texts(request) for request in model_server.requests if steps_taken(request) == 3]
     assert finals == [finals[0]] * 5

@@ -17,12 +17,16 @@ from llenvs_ray.snapshots.survey import WALKED, fingerprint, survey, walk
 _SETTLING = (0.1, 0.3, 0.6)
 """Pauses in which a process can catch up with its original, which had the policy's thinking time."""
 
+_PROMPT_SECONDS = 0.5
+
 
 async def play_again(episode: Episode, step: int, turn: Turn) -> str | None:
     """Describe how the step's exit code or output differs from the record, if it does."""
     sandbox = episode.sandbox
     if turn.action_type == "agent":
         raise RestoreError(f"Step {step} is a whole run of an agent of Harbor's, which cannot be replayed.")
+    if turn.action_type == "keystrokes":  # Keys that overtake the prompt would give another screen.
+        await asyncio.sleep(min(turn.wait_seconds, _PROMPT_SECONDS))
     try:
         again = turn if turn.invalid_action or turn.late else (await episode.mode.play(turn, math.inf))[0]
         if turn.sequel == "next_task_step":

@@ -12,8 +12,10 @@ from llenvs_ray.core.records import Fingerprint
 from llenvs_ray.core.sketch import sketch_of
 from llenvs_ray.runtimes.base import Survey
 from llenvs_ray.shell.sandbox import Sandbox
+from llenvs_ray.shell.stage import Stage
 from llenvs_ray.shell.terminal import SCREEN_LINE
 from llenvs_ray.snapshots.probe import Probe
+from llenvs_ray.tasks.services import COMPOSE_FILE
 
 WALKED = "walk:"
 _WALK = re.compile(r"(\w{32})\w{32}  -\n(\w{32})\w{32}  -\n(.*)", re.DOTALL)
@@ -36,7 +38,7 @@ async def survey(sandbox: Sandbox, found: Probe, *, listing: bool = False) -> Su
 
 
 async def fingerprint(sandbox: Sandbox, found: Probe, files: Survey | None, *, with_tmpfs: bool) -> Fingerprint:
-    unseen, shell = [found.beyond_files, "the other services" if sandbox.stage.sidecars else None], None
+    unseen, shell = [found.beyond_files, _beyond_the_container(sandbox.stage)], None
     try:
         if state := await sandbox.shell.state():
             lines = [line for line in state.split(b"\n") if not line.startswith(_UNCOMPARED)]
@@ -46,6 +48,16 @@ async def fingerprint(sandbox: Sandbox, found: Probe, files: Survey | None, *, w
     tmpfs = await _tmpfs_listing(sandbox, found) if with_tmpfs and not any(unseen[1:]) else None
     digest, sketch = (files.digest, files.sketch) if files else (None, None)
     return Fingerprint(sandbox.stage.image.id, digest, shell, "; ".join(filter(None, unseen)) or None, tmpfs, sketch)
+
+
+def _beyond_the_container(stage: Stage) -> str | None:
+    """One of Harbor's environments runs a compose file by itself, so the engine cannot tell what that adds."""
+    has_compose_file = (
+        not stage.runtime.builds_images and (stage.task.harbor.paths.environment_dir / COMPOSE_FILE).exists()
+    )
+    if stage.sidecars or has_compose_file:
+        return "the other services"
+    return "its volumes" if any(service.mounts for service in stage.task.services.values()) else None
 
 
 async def _tmpfs_listing(sandbox: Sandbox, found: Probe) -> tuple[str, ...] | None:
