@@ -45,7 +45,8 @@ class HarborAdapter:
         for key, refusal in catalog.runnable(lambda _: is_own(config.params)).broken.items():
             if key not in catalog.broken:
                 warnings.warn(str(refusal), stacklevel=2)
-        return HarborEnvironment(dict(enumerate(catalog.tasks)), config, count_unfaithful=count_unfaithful)
+        tasks = catalog.copied(config.params).tasks
+        return HarborEnvironment(dict(enumerate(tasks)), config, count_unfaithful=count_unfaithful)
 
     def load_tasks(
         self, name: str = DEFAULT_DATASET, *, difficulties: Collection[str] | None = None, **params: Any

@@ -81,7 +81,7 @@ async def runnable_tasks(job: Job) -> Catalog:
         is_own(environment.params.model_copy(update={"environment_type": kind}))
         if not catalog.broken and all(environment.params_for(*t.names).environment_type != kind for t in catalog.tasks):
             raise JobError(f"`environment.runtimes.{kind}` is for {', '.join(patterns)}, but no task has such a name.")
-    return catalog.runnable(lambda task: is_own(environment.params_for(*task.names)))
+    return catalog.runnable(lambda task: is_own(environment.params_for(*task.names))).copied(environment.params)
 
 
 @contextmanager

@@ -8,8 +8,9 @@ from pathlib import Path
 from harbor.models.task.task import Task as HarborTask
 
 from llenvs_ray.core.errors import JobError, TaskError
-from llenvs_ray.core.params import EnvironmentConfig
+from llenvs_ray.core.params import EnvironmentConfig, EnvParams
 from llenvs_ray.core.records import TaskKey
+from llenvs_ray.tasks.copies import from_copy
 from llenvs_ray.tasks.images import checksum
 from llenvs_ray.tasks.registry import download_dataset
 from llenvs_ray.tasks.task import Task, load_task
@@ -28,6 +29,11 @@ class Catalog:
         if not tasks:
             raise JobError("\n".join(map(str, broken.values())))
         return Catalog(tasks, broken)
+
+    def copied(self, params: EnvParams) -> "Catalog":
+        """With each task read from a copy, as it must be before it is played."""
+        tasks = [replace(from_copy(t, params.shared_images, graded=params.verify), index=t.index) for t in self.tasks]
+        return Catalog(tuple(tasks), self.broken)
 
 
 async def load_catalog(config: EnvironmentConfig) -> Catalog:

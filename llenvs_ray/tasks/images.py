@@ -19,6 +19,13 @@ class ImageSource:
     context: Path | None = None
     timeout: float = 600
     dockerfile: str = "Dockerfile"
+    copy_of: Path | None = None
+    """The user's own folder, where `context` is a copy."""
+
+    @property
+    def name(self) -> str:
+        """For messages."""
+        return self.reference or f"{self.copy_of or self.context}/{self.dockerfile}"
 
     @classmethod
     def named(cls, reference: str, timeout: float) -> Self:

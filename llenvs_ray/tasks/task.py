@@ -43,6 +43,8 @@ class Task:
     """Its `continue_until_timeout`."""
     index: int = 0
     """Its place in its catalog."""
+    copy_of: Path | None = None
+    """The user's own folder, where the task is read from a copy."""
 
     @property
     def instruction(self) -> str:
@@ -65,7 +67,7 @@ class Task:
         """Harbor's environments refuse for themselves what they cannot give."""
         reasons = [each.why_not_own for each in (self, *self.judges.values()) if own_runtime and each.why_not_own]
         cause = _needs(_never_offered(self)) or next(iter(reasons), None)
-        return _unusable(self.harbor.paths.task_dir, cause) if cause else None
+        return _unusable(self.copy_of or self.harbor.paths.task_dir, cause) if cause else None
 
 
 def load_task(source: Path | HarborTask, *, graded: bool = True) -> Task:

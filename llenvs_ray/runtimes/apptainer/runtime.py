@@ -54,9 +54,7 @@ class ApptainerRuntime(KeptRuntime):
                     try:
                         found = await (self._convert(source, found) if which("podman") else self._pull(source))
                     except RuntimeCallError as error:
-                        raise BuildError(
-                            f"Cannot make a SIF of {source.reference or source.context}: {error}"
-                        ) from None
+                        raise BuildError(f"Cannot make a SIF of {source.name}: {error}") from None
                     self.shelf.put(found, source)
         return image_from(found, _WORKDIR)
 
@@ -93,7 +91,7 @@ class ApptainerRuntime(KeptRuntime):
     async def _pull(self, source: ImageSource) -> Description:
         if not source.reference or source.reference.startswith("localhost/"):
             raise BuildError(
-                f"It takes Podman to make the image of {source.reference or source.context}. Run `llenvs-ray prepare` "
+                f"It takes Podman to make the image of {source.name}. Run `llenvs-ray prepare` "
                 f"on a machine that has it, and bring the files of its `image_store` to {self.shelf.folder}."
             )
         address = f"docker://{qualified(source.reference)}"
