@@ -2,7 +2,8 @@
 
 import pytest
 from lab import SERVER
-from support import IS_ROOT, JobRun, passes_if, scripted, write_task
+from model_server import steps_taken
+from support import IS_ROOT, JobRun, passes_if, scripted, wait_for, write_task
 
 ASK = "cat </dev/tcp/127.0.0.1/7000"
 
@@ -49,3 +50,25 @@ def test_a_branch_whose_context_is_full_at_its_start_is_no_sample(tmp_path, mode
     for table, column in (("values", "value"), ("q_values", "q")):
         assert [(row[column], row["no_value_cause"]) for row in job.table(table)] == [(1, None), (None, "never_acted")]
     assert [row["next_state_id"] for row in job.table("advantages")] == [None]
+
+
+def test_a_collection_that_cannot_be_taken_up_faithfully_gets_no_reward_and_is_started_over(tmp_path, model_server):
+    replies = ["date +%N >/stamp", "sleep 999"]
+    model_server.respond = lambda request: replies[steps_taken(request)]
+    branch = {"states": [0], "rollouts_per_state": 1, "restore": "replay", "policy": scripted()}
+    job = JobRun(tmp_path, write_task(tmp_path / "t"), model_server.policy, branch=branch)
+    job.start()
+    wait_for(lambda: len(job.table("states")) == 2 and job.table("rollouts"))
+    job.process.terminate()
+    job.finish(expect=130)
+
+    replies[:] = "date +%N >/stamp", "true", "SUBMIT"
+    assert "/stamp" in job.run(expect=1)
+    (row,) = job.table("rollouts", kind="collect")
+    assert (row["reward"], row["error"], row["resume_faithful"]) == (None, "restore_unfaithful", False)
+
+    job.run("--retry-errors")
+    assert [(row["reward"], row["resume_method"]) for row in job.table("rollouts")] == [(1, None)] * 2
+    assert [state["step"] for state in job.table("states")] == [0, 1, 2]
+    assert [step["action"] for step in job.table("steps", rollout_id=row["rollout_id"])] == replies
+    assert [len(job.table(f"retried/{name}")) for name in ("states", "rollouts", "steps")] == [2, 2, 2]

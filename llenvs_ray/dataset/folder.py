@@ -111,16 +111,26 @@ class Folder:
 
     def take_back(self, is_doomed: Callable[[Row], bool]) -> int:
         """Move such rollouts and their steps to `retried/`, and count them. A crash leaves no step twice in a table."""
-        count = 0
+        count, columns = 0, ("rollout_id", "parent_rollout_id", "kind", "error")
         for file in self._files("rollouts"):
-            if doomed := {
-                row["rollout_id"] for row in parts.rows([file], ("rollout_id", "kind", "error")) if is_doomed(row)
-            }:
+            if doomed := {row["rollout_id"] for row in parts.rows([file], columns) if is_doomed(row)}:
                 count, name = count + len(doomed), f"{uuid.uuid4().hex[:12]}-{file.name}"
                 for table in ("steps", "rollouts"):
                     if (path := self.path / table / file.name).exists():
                         self._split(table, path, doomed, self.path / "retried" / table / name)
         return count
+
+    def take_back_history(self, trajectory: str) -> None:
+        """Move a trajectory's branches, states and steps to `retried/`, so that it can be played from its start.
+
+        The newest states go first, so after a crash the states that are left are still a whole prefix.
+        """
+        self.take_back(lambda row: row["parent_rollout_id"] == trajectory)
+        for table in ("states", "steps"):
+            rows = ((file, row) for file in self._files(table) for row in parts.rows([file], ("step",), {trajectory}))
+            for file in dict.fromkeys(file for file, _ in sorted(rows, key=lambda each: -each[1]["step"])):
+                target = self.path / "retried" / table / f"{uuid.uuid4().hex[:12]}-{file.name}"
+                self._split(table, file, {trajectory}, target)
 
     def _split(self, table: str, file: Path, rollout_ids: Collection[str], target: Path) -> None:
         rows = list(parts.rows([file]))

@@ -63,10 +63,7 @@ class Dataset:
         folder.prepare(manifest.manifest_text(job, catalog.tasks, collected))
         if source:
             source.copy_to(folder, self.earlier_states, self.earlier_collections)
-        if job.branch and job.branch.count_unfaithful and UnfaithfulRestoreError.code in self.errors:
-            # They were refused before the job asked to count them. An empty `retry` takes every cause already.
-            retry = retry if retry is not None and not retry else [*(retry or ()), UnfaithfulRestoreError.code]
-        self.n_retried = 0 if retry is None else folder.take_back(partial(_is_retried, job, retry))
+        self.n_retried = self._take_back_errors(retry)
         if source or self.n_retried:
             self._load()
         self._tidy()
@@ -159,6 +156,19 @@ class Dataset:
             if not row["state_id"]:
                 self.earlier_collections.add(row["rollout_id"])
                 self.worked_on.add(TaskKey(row["task_name"], row["task_checksum"]))
+
+    def _take_back_errors(self, retry: Collection[str] | None) -> int:
+        """`retry` has the causes to play again, and is empty for all of them."""
+        refused, folder = UnfaithfulRestoreError.code, self._folder
+        if refused in self.errors and self._job.branch and self._job.branch.count_unfaithful:
+            # They were refused before the job asked to count them.
+            retry = [*(retry or ()), refused] if retry is None or retry else retry
+        elif refused in self.errors and retry is not None:
+            # Such a collection would only be refused again at its last state.
+            for row in list(folder.read("rollouts", ("rollout_id", "kind", "error"), only=self.earlier_collections)):
+                if row["error"] == refused and _is_retried(self._job, retry, row):
+                    folder.take_back_history(row["rollout_id"])
+        return 0 if retry is None else folder.take_back(partial(_is_retried, self._job, retry))
 
     def _tidy(self) -> None:
         self.store.keep_only(state.mark.snapshot_id for state in self.earlier_states if state.mark.snapshot_id)
