@@ -2,8 +2,9 @@ BIN := .venv/bin
 
 .PHONY: demo test test-all lint bench setup
 
+# One task keeps its answer in a server's memory. Where set-up found no CRIU that dumps, gVisor takes its snapshots.
 demo: setup
-	$(BIN)/llenvs-ray run configs/demo.yaml
+	$(BIN)/llenvs-ray run configs/demo.yaml $$(test -e .venv/criu-stamp || echo environment.runtimes.gvisor=vault-token)
 
 test: setup
 	@scripts/test.sh

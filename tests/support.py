@@ -159,7 +159,8 @@ def demo(folder, runtime):
     """The demo job, with fewer rollouts."""
     job = JobRun(folder, [], {})
     job.path = EXAMPLES.parent / "demo.yaml"
-    job.run(f"output={job.output}", f"environment.params.environment_type={runtime}", "branch.rollouts_per_state=1")
+    overrides = f"output={job.output}", f"environment.params.environment_type={runtime}", "branch.rollouts_per_state=1"
+    job.run(*overrides, expect=0 if IS_ROOT else 1)  # The states of one task need exact snapshots.
     assert [row["reward"] for row in job.table("rollouts", kind="collect")] == [1] * 5
     branches = job.table("rollouts", kind="branch")
     assert len(branches) == len(job.table("states")) > 20 and {row["reward"] for row in branches} >= {0, 1}
