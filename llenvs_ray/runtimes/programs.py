@@ -7,8 +7,10 @@ import subprocess
 import sys
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from llenvs_ray.core.errors import RuntimeCallError
+from llenvs_ray.runtimes.deadlines import LONG_SECONDS, SHORT_SECONDS, watched
 from llenvs_ray.runtimes.quotas import raise_if_at_a_limit
 
 SEARCH_PATH = os.pathsep.join(
@@ -28,11 +30,23 @@ def which(program: str) -> str | None:
     return shutil.which(program, path=SEARCH_PATH)
 
 
-def output_of(command: Sequence[str], **variables: str) -> str:
+def run(
+    command: Sequence[str], seconds: float = SHORT_SECONDS, *, text: str | None = None, **options: Any
+) -> subprocess.CompletedProcess[str]:
+    """Run a program with `text` as its input, and collect its output. Raises `StalledError` after `seconds`."""
+    stdin = subprocess.DEVNULL if text is None else subprocess.PIPE
+    options = {"env": ENV, "stdin": stdin, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE} | options
+    with (
+        subprocess.Popen(command, encoding="utf-8", errors="replace", start_new_session=True, **options) as process,
+        watched(process, f"`{' '.join(command[:2])}`", seconds),
+    ):
+        stdout, stderr = process.communicate(text)
+    return subprocess.CompletedProcess(command, process.returncode, stdout, stderr)
+
+
+def output_of(command: Sequence[str], seconds: float = LONG_SECONDS, /, **variables: str) -> str:
     """Raises `RuntimeCallError` with the end of its complaint."""
-    done = subprocess.run(
-        command, env=ENV | variables, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace"
-    )
+    done = run(command, seconds, env=ENV | variables)
     if done.returncode:
         raise_if_at_a_limit(done.stderr)
         raise RuntimeCallError(done.stderr.strip()[-600:] or f"{command[0]} exited with status {done.returncode}")

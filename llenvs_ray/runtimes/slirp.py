@@ -5,6 +5,7 @@ import subprocess
 from pathlib import Path
 
 from llenvs_ray.core.errors import RuntimeCallError
+from llenvs_ray.runtimes.deadlines import SHORT_SECONDS, watched
 from llenvs_ray.runtimes.programs import ENV
 
 RESOLVER = "10.0.2.3"
@@ -19,9 +20,12 @@ def connect(namespace: Path, *options: str) -> subprocess.Popen[bytes]:
     with open(ready, "rb") as news:
         with open(told, "wb"):
             slirp = subprocess.Popen(
-                command, env=ENV, stdin=subprocess.PIPE, stdout=quiet, stderr=quiet, pass_fds=[told]
+                command, env=ENV, stdin=subprocess.PIPE, stdout=quiet, stderr=quiet, pass_fds=[told], process_group=0
             )
-        if not news.read(1):
+        with watched(slirp, "slirp4netns", SHORT_SECONDS):
+            is_ready = news.read(1)
+        if not is_ready:
+            slirp.kill()
             slirp.communicate()
             raise RuntimeCallError("slirp4netns did not start, so the container can have no network")
     return slirp

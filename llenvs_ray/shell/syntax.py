@@ -2,8 +2,9 @@
 
 import asyncio
 import re
-import subprocess
 from collections.abc import Iterator
+
+from llenvs_ray.runtimes.programs import run
 
 _CHECK = ("bash", "-O", "extglob", "-n")
 # Bash only ever waits after one of these, so most commands are spared the process that asks it.
@@ -43,7 +44,5 @@ def split_commands(script: str) -> Iterator[str]:
 
 
 def _complaint(text: str) -> re.Match[str] | None:
-    checked = subprocess.run(
-        _CHECK, input=text + "\n", env={"LC_ALL": "C"}, capture_output=True, encoding="utf-8", errors="replace"
-    )
+    checked = run(_CHECK, text=text + "\n", env={"LC_ALL": "C"})
     return _INCOMPLETE.search(checked.stderr)

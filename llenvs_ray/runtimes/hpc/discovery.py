@@ -8,6 +8,7 @@ from functools import cache
 from pathlib import Path
 
 from llenvs_ray.core.errors import MachineError, RuntimeCallError
+from llenvs_ray.runtimes.deadlines import SHORT_SECONDS
 from llenvs_ray.runtimes.podman.command import Podman
 from llenvs_ray.runtimes.podman.limits import unenforced
 from llenvs_ray.runtimes.programs import ENV, output_of, which
@@ -35,7 +36,7 @@ def discover() -> Installation:
     # With PMI_FD, as under srun, it would add an option that only `run` takes.
     program = ["env", "-u", "PMI_FD", f"USER={getpass.getuser()}"]
     try:
-        report = output_of([*program, "podman-hpc", "infohpc"])
+        report = output_of([*program, "podman-hpc", "infohpc"], SHORT_SECONDS)
     except RuntimeCallError as error:
         raise MachineError(f"podman-hpc does not work here: {error}") from None
     found = dict(re.findall(r"^(\w+) \(.*?\): (.*)$", report, re.MULTILINE))

@@ -1,9 +1,7 @@
 """`podman-hpc migrate`, which takes no lock and exits with 0 when it fails. So here it is locked, and checked."""
 
-import asyncio
 import json
 import struct
-import subprocess
 from contextlib import suppress
 from pathlib import Path
 
@@ -11,6 +9,8 @@ from filelock import AsyncFileLock
 
 from llenvs_ray.core.errors import BuildError
 from llenvs_ray.core.files import script_text
+from llenvs_ray.runtimes import programs
+from llenvs_ray.runtimes.deadlines import LONG_SECONDS, in_thread
 from llenvs_ray.runtimes.hpc.discovery import Installation
 from llenvs_ray.runtimes.podman.command import ulimit_options
 from llenvs_ray.runtimes.programs import ENV, which
@@ -25,7 +25,7 @@ async def migrate(hpc: Installation, image_id: str, scratch: Path) -> Path:
     async with AsyncFileLock(hpc.squash_dir / ".llenvs-ray.lock"):
         if file := _squashed(hpc.squash_dir, image_id):
             return file
-        said = await asyncio.to_thread(_migrate, hpc, image_id, scratch)
+        said = await in_thread(_migrate, hpc, image_id, scratch)
         if file := _squashed(hpc.squash_dir, image_id):
             return file
     raise_if_at_a_limit(said)
@@ -46,7 +46,7 @@ def _migrate(hpc: Installation, image_id: str, scratch: Path) -> str:
 
     def run(command: str) -> str:
         argv = [*hpc.podman.program, command, image_id]
-        return subprocess.run(argv, env=env, capture_output=True, text=True, errors="replace").stderr.strip()
+        return programs.run(argv, LONG_SECONDS, env=env).stderr.strip()
 
     def forget_if_broken() -> None:
         """Other nodes would see the image, and so not fetch it."""

@@ -1,6 +1,5 @@
 """podman-hpc as a `Runtime`. Containers stand on the squashed image, so a compute node loads and builds nothing."""
 
-import asyncio
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -11,6 +10,7 @@ from llenvs_ray.core.errors import BuildError, RuntimeCallError
 from llenvs_ray.core.files import staged
 from llenvs_ray.core.params import DEFAULT_PARAMS, EnvParams
 from llenvs_ray.runtimes.base import CACHE_BYTES, Image
+from llenvs_ray.runtimes.deadlines import in_thread
 from llenvs_ray.runtimes.hpc.discovery import discover
 from llenvs_ray.runtimes.hpc.migration import migrate
 from llenvs_ray.runtimes.keeper.session import open_session
@@ -63,7 +63,7 @@ class HpcRuntime(PodmanRuntime):
         """An image that the user built with plain Podman is in another store."""
         for name in filter(_LOCAL_NAME.fullmatch, source.bases()):
             async with self.shelf.locked("borrowing"):
-                has_layers = await self.local.has_layers(name) or await asyncio.to_thread(self._borrow, name)
+                has_layers = await self.local.has_layers(name) or await in_thread(self._borrow, name)
             # If it is nowhere at all, the build names it.
             if not has_layers and source.context and await self.local.find(name):
                 raise BuildError(

@@ -14,6 +14,7 @@ from typing import Any
 
 from llenvs_ray.core.blobs import Blobs
 from llenvs_ray.core.errors import LlenvsError, MachineError
+from llenvs_ray.runtimes import deadlines
 from llenvs_ray.runtimes.keeper import namespace, sweep
 from llenvs_ray.runtimes.keeper.requests import Keeper
 from llenvs_ray.runtimes.keeper.service import Service
@@ -36,11 +37,12 @@ def keep(session: str, settings: Settings, scratch: Path) -> None:
         cache = Cache(settings.cache_bytes)
         roots, why_no_layers = _roots(settings, cache, scratch)
         closing.callback((keeper := Keeper(session, settings, roots, cache)).close)
+        closing.callback(deadlines.hurry)
         closing.callback(signal.signal, signal.SIGTERM, signal.SIG_IGN)
         _serve(keeper, sockets / "keeper.sock")
         if service:
             if not service.comes_up():
-                sys.exit(service.log.read_text(errors="replace").strip())
+                sys.exit(service.log.read_text(errors="replace").strip() or "Podman's service does not come up.")
             threading.Thread(target=service.supervise, daemon=True).start()
         with suppress(BrokenPipeError):
             os.write(1, json.dumps(why_no_layers).encode() + b"\n")
@@ -63,7 +65,10 @@ def _roots(settings: Settings, cache: Cache, scratch: Path) -> tuple[Roots, str 
 def _serve(keeper: Keeper, address: Path) -> None:
     class Handler(socketserver.StreamRequestHandler):
         def handle(self) -> None:
-            method, arguments = json.loads(self.rfile.readline())
+            if not (request := self.rfile.readline().strip()):  # A caller asks whether the keeper still runs.
+                self.wfile.write(b"{}")
+                return
+            method, arguments = json.loads(request)
             if blobs := arguments.get("blobs"):
                 arguments["blobs"] = Blobs(Path(blobs["folder"]), blobs["quota"])
             reply: dict[str, Any]

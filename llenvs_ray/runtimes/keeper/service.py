@@ -4,11 +4,15 @@ import socket
 import subprocess
 import threading
 import time
+from contextlib import suppress
 from pathlib import Path
 
+from llenvs_ray.runtimes.deadlines import SHORT_SECONDS, StalledError, watched
 from llenvs_ray.runtimes.overlay import syscalls
 from llenvs_ray.runtimes.podman.command import Podman
 from llenvs_ray.runtimes.programs import ENV
+
+_CLOSING_SECONDS = 5
 
 
 class Service:
@@ -19,7 +23,8 @@ class Service:
         self._process = self._start()
 
     def comes_up(self) -> bool:
-        while self._process.poll() is None:
+        deadline = time.monotonic() + SHORT_SECONDS
+        while self._process.poll() is None and time.monotonic() < deadline:
             with socket.socket(socket.AF_UNIX) as probe:
                 if probe.connect_ex(str(self._address)) == 0:
                     return True
@@ -41,7 +46,8 @@ class Service:
         with self._lock:
             self._closing = True
         self._process.terminate()
-        self._process.wait()
+        with suppress(StalledError), watched(self._process, "Podman's service", _CLOSING_SECONDS):
+            self._process.wait()
 
     def _start(self) -> subprocess.Popen[bytes]:
         with self.log.open("wb") as log:

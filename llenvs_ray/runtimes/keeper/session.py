@@ -3,8 +3,10 @@
 import fcntl
 import json
 import os
+import signal
 import subprocess
 import sys
+import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
@@ -12,13 +14,16 @@ from pathlib import Path
 
 from llenvs_ray.core.errors import MachineError, RuntimeCallError
 from llenvs_ray.runtimes.apptainer.launches import end_processes
+from llenvs_ray.runtimes.deadlines import SHORT_SECONDS, STALL_SECONDS, StalledError, watched
 from llenvs_ray.runtimes.keeper.namespace import why_no_subordinate_ids
 from llenvs_ray.runtimes.keeper.settings import Settings
 from llenvs_ray.runtimes.podman.command import Podman
-from llenvs_ray.runtimes.programs import ENV, output_of
+from llenvs_ray.runtimes.programs import ENV, output_of, run
+from llenvs_ray.runtimes.runc.command import end_calls
 from llenvs_ray.runtimes.sessions import LABEL, SOCKETS, is_abandoned, new_session
 
 _SCRATCH_SUFFIX = ".scratch"
+_LOCK_PAUSE = 0.05
 _SHARED_FILESYSTEMS = ("nfs", "lustre", "gpfs", "fhgfs", "ceph", "panfs", "cifs", "smb2", "fuseblk", "fuse")
 
 
@@ -55,8 +60,13 @@ def open_session(settings: Settings) -> Iterator[tuple[str, str | None]]:
     ):
         closing.callback(_close, keeper, session, settings.podman)
         assert keeper.stdout is not None
-        if not (greeting := keeper.stdout.readline()):
-            keeper.wait()
+        try:
+            with watched(keeper, "Its keeper process", 2 * SHORT_SECONDS):
+                if not (greeting := keeper.stdout.readline()):
+                    keeper.wait()
+        except StalledError as error:
+            raise MachineError(f"The runtime does not start. {error} Run `llenvs-ray doctor`.") from None
+        if not greeting:
             log.seek(0)
             raise MachineError(f"The runtime does not start: {log.read().strip()[-600:]}\nRun `llenvs-ray doctor`.")
         yield session, json.loads(greeting)
@@ -71,7 +81,7 @@ def remove_abandoned(podman: Podman | None) -> list[str]:
     if podman:
         listing = podman("ps", "--all", f"--filter=label={LABEL}", f'--format={{{{index .Labels "{LABEL}"}}}}')
         try:
-            names = set(output_of(listing).split())
+            names = set(output_of(listing, 2 * SHORT_SECONDS).split())
         except RuntimeCallError as error:
             raise MachineError(f"Podman does not work for this user: {error}") from None
     for path in [*SOCKETS.glob("llenvs-ray-*"), *_scratch_parent().glob(f"llenvs-ray-*{_SCRATCH_SUFFIX}")]:
@@ -87,12 +97,16 @@ def remove_abandoned(podman: Podman | None) -> list[str]:
 def _close(keeper: subprocess.Popen[bytes], session: str, podman: Podman | None) -> None:
     assert keeper.stdin is not None
     keeper.stdin.close()
-    keeper.wait()
+    keeper.send_signal(signal.SIGCONT)
+    with suppress(StalledError), watched(keeper, "The keeper", 4 * SHORT_SECONDS):  # `_remove` takes over from it.
+        keeper.wait()
     if (SOCKETS / session).exists():  # The keeper was killed.
         _remove(session, podman)
 
 
 def _remove(session: str, podman: Podman | None) -> None:
+    """Leaves a session whose keeper is still at it after a while, so that no run waits for good on an earlier one."""
+    end_calls(session)
     link = SOCKETS / session / "scratch"
     scratch = link.resolve() if link.exists() else _scratch_parent() / (session + _SCRATCH_SUFFIX)
     ours = ""
@@ -100,9 +114,10 @@ def _remove(session: str, podman: Podman | None) -> None:
         if scratch.name == session + _SCRATCH_SUFFIX and scratch.lstat().st_uid == os.geteuid():
             # A keeper that outlived its engine holds this lock until it has cleared up.
             held.callback(os.close, descriptor := os.open(scratch, os.O_RDONLY))
-            fcntl.flock(descriptor, fcntl.LOCK_EX)
+            if not _lock(descriptor):
+                return
             ours = str(scratch)
-    with suppress(OSError):  # Another process is removing it too.
+    with suppress(OSError, StalledError):  # Another process is removing it too, or the next one will.
         try:
             podman = Settings.read(session).podman
         except (FileNotFoundError, ValueError):
@@ -110,8 +125,16 @@ def _remove(session: str, podman: Podman | None) -> None:
             Settings(podman).write(session)
         if not podman:
             end_processes(session)  # From a new user namespace, those of the old one are out of reach.
-        command = _keeper(podman, "remove", session, ours)
-        subprocess.run(command, env=ENV, stdin=subprocess.DEVNULL, capture_output=True, start_new_session=True)
+        run(_keeper(podman, "remove", session, ours), 10 * SHORT_SECONDS)
+
+
+def _lock(descriptor: int) -> bool:
+    for _ in range(int(STALL_SECONDS / 2 / _LOCK_PAUSE)):
+        with suppress(BlockingIOError):
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            return True
+        time.sleep(_LOCK_PAUSE)
+    return False
 
 
 def _keeper(podman: Podman | None, *arguments: str) -> list[str]:
@@ -127,5 +150,8 @@ def _scratch_parent() -> Path:
 def _local(folder: str | None) -> str | None:
     if not folder:
         return None
-    kind = subprocess.run(["stat", "--file-system", "--format=%T", folder], capture_output=True, text=True).stdout
+    try:
+        kind = run(["stat", "--file-system", "--format=%T", folder], STALL_SECONDS).stdout
+    except StalledError:  # Only a network filesystem does that.
+        return None
     return None if kind.strip() in _SHARED_FILESYSTEMS else folder

@@ -2,17 +2,17 @@
 
 import os
 import signal
-import subprocess
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
 from llenvs_ray.runtimes.apptainer.launches import end_processes
+from llenvs_ray.runtimes.deadlines import LONG_SECONDS, SHORT_SECONDS, STALL_SECONDS, StalledError
 from llenvs_ray.runtimes.gvisor.sandboxes import end_sandboxes
 from llenvs_ray.runtimes.overlay import syscalls
 from llenvs_ray.runtimes.podman.command import Podman
-from llenvs_ray.runtimes.programs import ENV
-from llenvs_ray.runtimes.runc.command import delete_all
+from llenvs_ray.runtimes.programs import run
+from llenvs_ray.runtimes.runc.command import delete_all, end_calls
 from llenvs_ray.runtimes.sessions import LABEL, SOCKETS
 
 
@@ -23,9 +23,9 @@ def remove_containers(podman: Podman, session: str, prefix: str) -> None:
         (("volume", "ls", "--format={{.Name}}"), ("volume", "rm", "--force")),
     ):
         command = podman(*listing, f"--filter=label={LABEL}={session}")
-        found = subprocess.run(command, env=ENV, capture_output=True, text=True).stdout.split()
+        found = run(command, STALL_SECONDS).stdout.split()
         if names := [name for name in found if name.startswith(prefix)]:
-            subprocess.run(podman(*removal, *names), env=ENV, stdout=subprocess.DEVNULL)
+            run(podman(*removal, *names), SHORT_SECONDS + len(names))
 
 
 def end_monitors(is_removed: Callable[[str], bool]) -> None:
@@ -42,13 +42,15 @@ def end_monitors(is_removed: Callable[[str], bool]) -> None:
 
 def remove_session(session: str, podman: Podman | None, scratch: Path | None) -> None:
     if podman:
+        end_calls(session)
         delete_all(session)
-        remove_containers(podman, session, session)
+        with suppress(StalledError):  # The next run finds them by their label.
+            remove_containers(podman, session, session)
     else:
         end_processes(session)
     end_sandboxes(session)
     end_monitors(lambda name: name.startswith(session))
     folders = [scratch, SOCKETS / session] if scratch else [SOCKETS / session]
-    for mount in syscalls.mounts_under(scratch) if scratch else ():
+    for mount in (mount for folder in folders for mount in syscalls.mounts_under(folder)):
         syscalls.unmount(mount)
-    subprocess.run(["rm", "-rf", "--one-file-system", "--", *folders])
+    run(["rm", "-rf", "--one-file-system", "--", *map(str, folders)], LONG_SECONDS)

@@ -14,6 +14,8 @@ from typing import Any
 
 from llenvs_ray.core.blobs import Blobs
 from llenvs_ray.core.errors import SnapshotError
+from llenvs_ray.runtimes.deadlines import SHORT_SECONDS, StalledError, seconds_for, watched
+from llenvs_ray.runtimes.programs import ENV, run
 
 FORMAT_VERSION = 1
 TAR = (
@@ -59,18 +61,34 @@ def unpack(archive: Path, folder: Path) -> int:
         check_version(json.load(content) if content else {}, archive)
     options = ("--same-owner", "--same-permissions", "--delay-directory-restore", "--touch", "--blocking-factor=128")
     command = [*TAR, "-x", *options, "-C", str(folder), "-f", str(archive)]
-    done = subprocess.run(command, capture_output=True, text=True, errors="replace")
+    try:
+        done = run(command, seconds_for(archive.stat().st_size), env=_environment())
+    except StalledError as error:
+        raise SnapshotError(f"cannot unpack {archive.name}: {error}") from error
     if done.returncode:
         raise SnapshotError(f"cannot unpack {archive.name}: {done.stderr[:500].strip()}")
     return archive.stat().st_size
 
 
+def _environment() -> dict[str, str]:
+    """A user's own options for tar could leave files out of a layer."""
+    return ENV | {"TAR_OPTIONS": ""}
+
+
 def _output(command: list[str], stdin: int, scratch: Path) -> Iterator[bytes]:
     with tempfile.TemporaryFile("w+", errors="replace", dir=scratch) as messages:
-        with subprocess.Popen(command, stdin=stdin, stdout=subprocess.PIPE, stderr=messages) as tar:
+        chunks = 0
+        with (
+            subprocess.Popen(
+                command, env=_environment(), stdin=stdin, stdout=subprocess.PIPE, stderr=messages, process_group=0
+            ) as tar,
+            watched(tar, "tar", SHORT_SECONDS, lambda: chunks),
+        ):
             assert tar.stdout is not None
             while chunk := tar.stdout.read(2**20):
+                chunks += 1
                 yield chunk
+            tar.wait()
         # Status 1 says that a file changed while it was read, which the caller has ruled out or marked.
         if tar.returncode not in (0, 1):
             messages.seek(0)

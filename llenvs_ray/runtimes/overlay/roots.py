@@ -7,7 +7,7 @@ import os
 import shutil
 import stat
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -15,7 +15,7 @@ from pathlib import Path
 
 from llenvs_ray.core.blobs import Blobs
 from llenvs_ray.core.sketch import sketch_of
-from llenvs_ray.runtimes.overlay import contents, layers, syscalls
+from llenvs_ray.runtimes.overlay import contents, layers, lifting, syscalls
 from llenvs_ray.runtimes.overlay.cache import Cache
 from llenvs_ray.runtimes.overlay.changes import WHITEOUT, Index, compare, index, merged
 
@@ -107,6 +107,11 @@ class Roots:
         elif stack:
             root.captured = index(home / "upper", self._xattr_prefix)
         return (home / "root").absolute()
+
+    def lift(self, name: str, paths: Iterable[str]) -> None:
+        """Before anything runs on a new root, move those of `paths` that its layers hold into its upper directory."""
+        if lifting.lift_files(Path("containers", name, "root"), self._roots[name].stack, paths):
+            self._roots[name].captured = self._index(name, {})
 
     def survey(self, name: str, pid: int | None, listing: bool = False) -> Surveyed:
         """A digest and a sketch of the files, and a stamp that changes whenever anything about them does.

@@ -12,12 +12,13 @@ from podman import PodmanClient
 from podman.errors import APIError
 
 from llenvs_ray.core.errors import MachineError, RuntimeCallError
+from llenvs_ray.runtimes.deadlines import SHORT_SECONDS
 from llenvs_ray.runtimes.keeper.client import ask_keeper
 from llenvs_ray.runtimes.quotas import raise_if_at_a_limit
 from llenvs_ray.runtimes.sessions import SOCKETS
 
 _CALLS_AT_ONCE = 64
-_CALL_TIMEOUT = 900
+_CALL_TIMEOUT = 5 * SHORT_SECONDS
 _RESTART_SECONDS = 15
 _threads = ThreadPoolExecutor(_CALLS_AT_ONCE, "podman")
 
@@ -76,8 +77,9 @@ class Client:
             "Upgrade: tcp\r\nContent-Type: application/json\r\nContent-Length: 2\r\n\r\n{}".encode()
         )
         try:
-            status = (await reader.readuntil(b"\r\n\r\n")).partition(b"\r\n")[0].decode()
-        except (EOFError, ConnectionError):
+            async with asyncio.timeout(_CALL_TIMEOUT):
+                status = (await reader.readuntil(b"\r\n\r\n")).partition(b"\r\n")[0].decode()
+        except (EOFError, ConnectionError, TimeoutError):
             status = "no answer"
         if status.split()[1] not in ("101", "200"):
             writer.close()

@@ -3,7 +3,6 @@
 import asyncio
 import os
 import signal
-import subprocess
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,9 +12,10 @@ from filelock import AsyncFileLock
 
 from llenvs_ray.core.errors import BuildError, MachineError, RuntimeCallError
 from llenvs_ray.core.files import publish, staged
+from llenvs_ray.runtimes.deadlines import LONG_SECONDS, in_thread, kill_tree
 from llenvs_ray.runtimes.podman.client import Client, NotFoundError
 from llenvs_ray.runtimes.podman.command import TASK_IMAGES, Podman, ulimit_options
-from llenvs_ray.runtimes.programs import ENV, output_of
+from llenvs_ray.runtimes.programs import ENV, output_of, run
 from llenvs_ray.runtimes.quotas import raise_if_at_a_limit
 from llenvs_ray.runtimes.sessions import SOCKETS
 from llenvs_ray.runtimes.shelf import Description
@@ -23,6 +23,8 @@ from llenvs_ray.runtimes.site import Site
 from llenvs_ray.tasks.images import ImageSource
 
 _LOG_TAIL_BYTES = 2000
+_ENDING_SECONDS = 10
+"""How long a build that was told to stop gets to remove its working container."""
 
 
 def name_of(source: ImageSource) -> str:
@@ -50,7 +52,7 @@ class LocalImages:
     async def has_layers(self, name: str) -> bool:
         """Under podman-hpc, `find` also sees the squashed images."""
         with suppress(RuntimeCallError):
-            await asyncio.to_thread(output_of, self.podman("image", "exists", name))
+            await in_thread(output_of, self.podman("image", "exists", name))
             return True
         return False
 
@@ -79,19 +81,17 @@ class LocalImages:
         command = self.podman("save", "--quiet", f"--format={'oci' if is_oci else 'docker'}-archive", image_id)
         with staged(archive.parent) as file:
             with file.open("wb") as to:
-                done = await asyncio.to_thread(subprocess.run, command, env=ENV, stdout=to, stderr=subprocess.PIPE)
+                done = await in_thread(run, command, LONG_SECONDS, stdout=to)
             if done.returncode:
-                raise MachineError(f"Cannot write {archive}: {done.stderr.decode(errors='replace').strip()[-300:]}")
+                raise MachineError(f"Cannot write {archive}: {done.stderr.strip()[-300:]}")
             publish(file, archive)
 
     async def load(self, image_id: str, archive: Path, name: str | None = None) -> Description | None:
         """The image with that id, from the archive unless it is here."""
         if not await self.find(image_id) and archive.exists():
             with suppress(RuntimeCallError):  # A damaged archive loads nothing, or an image with another id.
-                await asyncio.to_thread(output_of, self.podman("load", f"--input={archive}"))
-                await asyncio.to_thread(
-                    output_of, self.podman("tag", image_id, name or f"{TASK_IMAGES}:{image_id[:32]}")
-                )
+                await in_thread(output_of, self.podman("load", f"--input={archive}"))
+                await in_thread(output_of, self.podman("tag", image_id, name or f"{TASK_IMAGES}:{image_id[:32]}"))
         return await self.find(image_id)
 
     async def _make(self, source: ImageSource, name: str, site: Site) -> None:
@@ -113,9 +113,9 @@ class LocalImages:
 
 def remove_task_images(podman: Podman) -> int:
     listing = podman("images", "--format={{.Repository}}:{{.Tag}}", f"--filter=reference={TASK_IMAGES}")
-    found = subprocess.run(listing, env=ENV, capture_output=True, text=True).stdout.split()
+    found = run(listing, LONG_SECONDS).stdout.split()
     names = {name for name in found if name.startswith(f"{TASK_IMAGES}:")}
-    return sum(subprocess.run(podman("rmi", name), env=ENV, capture_output=True).returncode == 0 for name in names)
+    return sum(run(podman("rmi", name), LONG_SECONDS).returncode == 0 for name in names)
 
 
 async def _run(command: list[str], source: ImageSource) -> None:
@@ -137,7 +137,10 @@ async def _run(command: list[str], source: ImageSource) -> None:
         if process.returncode is None:
             with suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGTERM)
-            await process.wait()
+            try:
+                await asyncio.wait_for(process.wait(), _ENDING_SECONDS)
+            except TimeoutError:
+                kill_tree(process.pid)
     if process.returncode:
         lines = tail.decode(errors="replace").strip().splitlines()[-6:]
         raise_if_at_a_limit("\n".join(lines))

@@ -3,11 +3,10 @@
 The bridge is inside the first container's namespace, and so ends with it.
 """
 
-import subprocess
 from pathlib import Path
 
 from llenvs_ray.core.errors import RuntimeCallError
-from llenvs_ray.runtimes.programs import ENV
+from llenvs_ray.runtimes.programs import run
 
 _DEVICE = "services"
 _SUBNET = "10.213.0"
@@ -30,12 +29,6 @@ def connect(pids: dict[str, int]) -> None:
 
 
 def _ip(pid: int, commands: list[str]) -> None:
-    done = subprocess.run(
-        ["nsenter", f"--target={pid}", "--net", "ip", "-batch", "-"],
-        input="\n".join(commands),
-        env=ENV,
-        capture_output=True,
-        text=True,
-    )
+    done = run(["nsenter", f"--target={pid}", "--net", "ip", "-batch", "-"], text="\n".join(commands))
     if done.returncode:
         raise RuntimeCallError(f"The services cannot be connected (this needs iproute2): {done.stderr.strip()}")

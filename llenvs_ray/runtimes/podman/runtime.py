@@ -151,7 +151,9 @@ class PodmanRuntime(KeptRuntime):
         else:
             files = {"image": spec.image.id, "layers": layers, "blobs": blobs}
             root = Path(await self._client.keeper("mount", name=container.name, loopback=False, **files))
-        await container.create(self._request(spec, root) | settings)
+        # Podman would give a copy a working directory, and its user an entry in /etc/passwd, that a command removed.
+        as_it_was = {"work_dir": "/", "create_working_dir": False, "manage_password": False} if origin else {}
+        await container.create(self._request(spec, root) | settings | as_it_was)
 
     def _request(self, spec: ContainerSpec, root: Path | None) -> dict[str, Any]:
         if not spec.network:

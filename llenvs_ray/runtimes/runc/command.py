@@ -3,13 +3,14 @@
 import json
 import os
 import shutil
-import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from llenvs_ray.runtimes.programs import ENV
+from llenvs_ray.runtimes.deadlines import STALL_SECONDS, StalledError, kill_tree
+from llenvs_ray.runtimes.programs import run
+from llenvs_ray.runtimes.runc import cgroups
 from llenvs_ray.runtimes.sessions import SOCKETS
 
 
@@ -28,18 +29,41 @@ def state(session: str, name: str) -> Any:
 def delete(session: str, name: str) -> bool:
     """With its processes and its cgroup. False if runc has no such container."""
     if (is_known := (state_folder(session) / name).exists()) and not _delete_ended(session, name):
-        subprocess.run(runc(session, "delete", "--force", name), env=ENV, capture_output=True)
+        paths = cgroup_paths(session, name)
+        cgroups.thaw(paths)
+        try:
+            run(runc(session, "delete", "--force", name), STALL_SECONDS)
+        except StalledError:
+            cgroups.remove(map(Path, paths))
     return is_known
+
+
+def cgroup_paths(session: str, name: str) -> list[str]:
+    """Empty where runc has no such container, or made no cgroups for it."""
+    with suppress(OSError, ValueError, KeyError):
+        return list((state(session, name)["cgroup_paths"] or {}).values())
+    return []
+
+
+def end_calls(session: str) -> None:
+    """Kill the calls to runc that a dead run left, with CRIU under them, and thaw what they froze."""
+    mark = os.fsencode(f"runc\0--root={SOCKETS / session}/")
+    for pid in filter(str.isdigit, os.listdir("/proc")) if _names(session) else ():
+        with suppress(OSError):
+            if mark in Path(f"/proc/{pid}/cmdline").read_bytes():
+                kill_tree(int(pid))
+    for name in _names(session):
+        cgroups.thaw(cgroup_paths(session, name))
 
 
 def _delete_ended(session: str, name: str) -> bool:
     """Spares a call to runc where empty cgroups are all that is left. The kernel refuses to remove one in use."""
     with suppress(OSError, ValueError, KeyError):
         kept = state(session, name)
-        config, cgroups = kept["config"], {os.path.realpath(path) for path in (kept["cgroup_paths"] or {}).values()}
+        config, paths = kept["config"], {os.path.realpath(path) for path in (kept["cgroup_paths"] or {}).values()}
         has_more = config["cgroups"].get("Systemd") or (config.get("Hooks") or {}).get("poststop")
-        if cgroups and not has_more and all(cgroup.endswith(name) for cgroup in cgroups):
-            for cgroup in cgroups:
+        if paths and not has_more and all(cgroup.endswith(name) for cgroup in paths):
+            for cgroup in paths:
                 os.rmdir(cgroup)
             shutil.rmtree(state_folder(session) / name)
             return True
@@ -47,6 +71,11 @@ def _delete_ended(session: str, name: str) -> bool:
 
 
 def delete_all(session: str) -> None:
-    names = os.listdir(folder) if (folder := state_folder(session)).exists() else ()
     with ThreadPoolExecutor(16) as threads:  # Most of the time goes to waiting.
-        list(threads.map(lambda name: delete(session, name), names))
+        list(threads.map(lambda name: delete(session, name), _names(session)))
+
+
+def _names(session: str) -> list[str]:
+    with suppress(OSError):
+        return os.listdir(state_folder(session))
+    return []

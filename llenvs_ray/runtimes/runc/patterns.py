@@ -6,9 +6,10 @@ import shutil
 from pathlib import Path
 from typing import Any
 
+from llenvs_ray.runtimes.deadlines import SHORT_SECONDS
 from llenvs_ray.runtimes.programs import output_of
 
-SPEC = "config.json"
+SPEC, CRIU_SETTINGS = "config.json", "criu.conf"
 _PATTERN = "{llenvs-ray.name}"
 _COPY = ("cp", "-a", "--no-preserve=xattr,context")
 
@@ -26,19 +27,19 @@ def keep(pattern: Path, spec_file: Path, podman_id: str, upper: Path) -> None:
             mount |= {"type": "tmpfs", "source": "shm", "options": options}
         else:
             mount["source"] = f"binds/{number}"  # Within the bundle.
-            output_of([*_COPY, source, str(draft / mount["source"])])
+            output_of([*_COPY, source, str(draft / mount["source"])], SHORT_SECONDS)
     spec["linux"]["cgroupsPath"] = spec["linux"].get("cgroupsPath", "").replace(podman_id, _PATTERN)
     (draft / SPEC).write_text(json.dumps(spec))
-    output_of([*_COPY, str(upper), str(draft / "added")])
+    output_of([*_COPY, str(upper), str(draft / "added")], SHORT_SECONDS)
     draft.rename(pattern)
 
 
 def add_files(pattern: Path, root: Path) -> None:
     """Such as the working directory. A snapshot has them already, unless a command removed them."""
-    output_of([*_COPY, f"{pattern}/added/.", str(root)])
+    output_of([*_COPY, f"{pattern}/added/.", str(root)], SHORT_SECONDS)
 
 
-def make_bundle(pattern: Path, home: Path, command: list[str], network: Path | None, tcp_close: bool) -> dict[str, Any]:
+def make_bundle(pattern: Path, home: Path, command: list[str], network: Path | None, is_fresh: bool) -> dict[str, Any]:
     """Returns its spec. `network` is a namespace to take in place of Podman's."""
     spec: dict[str, Any] = json.loads((pattern / SPEC).read_bytes())
     shutil.copytree(pattern / "binds", home / "binds", symlinks=True)
@@ -47,8 +48,8 @@ def make_bundle(pattern: Path, home: Path, command: list[str], network: Path | N
     for namespace in spec["linux"]["namespaces"]:
         if namespace["type"] == "network" and network:
             namespace["path"] = str(network)
-    if tcp_close:
-        (home / "criu.conf").write_text("tcp-close\n")
-        spec.setdefault("annotations", {})["org.criu.config"] = str(home / "criu.conf")
+    if not is_fresh:  # runc would make the working directory again, where a command had removed it.
+        spec["process"]["cwd"] = "/"
+    spec.setdefault("annotations", {})["org.criu.config"] = str(home / CRIU_SETTINGS)
     (home / SPEC).write_text(json.dumps(spec))
     return spec

@@ -1,0 +1,40 @@
+"""The few things that the engine does to a container's cgroups itself, because runc may be what has stalled."""
+
+import os
+import signal
+import time
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+
+_ROOT = Path("/sys/fs/cgroup")
+_THAWING = {"freezer.state": "THAWED", "cgroup.freeze": "0"}  # In cgroups v1 and v2.
+_REMOVAL_TRIES, _REMOVAL_PAUSE = 50, 0.1
+
+
+def thaw(cgroups: Iterable[str | Path]) -> None:
+    """In cgroups v1, a frozen process does not even die of SIGKILL."""
+    for cgroup in cgroups:
+        for name, value in _THAWING.items():
+            if (file := Path(cgroup, name)).exists():
+                with suppress(OSError):
+                    file.write_text(value)
+
+
+def of_spec(cgroups_path: str) -> list[Path]:
+    """Where runc may have made a spec's cgroups. Those under systemd are left out, since it removes them itself."""
+    return [top / cgroups_path[1:] for top in (_ROOT, *_ROOT.iterdir())] if cgroups_path.startswith("/") else []
+
+
+def remove(cgroups: Iterable[Path]) -> None:
+    """Remove a container's own cgroups, with the processes in them."""
+    thaw(found := [cgroup for cgroup in cgroups if "llenvs-ray-" in cgroup.name and cgroup.is_dir()])
+    for _ in range(_REMOVAL_TRIES):
+        for cgroup in found:
+            with suppress(OSError):
+                for pid in (cgroup / "cgroup.procs").read_text().split():
+                    os.kill(int(pid), signal.SIGKILL)
+                cgroup.rmdir()
+        if not (found := [cgroup for cgroup in found if cgroup.exists()]):
+            return
+        time.sleep(_REMOVAL_PAUSE)

@@ -1,0 +1,124 @@
+"""A copy has its original's files and no others, and its processes hold those files as the original's do."""
+
+import pytest
+from lab import do
+
+from llenvs_ray.runtimes.podman import runtime as podman_runtime
+from llenvs_ray.runtimes.podman.container import PodmanContainer
+from llenvs_ray.runtimes.programs import which
+
+EXACT = pytest.param("snapshot_exact", marks=pytest.mark.root)
+FILES = (
+    r"find / -xdev \( -path /usr -o -path /proc -o -path /sys -o -path /dev \) -prune -o ! -name hostname"
+    r" ! -name resolv.conf ! -name .containerenv -newer /usr/bin/bash -printf '%p %y %m %U %l %T@\n' | sort; cat /etc/passwd"
+)
+IN_APP = "WORKDIR /app\nRUN echo image >/app/f; mkdir /app/sub"
+
+
+async def same_in_a_copy(lab, live, method, show=FILES):
+    copy = await lab.copy(live, method)
+    assert (await do(copy, show)).split("\n") == (await do(live, show)).split("\n")
+    return copy
+
+
+@pytest.mark.portable
+@pytest.mark.contract
+@pytest.mark.parametrize("method", ["snapshot_fs", EXACT])
+async def test_a_copys_start_brings_back_nothing_that_was_removed(lab, method):
+    live = await lab.start("tmux_session", dockerfile=IN_APP)
+    for command in ["cd /; mv /app /app.bak", "echo file >/app; rm -f /etc/mtab; rm -r /tmp", "rm /app; ln -s /gone /app"]:
+        await do(live, command)
+        await same_in_a_copy(lab, live, method)
+
+
+@pytest.mark.portable
+async def test_nor_does_the_start_of_a_copy_that_podman_runs_itself(lab, monkeypatch):
+    monkeypatch.setattr(podman_runtime, "which", lambda program: None if program == "runc" else which(program))
+    live = await lab.start(dockerfile=f"{IN_APP}\nUSER 4321", toml="[agent]\nuser = 'root'")
+    for command in ["cd /; mv /app /app.bak", "sed -i /4321/d /etc/passwd; rm -f /etc/mtab; touch /app"]:
+        await do(live, command)
+        assert isinstance((await same_in_a_copy(lab, live, "snapshot_fs")).sandbox.container, PodmanContainer)
+
+
+@pytest.mark.root
+async def test_what_processes_hold_after_its_deletion_leaves_the_files_of_a_copy_alone(lab):
+    live = await lab.start(dockerfile=IN_APP)
+    await do(
+        live,
+        """mkdir -p again filled now-file gone/deep nest/ed parent-now-file /dev/shm/again
+        for d in again filled now-file gone/deep nest nest/ed /dev/shm/again; do (cd $d; exec sleep 999) & done
+        for f in plain reused gone/deep/f parent-now-file/f again/f; do echo $f >$f; sleep 999 <$f & done
+        sleep 999 <f & (cd sub; exec sleep 999) &
+        until [ $(pgrep -cx sleep) = 14 ]; do sleep .05; done
+        rm -r again filled now-file gone nest parent-now-file plain reused f sub /dev/shm/again
+        mkdir again filled /dev/shm/again; touch filled/new now-file parent-now-file reused /dev/shm/file""",
+    )
+    held = "for p in $(pgrep -x sleep); do cat /proc/$p/fd/0; ls /proc/$p/cwd/ | wc -l; done"
+    show = rf"{FILES}; {held}; find /dev/shm -type f -printf '%T@\n'; ls /dev/shm"
+    await same_in_a_copy(lab, await same_in_a_copy(lab, live, "snapshot_exact", show), "snapshot_exact", show)
+
+
+WATCHER = """cat >/watcher.py <<'END'
+import fcntl, mmap, os, sqlite3
+def mapped(path, flags):
+    return mmap.mmap(os.open(path, os.O_RDONLY), 1, flags, mmap.PROT_READ)
+shared, private = mapped("/shared", mmap.MAP_SHARED), mapped("/private", mmap.MAP_PRIVATE)
+later, locked = open("/later", "rb"), open("/locked")
+fcntl.flock(locked, fcntl.LOCK_SH)
+db = sqlite3.connect("file:/db?mode=ro", uri=True)
+db.execute("pragma mmap_size = 1000000")
+while open("/ask").read():
+    late = mmap.mmap(later.fileno(), 1, mmap.MAP_SHARED, mmap.PROT_READ)
+    seen = b"".join(each[:] for each in (shared, private, late)).decode(), db.execute("select * from t").fetchall()[0][0]
+    with open("/answer", "w") as answer:
+        print(*seen, file=answer)
+END
+mkfifo /ask /answer; python3 /watcher.py &"""
+ASK = "echo 1 >/ask; cat /answer"
+
+
+def write(digit):
+    update = f"drop table if exists t; create table t as select {digit}"
+    files = f"for f in /shared /private /later /locked; do printf {digit} 1<>$f; done; echo {digit} >>/log"
+    return f"""{files}; python3 -c 'import sqlite3; sqlite3.connect("/db").executescript("{update}")'"""
+
+
+@pytest.mark.root
+async def test_a_process_of_an_exact_copy_sees_writes_to_the_files_that_it_holds(lab):
+    live = await lab.start()
+    await do(live, write(1))
+    # A process that waits to open a FIFO is restarted in that call.
+    await do(live, f"{WATCHER}\ntail -f ---disable-inotify -s .05 /log >/tailed &\n{ASK}")
+    copy = live
+    for digit in "23":
+        copy = await lab.copy(copy, "snapshot_exact")
+        assert await do(copy, f"{write(digit)}; {ASK}") == f"{digit * 3} {digit}"
+        await do(copy, f"! flock -n /locked true && until grep -q {digit} /tailed; do sleep .05; done")
+
+
+@pytest.mark.root
+@pytest.mark.parametrize(
+    ("setup", "then", "reason"),
+    [
+        ("m = mmap.mmap(os.open('/app/f', os.O_RDONLY), 1, prot=1)", "printf x 1<>/app/f", "still has the bytes"),
+        ("d = sqlite3.connect('/db'); d.execute('create table t (a)')", "true", "SQLite would refuse"),
+    ],
+)
+async def test_a_state_that_no_dump_gives_back_has_no_exact_snapshot(lab, setup, then, reason):
+    live = await lab.start(dockerfile=IN_APP)
+    program = f"import mmap, os, sqlite3, time; {setup}; open('/ready', 'w'); time.sleep(999)"
+    await do(live, f'python3 -c "{program}" & until [ -e /ready ]; do sleep .05; done; {then}')
+    way = (await lab.save(live, "auto"))[0].restore
+    assert not way.faithful and reason in way.reason
+
+
+@pytest.mark.root
+@pytest.mark.contract
+async def test_a_stopped_job_is_stopped_in_the_copy_and_can_go_on(lab):
+    live = await lab.start("tmux_session")
+    await do(live, "(until [ -e /go ]; do sleep .05; done; touch /went) & job=$!; kill -STOP $job")
+    await do(live, "(while :; do /bin/true; done) & until grep -q stopped /proc/$job/status; do sleep .05; done")
+    copy = await lab.copy(live, "snapshot_exact")
+    for each in (live, copy):
+        await do(each, "kill $!; touch /go; sleep .2; grep -q stopped /proc/$job/status && [ ! -e /went ]")
+        await do(each, "kill -CONT $job; until [ -e /went ]; do sleep .05; done")
