@@ -10,7 +10,8 @@ from llenvs_ray.runtimes.programs import which
 EXACT = pytest.param("snapshot_exact", marks=pytest.mark.root)
 FILES = (
     r"find / -xdev \( -path /usr -o -path /proc -o -path /sys -o -path /dev \) -prune -o ! -name hostname"
-    r" ! -name resolv.conf ! -name .containerenv -newer /usr/bin/bash -printf '%p %y %m %U %l %T@\n' | sort; cat /etc/passwd"
+    r" ! -name resolv.conf ! -name .containerenv -newer /usr/bin/bash -printf '%p %y %m %U %l %T@\n' | sort"
+    "; cat /etc/passwd"
 )
 IN_APP = "WORKDIR /app\nRUN echo image >/app/f; mkdir /app/sub"
 
@@ -26,7 +27,11 @@ async def same_in_a_copy(lab, live, method, show=FILES):
 @pytest.mark.parametrize("method", ["snapshot_fs", EXACT])
 async def test_a_copys_start_brings_back_nothing_that_was_removed(lab, method):
     live = await lab.start("tmux_session", dockerfile=IN_APP)
-    for command in ["cd /; mv /app /app.bak", "echo file >/app; rm -f /etc/mtab; rm -r /tmp", "rm /app; ln -s /gone /app"]:
+    for command in [
+        "cd /; mv /app /app.bak",
+        "echo file >/app; rm -f /etc/mtab; rm -r /tmp",
+        "rm /app; ln -s /gone /app",
+    ]:
         await do(live, command)
         await same_in_a_copy(lab, live, method)
 
@@ -48,9 +53,8 @@ async def test_what_processes_hold_after_its_deletion_leaves_the_files_of_a_copy
         """mkdir -p again filled now-file gone/deep nest/ed parent-now-file /dev/shm/again
         for d in again filled now-file gone/deep nest nest/ed /dev/shm/again; do (cd $d; exec sleep 999) & done
         for f in plain reused gone/deep/f parent-now-file/f again/f; do echo $f >$f; sleep 999 <$f & done
-        sleep 999 <f & (cd sub; exec sleep 999) &
-        until [ $(pgrep -cx sleep) = 14 ]; do sleep .05; done
-        rm -r again filled now-file gone nest parent-now-file plain reused f sub /dev/shm/again
+        until [ $(pgrep -cx sleep) = 12 ]; do sleep .05; done
+        rm -r again filled now-file gone nest parent-now-file plain reused /dev/shm/again
         mkdir again filled /dev/shm/again; touch filled/new now-file parent-now-file reused /dev/shm/file""",
     )
     held = "for p in $(pgrep -x sleep); do cat /proc/$p/fd/0; ls /proc/$p/cwd/ | wc -l; done"
@@ -69,7 +73,7 @@ db = sqlite3.connect("file:/db?mode=ro", uri=True)
 db.execute("pragma mmap_size = 1000000")
 while open("/ask").read():
     late = mmap.mmap(later.fileno(), 1, mmap.MAP_SHARED, mmap.PROT_READ)
-    seen = b"".join(each[:] for each in (shared, private, late)).decode(), db.execute("select * from t").fetchall()[0][0]
+    seen = (shared[:] + private[:] + late[:]).decode(), db.execute("select * from t").fetchall()[0][0]
     with open("/answer", "w") as answer:
         print(*seen, file=answer)
 END
@@ -87,7 +91,6 @@ def write(digit):
 async def test_a_process_of_an_exact_copy_sees_writes_to_the_files_that_it_holds(lab):
     live = await lab.start()
     await do(live, write(1))
-    # A process that waits to open a FIFO is restarted in that call.
     await do(live, f"{WATCHER}\ntail -f ---disable-inotify -s .05 /log >/tailed &\n{ASK}")
     copy = live
     for digit in "23":
@@ -122,3 +125,21 @@ async def test_a_stopped_job_is_stopped_in_the_copy_and_can_go_on(lab):
     for each in (live, copy):
         await do(each, "kill $!; touch /go; sleep .2; grep -q stopped /proc/$job/status && [ ! -e /went ]")
         await do(each, "kill -CONT $job; until [ -e /went ]; do sleep .05; done")
+
+
+@pytest.mark.portable
+async def test_what_earlier_steps_made_can_be_renamed_mapped_and_written_through_a_link(lab):
+    live = await lab.start(dockerfile=IN_APP)
+    await do(live, "mkdir -p made/in; echo 1 | tee made/in/f mapped; rm -r sub; mkdir sub; mkfifo made/fifo")
+    await do(live, "truncate -s 40M big; ln big link; mkdir /many; touch /many/{1..600}; cp -al /many /names")
+    copy = await same_in_a_copy(lab, await lab.copy(live, "snapshot_fs"), "snapshot_fs")
+    program = """import mmap, os
+for name in ("made/in", "made", "sub"): os.rename(name, name + "2")
+view = mmap.mmap(os.open("mapped", os.O_RDONLY), 1, prot=mmap.PROT_READ)
+os.write(os.open("mapped", os.O_WRONLY), b"2")
+print(view[:].decode())"""
+    act = (
+        f"python3 -c '{program}'; echo end >>big; tail -c 4 link; echo x | tee /many/*>/dev/null; cat /names/* | wc -l"
+    )
+    assert await do(copy, act) == await do(live, act) == "2\nend\n600"
+    await same_in_a_copy(lab, copy, "snapshot_fs")

@@ -9,6 +9,7 @@ from llenvs_ray.cli.progress import Display
 from llenvs_ray.cli.summary import show_summary
 from llenvs_ray.cli.text import plain_console
 from llenvs_ray.core.config import Job
+from llenvs_ray.runtimes import deadlines
 from llenvs_ray.scheduler.job import run_job
 
 STOPPED = 130
@@ -34,6 +35,12 @@ async def until_stopped[T](work: Coroutine[Any, Any, T], display: Display) -> T:
             display.note("Stopping: storing what has finished, and removing the containers.")
             running.cancel()
 
+    def cut_calls_short(*_: object) -> None:
+        """This runs at once, even while a call to another program blocks the event loop. `stop` runs after that."""
+        if not running.cancelling():
+            deadlines.hurry()
+
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, stop)
+        signal.signal(number, cut_calls_short)
     return await running

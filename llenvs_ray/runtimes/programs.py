@@ -35,7 +35,7 @@ def run(
 ) -> subprocess.CompletedProcess[str]:
     """Run a program with `text` as its input, and collect its output. Raises `StalledError` after `seconds`."""
     stdin = subprocess.DEVNULL if text is None else subprocess.PIPE
-    options = {"env": ENV, "stdin": stdin, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE} | options
+    options = {"env": ENV, "stdin": stdin, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE, **options}
     with (
         subprocess.Popen(command, encoding="utf-8", errors="replace", start_new_session=True, **options) as process,
         watched(process, f"`{' '.join(command[:2])}`", seconds),

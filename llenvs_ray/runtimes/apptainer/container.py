@@ -27,7 +27,7 @@ class ApptainerContainer:
     async def start(self, origin: tuple[Capture, Blobs] | None) -> None:
         layers, blobs = (origin[0].layers, origin[1]) if origin else ((), None)
         await self._keeper("mount", image=self.image.id, layers=layers, blobs=blobs, loopback=False)
-        await self._launch()
+        await self._launch(workdir="/" if origin else None)
 
     @property
     def on_host(self) -> OnHost:
@@ -57,7 +57,7 @@ class ApptainerContainer:
     async def restore_checkpoint(self, archive: Path, command: tuple[str, ...]) -> None:
         """Start again on the archive's files, with `command` as the first process."""
         await self._ask("replace_files", archive=str(archive))
-        await self._launch(command)
+        await self._launch(command, "/")
 
     async def fate(self) -> Fate:
         fate: Fate = await self._ask("fate")
@@ -70,11 +70,13 @@ class ApptainerContainer:
     def _watched(self, idle: bool) -> int | None:
         return None if idle or not self._spec.own_pids else self._pid
 
-    async def _launch(self, command: tuple[str, ...] = ()) -> None:
+    async def _launch(self, command: tuple[str, ...] = (), workdir: str | None = None) -> None:
+        """A copy starts in /, because the start would make the image's directory again where a command removed it."""
         spec, first = self._spec, users_script() + script_text(__package__, "first.sh")
+        place = spec.image.user or "0", workdir or spec.image.workdir
         self._pid = await self._ask(
             "start",
-            argv=["bash", "-c", first, "first", spec.image.user or "0", spec.image.workdir, *(command or spec.command)],
+            argv=["bash", "-c", first, "first", *place, *(command or spec.command)],
             env={"PATH": DEFAULT_PATH, "TERM": "xterm", "HOSTNAME": HOSTNAME} | spec.image.env | spec.env,
             network="host" if spec.host_network else "private" if spec.network else "none",
             own_pids=spec.own_pids,

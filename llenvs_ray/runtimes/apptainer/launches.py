@@ -13,11 +13,13 @@ from pathlib import Path
 from llenvs_ray.core.errors import RuntimeCallError
 from llenvs_ray.runtimes import slirp
 from llenvs_ray.runtimes.apptainer import checkpoints, sif
+from llenvs_ray.runtimes.deadlines import SHORT_SECONDS, StalledError, watched
 from llenvs_ray.runtimes.defaults import CAPABILITIES
 from llenvs_ray.runtimes.fifos import far_ends
 from llenvs_ray.runtimes.overlay.roots import HOSTNAME
 from llenvs_ray.runtimes.programs import ENV
 
+_ENDING_SECONDS = 5
 _DROPPED = (
     "DAC_READ_SEARCH,LINUX_IMMUTABLE,NET_BROADCAST,NET_ADMIN,NET_RAW,IPC_LOCK,IPC_OWNER,SYS_MODULE,SYS_RAWIO,SYS_PTRACE,"
     "SYS_PACCT,SYS_ADMIN,SYS_BOOT,SYS_NICE,SYS_RESOURCE,SYS_TIME,SYS_TTY_CONFIG,MKNOD,LEASE,AUDIT_WRITE,AUDIT_CONTROL,"
@@ -92,7 +94,7 @@ class Launches:
             )
             self._running[name] = running = _Running(process, own_pids)
             assert process.stdin and process.stdout
-            with process.stdin, process.stdout:
+            with process.stdin, process.stdout, watched(process, "Apptainer", 2 * SHORT_SECONDS):
                 if b"ready\n" not in iter(process.stdout.readline, b""):
                     log.seek(0)
                     raise RuntimeCallError(f"Apptainer: {log.read().strip()[-600:]}")
@@ -128,7 +130,8 @@ class Launches:
             running.network.kill()
             running.network.communicate()
         for process in (*running.entered, running.apptainer):
-            process.wait()
+            with suppress(StalledError), watched(process, "Apptainer", _ENDING_SECONDS):
+                process.wait()
 
     def pull(self, address: str, target: str) -> dict[str, object]:
         sif.build_sif(address, Path(target))

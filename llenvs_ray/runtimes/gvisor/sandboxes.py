@@ -13,6 +13,7 @@ from typing import Any
 
 from llenvs_ray.core.blobs import Blobs
 from llenvs_ray.runtimes import oci, slirp
+from llenvs_ray.runtimes.deadlines import SHORT_SECONDS, seconds_for
 from llenvs_ray.runtimes.fifos import far_ends
 from llenvs_ray.runtimes.overlay import archives, syscalls
 from llenvs_ray.runtimes.overlay.cache import Cache
@@ -70,13 +71,15 @@ class Sandboxes:
             # Its socket is only there to name it for a sweep.
             running.helpers.append(slirp.connect(home / "net", f"--api-socket={self._state(name)}/net"))
         (home / "config.json").write_text(json.dumps(spec))
-        action = ["run"]
+        action, seconds = ["run"], SHORT_SECONDS
         if memory and blobs:
             dump = self._cache.hold(name, memory, partial(archives.unpack_folder, memory, blobs), blobs.folder / memory)
             action = ["restore", f"--image-path={dump}"]
+            seconds = seconds_for(_bytes_in(dump))
         within = ("nsenter", f"--net={home}/net", *_HIDE_CORE_SETTINGS) if network else ()
         with ExitStack() as stack:
-            self._call(name, *action, "--detach", f"--bundle={home}", within=within, **far_ends(streams, stack))
+            ends = far_ends(streams, stack)
+            self._call(name, *action, "--detach", f"--bundle={home}", within=within, seconds=seconds, **ends)
         state = json.loads(next(self._state(name).glob("*.state")).read_bytes())
         running.pids = [state["sandbox"]["pid"], state["goferPid"]]
 
@@ -88,7 +91,8 @@ class Sandboxes:
     def checkpoint(self, name: str, blobs: Blobs) -> str:
         dump = self._home(name) / "dump" / "root"
         try:
-            self._call(name, "checkpoint", "--leave-running", "--compression=none", f"--image-path={dump}")
+            options = ("--leave-running", "--compression=none", f"--image-path={dump}")
+            self._call(name, "checkpoint", *options, progress=partial(_bytes_in, dump))
             return archives.pack_folder(dump, {}, blobs)
         finally:
             shutil.rmtree(dump.parent, ignore_errors=True)
@@ -124,6 +128,10 @@ class Sandboxes:
     def _call(self, name: str, action: str, *options: str, within: tuple[str, ...] = (), **streams: Any) -> None:
         program = [*within, *runsc(self._session, name, *self._running[name].flags)]
         oci.call(program, action, [*options, name[-8:]], self._state(name), **streams)
+
+
+def _bytes_in(folder: Path) -> int:
+    return sum(file.stat().st_size for file in folder.iterdir())
 
 
 def _replace(file: Path, text: str) -> None:

@@ -1,7 +1,6 @@
 """What the engine can ask of the keeper."""
 
 import queue
-import subprocess
 import time
 from functools import partial
 from pathlib import Path
@@ -10,6 +9,7 @@ from llenvs_ray.core.blobs import Blobs
 from llenvs_ray.core.errors import RuntimeCallError
 from llenvs_ray.runtimes.apptainer.launches import Launches
 from llenvs_ray.runtimes.apptainer.sif import build_sif
+from llenvs_ray.runtimes.deadlines import LONG_SECONDS
 from llenvs_ray.runtimes.gvisor.sandboxes import Sandboxes
 from llenvs_ray.runtimes.keeper import sweep, usage
 from llenvs_ray.runtimes.keeper.lower import image_folder, load_if_missing
@@ -18,6 +18,7 @@ from llenvs_ray.runtimes.overlay import syscalls
 from llenvs_ray.runtimes.overlay.cache import Cache
 from llenvs_ray.runtimes.overlay.roots import Roots, Surveyed
 from llenvs_ray.runtimes.podman import links
+from llenvs_ray.runtimes.programs import run
 from llenvs_ray.runtimes.runc import command
 from llenvs_ray.runtimes.runc.processes import Containers
 
@@ -59,6 +60,9 @@ class Keeper:
     def disk_usage(self) -> dict[str, tuple[int, int]]:
         return usage.disk_usage(Path("containers"))
 
+    def take_back(self, name: str, path: str) -> None:
+        self._roots.take_back(name, path)
+
     def runc(self, action: str, **arguments: object) -> object:
         return getattr(self._containers, action)(**arguments)
 
@@ -77,7 +81,7 @@ class Keeper:
         for path in paths:
             if not Path(folder, path).exists():
                 (target / path).mkdir(parents=True, exist_ok=True)
-            elif subprocess.run(["cp", "-a", "--parents", "--", path, target], cwd=folder).returncode:
+            elif run(["cp", "-a", "--parents", "--", path, str(target)], LONG_SECONDS, cwd=folder).returncode:
                 raise RuntimeCallError(f"Cannot copy {folder}/{path} to the scratch folder.")
         return str(target)
 

@@ -21,8 +21,6 @@ from llenvs_ray.core.errors import SnapshotError
 from llenvs_ray.runtimes.overlay import archives
 from llenvs_ray.runtimes.overlay.changes import Changes
 
-_LINKED_BYTES, _LINKED_FILES = 32 * 2**20, 1000
-
 
 @dataclass(frozen=True)
 class Layer:
@@ -120,20 +118,17 @@ def _fill(root: Path, archive: Path, index: dict[str, Any]) -> Layer:
 def relink(mount: Path, stack: Sequence[Layer]) -> None:
     """Join hard links in the upper directory. In a lower one, a write to one name would not reach the others.
 
-    That copies them, so it stops at a fixed amount, smallest first. `stack` is newest first.
+    That copies them, so a start takes longer where there are many. `stack` is newest first.
     """
     groups = [
-        (size, [path for path in paths if not any(path in later.descriptions for later in stack[:depth])])
+        [path for path in paths if not any(path in later.descriptions for later in stack[:depth])]
         for depth, layer in enumerate(stack)
-        for size, paths in layer.links
+        for _, paths in layer.links
     ]
-    root, room, count = mount.resolve(), _LINKED_BYTES, _LINKED_FILES
-    for size, paths in sorted(groups):
-        if size > room or len(paths) > count:
-            break
+    root = mount.resolve()
+    for paths in groups:
         files = [file for path in paths if (file := root / path).is_file() and file.resolve() == file]
         if len(files) > 1:
-            room, count = room - size, count - len(files)
             for file in files[1:]:
                 parent = file.parent.stat()
                 file.unlink()

@@ -75,7 +75,7 @@ class Roots:
     def __init__(self, rootless: bool, cache: Cache) -> None:
         self._options = "volatile," + ("userxattr" if rootless else "redirect_dir=on") + ",index=off,metacopy=off"
         self._xattr_prefix = "user.overlay." if rootless else "trusted.overlay."
-        self._cache = cache
+        self._cache, self._rootless = cache, rootless
         self._roots: dict[str, RootRecord] = {}
 
     def check(self) -> None:
@@ -101,17 +101,25 @@ class Roots:
         lower = ":".join(map(str, [*(layer.root for layer in stack), "hosts", image]))
         options = f"lowerdir={lower},upperdir={home}/upper,workdir={home}/work,{self._options}"
         syscalls.mount_overlay(home / "root", options)
-        if any(layer.links for layer in stack):
+        if stack:
+            lifting.lift_some(home / "root", stack, image, f"{self._xattr_prefix}opaque" if self._rootless else None)
             layers.relink(home / "root", stack)
-            root.captured = self._index(name, {})
-        elif stack:
             root.captured = index(home / "upper", self._xattr_prefix)
         return (home / "root").absolute()
 
     def lift(self, name: str, paths: Iterable[str]) -> None:
         """Before anything runs on a new root, move those of `paths` that its layers hold into its upper directory."""
-        if lifting.lift_files(Path("containers", name, "root"), self._roots[name].stack, paths):
-            self._roots[name].captured = self._index(name, {})
+        root, home = self._roots[name], Path("containers", name)
+        lifting.lift_held(home / "root", root.stack, paths)
+        root.captured = index(home / "upper", self._xattr_prefix)
+
+    def take_back(self, name: str, path: str) -> None:
+        """Remove a link that the runtime put in a new copy's root, if it did, and give its directory its time back."""
+        root, home, parent = self._roots[name], Path("containers", name), os.path.dirname(path)
+        if path not in root.captured and path in index(home / self.watched, self._xattr_prefix):
+            (home / "root" / path).unlink()
+            before = next(layer.root / parent for layer in root.stack if parent in layer.descriptions).stat()
+            os.utime(home / "root" / parent, ns=(before.st_atime_ns, before.st_mtime_ns))
 
     def survey(self, name: str, pid: int | None, listing: bool = False) -> Surveyed:
         """A digest and a sketch of the files, and a stamp that changes whenever anything about them does.

@@ -101,6 +101,8 @@ class PodmanRuntime(KeptRuntime):
         async with starting(slower, restoring=bool(origin)):
             await self._create(slower, spec, {}, origin)
             await slower.start()
+            if origin:  # Podman makes this link at every start.
+                await self._client.keeper("take_back", name=slower.name, path="./etc/mtab")
         return slower
 
     @property

@@ -78,6 +78,8 @@ class RuncContainer:
         return "broken" if fate == "running" and has_hit_limits(self._pid, self._spec) else fate
 
     async def remove(self) -> None:
+        if self._starting and not self._starting[0].done():
+            await self._ask("hurry")
         await asyncio.gather(*self._starting, return_exceptions=True)
         await ask_keeper(self._session, "release", name=self.name)
 
