@@ -75,14 +75,12 @@ def test_a_full_or_read_only_output_stops_the_run_with_its_rows_intact(tmp_path)
 
 
 @pytest.mark.root
-def test_a_full_scratch_disk_is_never_a_reward(tmp_path):
+def test_a_policy_that_keeps_the_scratch_disk_full_is_scored_and_another_filler_stops_the_run(tmp_path):
     with small_disk(tmp_path / "disk", "64m"):
         scratch = {"LLENVS_RAY_SCRATCH": str(tmp_path / "disk")}
         job = JobRun(tmp_path, write_task(tmp_path / "t"), scripted("cat /dev/zero >/filler"))
-        job.run(expect=1, env=scratch)
-        assert [(row["error"], row["reward"], row["attempts"]) for row in job.table("rollouts")] == [
-            ("disk_full", None, 1)
-        ]
+        job.run(env=scratch)
+        assert [(row["error"], row["attempts"]) for row in job.table("rollouts")] == [(None, 1)]
         (tmp_path / "disk/filler").write_bytes(bytes(60 * 2**20))
         assert "disk is full. Stored rows" in job.run("collect.trajectories_per_task=3", expect=1, env=scratch)
         assert len(job.table("rollouts")) == 1

@@ -25,6 +25,8 @@ NO_CALLS = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_USAGE_STATS_REPORT_URL": "", "n
 """With usage reports off, a head still sends one that says so. And metrics would go to a site's proxy."""
 _EAGER = {"RAY_raylet_client_connect_timeout_milliseconds": "20", "RAY_raylet_client_num_connect_attempts": "1000"}
 """A raylet that asks for its object store too early would sleep for a second."""
+NO_MEMORY_MONITOR = {"RAY_memory_monitor_refresh_ms": "0"}
+"""When memory runs low, Ray would kill an actor with all its rollouts, and not the process that took the memory."""
 _TOKEN = secrets.token_hex(32)
 """One for the process, because Ray reads it once."""
 _HEAD_SECONDS, _CONNECT_SECONDS = 120, 5
@@ -122,7 +124,7 @@ def _join(address: str) -> None:
 def _start(scratch: Path) -> None:
     _stay_on_loopback()
     os.environ.update(RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=_TOKEN)  # Every user of a shared node can reach loopback.
-    os.environ.update(_EAGER)
+    os.environ.update(_EAGER | NO_MEMORY_MONITOR)
     import ray
 
     try:

@@ -1,7 +1,6 @@
 """A job's nodes, as they join and leave. The driver's own uses the driver's runtimes, and any other an agent's."""
 
 import asyncio
-import time
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
 from typing import Any
@@ -98,11 +97,10 @@ class RayPool:
                 watching.cancel()
 
     async def _watch_head(self, address: str) -> None:
-        heard = time.monotonic()
-        while time.monotonic() - heard < _HEAD_SECONDS:
+        misses = 0  # Looks are counted and not timed, so that a suspension of this process is no silence.
+        while misses * _LOOK_SECONDS < _HEAD_SECONDS:
             await asyncio.sleep(_LOOK_SECONDS)
-            if not await aside(lambda: cluster.why_unreachable(address)):
-                heard = time.monotonic()
+            misses = misses + 1 if await aside(lambda: cluster.why_unreachable(address)) else 0
         self._has_head, self._nodes = False, []
         self._emit(
             [Fatal(MachineError(f"Ray's head at {address} is gone. Stored rows are intact; run the job again."))]

@@ -64,7 +64,7 @@ def serve(
         stack.callback(shutil.rmtree, home, ignore_errors=True)
         env = {key: value for key, value in os.environ.items() if key not in _NOT_INHERITED}
         env |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN_PATH": str(folder / cluster.TOKEN), "RAY_TMPDIR": str(home)}
-        env |= cluster.private_home(home) | _NO_IDLE_WORKERS | cluster.NO_CALLS
+        env |= cluster.private_home(home) | _NO_IDLE_WORKERS | cluster.NO_CALLS | cluster.NO_MEMORY_MONITOR
         log = stack.enter_context((home / "log").open("w+", errors="replace"))
         module = "llenvs_ray.actors.ray_start" if cluster.is_loopback(address) else "ray.scripts.scripts"
         command = [sys.executable, "-P", "-m", module, "start", "--block", f"--temp-dir={home}/ray"]

@@ -6,7 +6,6 @@ import traceback
 from collections.abc import Callable
 from functools import partial
 
-from llenvs_ray.actors.disk import await_room, check_room
 from llenvs_ray.actors.messages import Event, Finished, Notice, Saved, Spent, Work, failure
 from llenvs_ray.core.amending import amended
 from llenvs_ray.core.errors import ContextOverflowError, HookError, LlenvsError, NeverActedError, RolloutError
@@ -16,6 +15,8 @@ from llenvs_ray.env.artifacts import discard
 from llenvs_ray.env.decision import Decision
 from llenvs_ray.env.episode import Episode
 from llenvs_ray.env.rewards import rollout_signals
+from llenvs_ray.node.disk import await_room
+from llenvs_ray.node.watch import Watch
 from llenvs_ray.policies.base import Policy, View, no_action
 from llenvs_ray.restore.planner import last_look, save
 from llenvs_ray.restore.restorer import check_restored, foreseen_doubt, refusal, restore
@@ -37,10 +38,10 @@ class Attempt:
 
     async def run(self) -> Finished:
         """Raises only what must stop the job. Any other failure is in the result."""
-        await await_room(self._work.stage.runtime.scratch)
+        await await_room(self._work.stage.runtime)
         work, began = self._work, time.monotonic()
         try:
-            finished = await self._play()
+            finished = await self._play_watched()
         except RolloutError as error:
             finished = failure(work.planned, error, work.attempt)
         except LlenvsError:
@@ -51,8 +52,18 @@ class Attempt:
             if self._episode:
                 await self._episode.sandbox.close()
         if finished.rollout.error:
-            await await_room(work.stage.runtime.scratch)
+            await await_room(work.stage.runtime)
         return Finished(self._completed(finished.rollout, time.monotonic() - began), finished.retry)
+
+    async def _play_watched(self) -> Finished:
+        """Whatever fails while the node is short of something, or after a suspension, is laid on that."""
+        watch = Watch(self._work.stage.runtime, self._work.stage.task)
+        with watch.covering():
+            try:
+                return await self._play()
+            except Exception:
+                await watch.check()
+                raise
 
     async def _play(self) -> Finished:
         work, began = self._work, time.monotonic()
@@ -68,6 +79,8 @@ class Attempt:
         while not episode.stop_reason:
             if self._last is None or self._last.step < len(episode.turns):
                 await self._save(episode)
+                if episode.stop_reason:
+                    break
             try:
                 decision = await self._decide(episode)
             except ContextOverflowError as error:
@@ -76,13 +89,11 @@ class Attempt:
                 episode.stop_reason = "context_overflow"
             else:
                 await episode.take(decision)
-                check_room(work.stage.runtime.scratch)
         if work.probes and (mark := await last_look(episode)):
             self._marks.append(mark)
         began = time.monotonic()
         grade = await episode.grade()
         self._grade_seconds = time.monotonic() - began
-        check_room(work.stage.runtime.scratch)
         try:
             signals = await rollout_signals(work.stage, episode.turns, self._own_from, (episode.stop_reason, grade))
         except HookError as error:
@@ -150,10 +161,16 @@ class Attempt:
             return
         if not planned.state and step and episode.turns[-1].action_type == "agent":  # No replay could reach it.
             return
-        if work.save_at is None or step in work.save_at or work.save_by == "replay":
+        if await episode.sandbox.watch.keeps_disk_full():  # A snapshot of it would fill the disk of every branch.
+            mark = await save(episode, None, "replay")
+        elif work.save_at is None or step in work.save_at or work.save_by == "replay":
             mark = await save(episode, work.store, work.save_by)
         else:  # No branch starts here, but an interrupted collection may have to go on from it.
             mark = await save(episode, work.store, "auto", dumps=False)
+        await episode.end_if_destroyed()
+        await episode.sandbox.watch.check()
+        if episode.stop_reason:
+            return
         if planned.state:
             self._marks.append(mark)
             return

@@ -3,6 +3,8 @@
 import asyncio
 import gc
 import time
+from contextlib import suppress
+from pathlib import Path
 
 from llenvs_ray.actors.agent import Setting
 from llenvs_ray.actors.messages import Event, Fatal, Work
@@ -20,6 +22,9 @@ _IDLE_TURN, _MOST_LINGERING = 50e-6, 0.05
 class Worker:
     def __init__(self, name: str, node: str, setting: Setting) -> None:
         setting.adopt()
+        # Ray offers its workers to the OOM killer first. The rollout that took the memory would then go unscored.
+        with suppress(OSError):
+            Path("/proc/self/oom_score_adj").write_text("0")
         gc.freeze()  # Its imports stay for good, and need not be searched for garbage.
         gc.set_threshold(_OBJECTS_PER_COLLECTION)
         self._name, self._node = name, node
@@ -52,7 +57,7 @@ class Worker:
 
     async def _run(self, work: Work) -> None:
         if work.attempt > 1:
-            await asyncio.sleep(_RETRY_PAUSE * (work.attempt - 1))
+            await asyncio.sleep(_RETRY_PAUSE * min(work.attempt - 1, 2))
         try:
             attempt = Attempt(work, self._policies.for_rollout(work.policy), self._node, self._events.put_nowait)
             self._events.put_nowait(await attempt.run())

@@ -84,9 +84,25 @@ class NodeLostError(RolloutError):
 
 
 class DiskFullError(RolloutError):
-    """The node's scratch disk filled up for a while. This rollout's policy may have done that, or another's."""
+    """The node's scratch disk ran out of bytes or inodes, and this rollout was not found to be the cause."""
 
     code = "disk_full"
+    retry = True
+
+
+class OutOfMemoryError(RolloutError):
+    """The node's kernel killed a process for want of memory, and this rollout was not found to be the cause."""
+
+    code = "out_of_memory"
+    retry = True
+
+
+class SuspendedError(RolloutError):
+    """The engine was stopped for a while, and the rollout's time limits ran on."""
+
+    code = "suspended"
+    blame = "machine"
+    retry = True
 
 
 class SetAsideError(RolloutError):
@@ -158,7 +174,10 @@ class ExposureError(RolloutError):
 
 
 class VerifierError(RolloutError):
-    """The verifier gave no usable reward. Carries whatever it did give."""
+    """The verifier gave no usable reward, and no control shows that the policy is to blame.
+
+    It carries whatever the verifier did give.
+    """
 
     code = "verifier_failed"
 
@@ -182,6 +201,11 @@ class ContainerDestroyedError(RolloutError):
 
 class ContextOverflowError(LlenvsError):
     """The conversation outgrew the model. An outcome of the policy: the episode ends and is graded."""
+
+
+SHORTAGES = (DiskFullError.code, OutOfMemoryError.code)
+DISTURBANCES = (*SHORTAGES, SuspendedError.code)
+"""The causes for which a rollout is played again without using up one of its attempts."""
 
 
 def causes() -> set[str]:

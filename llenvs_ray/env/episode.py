@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Protocol
 
 from llenvs_ray.core.amending import amended
-from llenvs_ray.core.errors import ContainerDestroyedError
+from llenvs_ray.core.errors import ContainerDestroyedError, ContainerUnreachableError, MachineError, RuntimeCallError
 from llenvs_ray.core.records import Mark, Restore, StopReason, Turn
 from llenvs_ray.env.budget import seconds_charged, time_left_after, whole_budget
 from llenvs_ray.env.clock import Clock
@@ -64,6 +64,9 @@ class Episode:
         return await self.take(Decision(action, reply))
 
     async def take(self, decision: Decision) -> Turn:
+        """Raises if the node disturbed the step, because its outcome may then not be the action's."""
+        if paused := await self.sandbox.watch.forgive_pause():
+            self.clock.refund(min(paused, self.clock.elapsed))
         turn = await self._read(decision)
         began = time.monotonic()
         turn, ending = await self._play(turn, decision, self.time_left - self._cost(turn))
@@ -73,6 +76,7 @@ class Episode:
             ending = "trajectory_timeout" if time_left <= 0 else "max_steps"
         turn, self.stop_reason = await self.trial.rule(turn, ending, len(self.turns), time_left)
         self.turns[-1] = turn
+        await self.sandbox.watch.check(kills=turn.exit_code != 0)
         self.time_left -= self._cost(turn)
         self.clock.restart()
         if turn.sequel == "next_task_step":
@@ -83,7 +87,17 @@ class Episode:
         """The outcome of an ended episode."""
         assert self.stop_reason is not None
         self.stop_reason, grade = await self.trial.finish(self.stop_reason)
+        await self.sandbox.watch.check()
         return grade
+
+    async def end_if_destroyed(self) -> None:
+        """A process that the policy left running can destroy the container between two steps."""
+        try:
+            if self.sandbox.channel.closed:
+                with self.clock.paused():
+                    await self.sandbox.reconnect()
+        except ContainerDestroyedError:
+            self.stop_reason = "container_destroyed"
 
     async def _read(self, decision: Decision) -> Turn:
         action, reply = storable(decision.action), decision.reply and storable(decision.reply)
@@ -104,6 +118,10 @@ class Episode:
             turn, submits = (turn, False) if turn.invalid_action else await self.mode.play(turn, time_left)
         except ContainerDestroyedError as error:
             return amended(turn, observation=f"[The container is destroyed: {error}]"), "container_destroyed"
+        except (ContainerUnreachableError, RuntimeCallError, MachineError):
+            if not await self.sandbox.watch.keeps_disk_full():
+                raise
+            return amended(turn, observation="[The container is destroyed: it filled its disk]"), "container_destroyed"
         return turn, "submitted" if submits else None
 
     def _cost(self, turn: Turn) -> float:

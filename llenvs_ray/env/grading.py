@@ -5,43 +5,72 @@ import tempfile
 from contextlib import AbstractAsyncContextManager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
-from llenvs_ray.core.errors import ContainerDestroyedError, ContainerUnreachableError, VerifierError
+from llenvs_ray.core import blame
+from llenvs_ray.core.errors import (
+    ContainerDestroyedError,
+    ContainerUnreachableError,
+    MachineError,
+    RolloutError,
+    VerifierError,
+)
 from llenvs_ray.core.records import GradedOn
 from llenvs_ray.env import artifacts
 from llenvs_ray.env.hiding import out_of_sight
 from llenvs_ray.env.verifier import verify
+from llenvs_ray.shell.channel import ChannelClosedError
 from llenvs_ray.shell.sandbox import Sandbox
 from llenvs_ray.shell.stage import Stage
 
 
 @dataclass(frozen=True)
 class Verdict:
-    """Of one part."""
+    """What came of grading one part of a task."""
 
     rewards: dict[str, float] | None = None
     output: str | None = None
     graded_on: GradedOn | None = None
     error: VerifierError | None = None
-    destroyed: bool = False
-    """The policy left nothing that can be graded."""
+    """Why there is no reward, as long as that is not laid on the policy."""
+    forfeit: Literal["container_destroyed", "grading_broken"] | None = None
+    """The policy left nothing that can be graded, so the part counts as 0."""
+    cause: str | None = None
+    """For a forfeit, why there is no reward."""
+
+    def forfeited(self, ending: Literal["container_destroyed", "grading_broken"], cause: str) -> "Verdict":
+        return Verdict(None, f"{self.output or ''}[{cause}]", self.graded_on, None, ending, cause)
 
 
 async def grade_part(sandbox: Sandbox, number: int, *, tests: bool, goes_on: bool, keep_in: Path | None) -> Verdict:
     """Store the part's artifacts in `keep_in`, and run its `tests`. Unless it `goes_on`, the container is used up."""
-    was_full = False
+    has_no_memory = False
     try:
-        was_full = await sandbox.is_full()
-        verdict = await _grade(sandbox, number, tests, goes_on, keep_in)
-    except ContainerDestroyedError:  # By something that the policy left running.
-        return Verdict(destroyed=True)
-    except ContainerUnreachableError as error:
-        if not was_full:
+        has_no_memory = await sandbox.is_full()
+        try:
+            with sandbox.watch.covering():
+                verdict = await _grade(sandbox, number, tests, goes_on, keep_in)
+        except ChannelClosedError:
+            await sandbox.reconnect()
+            message = f"The engine's process in the container of {sandbox.stage.task.key.name} was killed in a grading."
+            verdict = Verdict(error=VerifierError(message))
+    except ContainerDestroyedError as error:  # By something that the policy left running.
+        return Verdict().forfeited("container_destroyed", f"The container is destroyed: {error}.")
+    except (RolloutError, MachineError, OSError) as error:
+        has_no_memory &= isinstance(error, ContainerUnreachableError)
+        if not (lost := await _starved(sandbox, Verdict(), error, has_no_memory)):
             raise
-        return Verdict(output=f"The policy left the verifier no memory. {error}", destroyed=True)
-    if verdict.error and was_full and verdict.graded_on != "separate":
-        return Verdict(output=f"The policy left the verifier no memory. {verdict.error}", destroyed=True)
-    return verdict
+        return lost
+    has_no_memory &= verdict.graded_on != "separate"
+    return (verdict.error and await _starved(sandbox, verdict, verdict.error, has_no_memory)) or verdict
+
+
+async def _starved(sandbox: Sandbox, verdict: Verdict, error: Exception, has_no_memory: bool) -> Verdict | None:
+    """The forfeit of a policy that left the verifier no memory or no disk."""
+    lack = "memory" if has_no_memory else "disk" if await sandbox.watch.keeps_disk_full() else None
+    if blame.for_missing_reward(starved=bool(lack)) != "policy":
+        return None
+    return verdict.forfeited("container_destroyed", f"The policy left the verifier no {lack}. {error}")
 
 
 async def _grade(sandbox: Sandbox, number: int, tests: bool, goes_on: bool, keep_in: Path | None) -> Verdict:

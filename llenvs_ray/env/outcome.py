@@ -38,6 +38,11 @@ def outcome(stage: Stage, graded: Sequence[Rewards | None], output: str | None, 
     return Grade(reward, rewards, output, by_part)
 
 
+def is_usable(stage: Stage, rewards: Rewards | None) -> bool:
+    """Whether a part's rewards give it an outcome. In a task of several parts, another part may have the key."""
+    return rewards is not None and (len(stage.task.parts) > 1 or chosen(stage, rewards) is not None)
+
+
 def takes_last(stage: Stage) -> bool:
     return stage.task.harbor.config.multi_step_reward_strategy is MultiStepRewardStrategy.FINAL
 

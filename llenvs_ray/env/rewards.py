@@ -14,13 +14,15 @@ from llenvs_ray.env.tool_calls import calls_in
 from llenvs_ray.env.transitions import Ending, action_of, after, first_state
 from llenvs_ray.shell.stage import Stage
 
+_TERMINATIONS = ("submitted", "container_destroyed", "grading_broken", "min_reward", "setup_failed")
+
 
 def step_result(state: State, others: Iterable[Signal]) -> StepResult:
     """The step that led to `state`."""
     info, terminal = state.metadata.info, state.metadata.is_terminal
     kind = RewardType.OUTCOME if terminal else RewardType.STEP
     rewards = Rewards((Signal(name="harbor", reward=info.get("reward"), reward_type=kind), *others))
-    terminated = info.get("stop_reason") in ("submitted", "container_destroyed", "min_reward", "setup_failed")
+    terminated = info.get("stop_reason") in _TERMINATIONS
     return StepResult(state, rewards, terminated, terminal and not terminated, info)
 
 

@@ -7,12 +7,16 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from llenvs_ray.core.errors import StartError, VerifierError
+from llenvs_ray.core import blame
+from llenvs_ray.core.errors import ContainerDestroyedError, StartError, VerifierError
 from llenvs_ray.core.records import Check, StopReason, Turn
+from llenvs_ray.env.controls import control_is_graded
 from llenvs_ray.env.grading import Verdict, grade_part
-from llenvs_ray.env.outcome import Grade, chosen, outcome, takes_last
+from llenvs_ray.env.outcome import Grade, chosen, is_usable, outcome, takes_last
+from llenvs_ray.shell.channel import ChannelClosedError
 from llenvs_ray.shell.preparation import prepare_part
 from llenvs_ray.shell.sandbox import Sandbox
+from llenvs_ray.tasks.parts import Part
 
 _DIAGNOSTIC_CHARS = 4000
 _PART_ENDINGS = ("submitted", "trajectory_timeout", "agent_exited")
@@ -27,6 +31,7 @@ class Trial:
         self._active = sum(turn.seconds + turn.wait_seconds for turn in prefix)
         self._last: Verdict | None = None
         """Of the present part, where that is final already."""
+        self._control_seconds = 0.0
         self.scores_states = True
         self.artifacts: Path | None = None
         """Where to keep them."""
@@ -45,18 +50,19 @@ class Trial:
         before, self._active = self._active, self._active + turn.seconds + turn.wait_seconds
         if not ending and not turn.check and self.scores_states and self._is_due(steps, before):
             verdict = await self._grade(goes_on=True)
-            return replace(turn, check=self._check(verdict)), "container_destroyed" if verdict.destroyed else None
+            self._last = verdict if verdict.forfeit == "container_destroyed" else None
+            return replace(turn, check=self._check(verdict)), "container_destroyed" if self._last else None
         return turn, ending
 
     async def finish(self, ending: StopReason) -> tuple[StopReason, Grade]:
         """The tests may enter the container here, so nothing acts in it afterwards."""
         tests, verdict = self._is_graded(ending), self._last
         if ending == "container_destroyed":
-            verdict = Verdict()
+            verdict = verdict or Verdict()
         elif not verdict:
             wanted = tests or self.artifacts
             verdict = await self._grade(goes_on=False, tests=tests, keep=True) if wanted else Verdict()
-        ending = "container_destroyed" if verdict.destroyed else ending
+        ending = verdict.forfeit or ending
         if verdict.error:
             raise verdict.error
         if not self._params.verify:
@@ -67,32 +73,46 @@ class Trial:
     async def _end_part(self, turn: Turn, ending: StopReason) -> Ruling:
         part, following = self._stage.task.parts[self.part : self.part + 2]
         self._last = verdict = await self._grade(goes_on=True, tests=self._is_graded(ending), keep=True)
-        if verdict.destroyed or verdict.error:
+        if verdict.forfeit or verdict.error:
             return turn, ending
         if self._params.verify:
             turn, rewards = replace(turn, check=self._check(verdict)), verdict.rewards or {}
             if any(rewards.get(key, -math.inf) < least for key, least in part.min_reward.items()):
                 return turn, "min_reward"
         try:
-            await prepare_part(self._stage, self._sandbox.channel, following)
+            await self._prepare(following)
+        except ContainerDestroyedError as error:
+            self._graded.append(verdict.rewards)
+            self._last = Verdict().forfeited("container_destroyed", f"The container is destroyed: {error}.")
+            return turn, "container_destroyed"
         except StartError as error:
             if self._params.verify and takes_last(self._stage):
-                raise VerifierError(f"{error} So the task's final step has no reward.") from error
+                lost = VerifierError(f"{error} So the task's final step has no reward.")
+                self._graded.append(verdict.rewards)
+                self._last = await self._against_control(Verdict(error=lost), len(self._stage.task.parts) - 1)
+                return turn, ending
             self._last = replace(verdict, output=f"{verdict.output or ''}{error}")
             return turn, "setup_failed"
         self._graded.append(verdict.rewards)
         self._last = None
         return replace(turn, sequel="next_task_step", notice=following.instruction), None
 
+    async def _prepare(self, part: Part) -> None:
+        try:
+            await prepare_part(self._stage, self._sandbox.channel, part)
+        except ChannelClosedError as error:
+            await self._sandbox.reconnect()
+            raise StartError(f"The set-up of step {part.name} was killed.") from error
+
     async def _judge_submit(self, turn: Turn, steps_left: int, time_left: float) -> Ruling:
         """The policy asked for this grading, so its time counts. That also bounds a policy that only ever submits."""
-        began = time.monotonic()
+        began, self._control_seconds = time.monotonic(), 0
         verdict = await self._grade(goes_on=True)
-        took = time.monotonic() - began
+        took = time.monotonic() - began - self._control_seconds
         turn = replace(turn, check=(check := self._check(verdict)), seconds=turn.seconds + took)
         if check.reward is None or check.reward >= 1:
             self._last = verdict
-            if self.artifacts and not verdict.destroyed:
+            if self.artifacts and not verdict.forfeit:
                 await self._grade(goes_on=False, tests=False, keep=True)
             return turn, "submitted"
         if took >= time_left:
@@ -116,8 +136,24 @@ class Trial:
 
     async def _grade(self, *, goes_on: bool, tests: bool = True, keep: bool = False) -> Verdict:
         keep_in = self.artifacts if keep else None
-        return await grade_part(self._sandbox, self.part, tests=tests, goes_on=goes_on, keep_in=keep_in)
+        verdict = await grade_part(self._sandbox, self.part, tests=tests, goes_on=goes_on, keep_in=keep_in)
+        if not tests or verdict.forfeit or is_usable(self._stage, verdict.rewards):
+            return verdict
+        if not goes_on:
+            await self._sandbox.close()  # The control takes its place on the node.
+        return await self._against_control(verdict, self.part)
+
+    async def _against_control(self, verdict: Verdict, part: int) -> Verdict:
+        """A verdict without a reward becomes a forfeit if a control of that part gets one."""
+        await self._sandbox.watch.check()
+        began = time.monotonic()
+        is_graded = await control_is_graded(self._stage, part)
+        self._control_seconds += time.monotonic() - began
+        if blame.for_missing_reward(starved=False, control_is_graded=is_graded) != "policy":
+            return verdict
+        problem = verdict.error or f"The verifier gave the rewards {list(verdict.rewards or ())}, but not the outcome."
+        return verdict.forfeited("grading_broken", f"{problem} A control gets a reward, so the policy is to blame.")
 
     def _check(self, verdict: Verdict) -> Check:
-        error = str(verdict.error) if verdict.error else None
-        return Check(chosen(self._stage, verdict.rewards), verdict.rewards, verdict.graded_on, error)
+        reward = 0.0 if verdict.forfeit == "grading_broken" else chosen(self._stage, verdict.rewards)
+        return Check(reward, verdict.rewards, verdict.graded_on, str(verdict.error) if verdict.error else verdict.cause)

@@ -11,14 +11,16 @@ from typing import Any, Literal, Protocol
 from llenvs_ray.actors.messages import Saved, Work, failure
 from llenvs_ray.core.config import Job
 from llenvs_ray.core.errors import (
-    DiskFullError,
+    DISTURBANCES,
     JobError,
     ModelError,
     ModelUnreachableError,
+    NeverActedError,
     NodeLostError,
     RolloutError,
     SetAsideError,
     TokenCapError,
+    UnfaithfulRestoreError,
 )
 from llenvs_ray.core.records import GIVEN, Rollout, SavedState, TaskKey
 from llenvs_ray.dataset.images import StoredImages
@@ -38,7 +40,11 @@ from llenvs_ray.tasks.catalog import Catalog
 
 MAX_FAILURES = 10
 """After so many error rows in a row, a task's other rollouts are not played."""
-_NOT_THE_TASKS = (ModelError.code, ModelUnreachableError.code, NodeLostError.code, DiskFullError.code)
+_NOT_THE_TASKS = (
+    *(ModelError.code, ModelUnreachableError.code, NodeLostError.code, *DISTURBANCES),
+    *(UnfaithfulRestoreError.code, NeverActedError.code),
+)
+"""These come from the model, the node or one state, and say nothing about the task's other rollouts."""
 _REPEAT_SECONDS, _PROGRESS_SECONDS = 60, 0.25
 
 

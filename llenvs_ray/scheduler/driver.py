@@ -3,7 +3,7 @@
 import asyncio
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -20,6 +20,7 @@ from llenvs_ray.core.errors import LlenvsError, MachineError, RolloutError
 from llenvs_ray.core.params import EnvironmentConfig
 from llenvs_ray.core.policy_config import ModelConfig, PolicyConfig
 from llenvs_ray.core.records import Rollout, TaskKey
+from llenvs_ray.core.suspension import suspended_since, suspended_so_far
 from llenvs_ray.policies.registry import check_policy
 from llenvs_ray.runtimes.base import CACHE_BYTES, Runtime
 from llenvs_ray.scheduler.lineup import Assignment, Lineup
@@ -128,7 +129,7 @@ class Driver:
                     self._placement.leave(node_id)
                 case Finished(rollout, retry):
                     self._placement.release(rollout.planned.rollout_id)
-                    if self._lineup.finish(rollout.planned.rollout_id, retry):
+                    if self._lineup.finish(rollout.planned.rollout_id, retry, rollout.error):
                         self._client.finished(rollout)
                 case Spent(tokens):
                     self._client.spent(tokens)
@@ -166,11 +167,13 @@ class Driver:
                 if kind in failures:
                     raise failures[kind]
                 try:
-                    await runtime.image(task.image)
+                    await _past_suspensions(partial(runtime.image, task.image))
                 except RolloutError as error:
                     failures[kind] = error
                     raise
-                stage = await build_stage(runtime, task, params, self._environment.reward_key)
+                stage = await _past_suspensions(
+                    partial(build_stage, runtime, task, params, self._environment.reward_key)
+                )
             except RolloutError as error:
                 self._client.give_up(task.key, error)
             else:
@@ -186,6 +189,17 @@ class Driver:
         for part in (part for task in self._tasks.values() for part in task.parts):
             names.update(name for name, _ in get_required_host_vars(part.verifier.env))
         return Setting.with_variables(names)
+
+
+async def _past_suspensions[T](build: Callable[[], Awaitable[T]]) -> T:
+    """A build that fails across a suspension may only have run out of time, and is tried again."""
+    while True:
+        mark = suspended_so_far()
+        try:
+            return await build()
+        except RolloutError:
+            if not await suspended_since(mark):
+                raise
 
 
 def order_for(environment: EnvironmentConfig, tasks: Iterable[Task], cache_bytes: int, shared: Sequence[Path]) -> Order:

@@ -2,6 +2,9 @@
 
 Tasks take turns. Within a task, trajectories go in order, and a trajectory's states take turns in a shuffled order.
 So whenever a run stops, it has covered all tasks and all steps about equally.
+
+A rollout that has met two shortages on its node waits until all others have run, so that whichever keeps causing them
+is gone. After a third, it runs alone.
 """
 
 import heapq
@@ -10,10 +13,13 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 
+from llenvs_ray.core.errors import DISTURBANCES, SHORTAGES
 from llenvs_ray.core.ids import digest
 from llenvs_ray.core.records import Planned, SavedState, TaskKey, Turn
 
 MAX_ATTEMPTS = 3
+MAX_SHORTAGES, MAX_DISTURBANCES = 5, 10
+"""A play that the node disturbed uses up no attempt, and these bound how many of them a rollout has."""
 
 
 @dataclass
@@ -40,6 +46,12 @@ class Assignment:
     planned: Planned
     trail: Trail
     attempt: int = 1
+    disturbances: tuple[str, ...] = ()
+    """The causes of those earlier attempts that the node disturbed."""
+
+    @property
+    def shortages(self) -> int:
+        return sum(cause in SHORTAGES for cause in self.disturbances)
 
     @property
     def start(self) -> SavedState | None:
@@ -81,13 +93,18 @@ class Lineup:
         self._turns_taken: dict[TaskKey, int] = {}
         self._waiting: list[tuple[int, str, TaskKey]] = []
         self._retries: deque[Assignment] = deque()
+        self._deferred: list[Assignment] = []
+        self._alone: str | None = None
+        """The id of a rollout beside which no other starts."""
         self._running: dict[str, Assignment] = {}
         self.halted = False
         """Once set, only the running rollouts finish."""
 
     @property
     def done(self) -> bool:
-        return not self._running and (self.halted or not (self._retries or any(self._queues.values())))
+        if self._running or self.halted:
+            return not self._running
+        return not (self._retries or self._deferred or any(self._queues.values()))
 
     def unfinished_tasks(self) -> list[TaskKey]:
         return sorted((task for task, queue in self._queues.items() if queue), key=self._lots.__getitem__)
@@ -111,6 +128,10 @@ class Lineup:
             yield self._queues[task].pop()
 
     def take(self, count: int) -> list[Assignment]:
+        if self._alone in self._running:
+            return []
+        if self._deferred and not (self._running or self._retries or self._waiting):
+            self._recall_deferred()
         taken: list[Assignment] = []
         while len(taken) < count and (self._retries or self._waiting) and not self.halted:
             taken.append(self._retries.popleft() if self._retries else self._next_in_turn())
@@ -121,13 +142,24 @@ class Lineup:
         """One that was taken, and not begun."""
         self._retries.append(self._running.pop(assignment.planned.rollout_id))
 
-    def finish(self, rollout_id: str, retry: bool) -> bool:
+    def finish(self, rollout_id: str, retry: bool, cause: str | None = None) -> bool:
         """True if this attempt was the rollout's last, and so is the one to store."""
         assignment = self._running.pop(rollout_id)
-        if retry and assignment.attempt < MAX_ATTEMPTS:
-            self._retries.append(replace(assignment, attempt=assignment.attempt + 1))
-            return False
-        return True
+        if not retry:
+            return True
+        disturbances = (*assignment.disturbances, cause) if cause in DISTURBANCES else assignment.disturbances
+        again = replace(assignment, attempt=assignment.attempt + 1, disturbances=disturbances)
+        is_worn_out = again.shortages >= MAX_SHORTAGES or len(disturbances) >= MAX_DISTURBANCES
+        if is_worn_out or assignment.attempt - len(disturbances) >= MAX_ATTEMPTS:
+            return True
+        (self._deferred if again.shortages >= 2 else self._retries).append(again)
+        return False
+
+    def _recall_deferred(self) -> None:
+        together = [each for each in self._deferred if each.shortages == 2]
+        self._deferred = [each for each in self._deferred if each.shortages > 2]
+        self._retries.extend(together or [self._deferred.pop(0)])
+        self._alone = None if together else self._retries[0].planned.rollout_id
 
     def _next_in_turn(self) -> Assignment:
         *_, task = heapq.heappop(self._waiting)

@@ -20,6 +20,7 @@ from llenvs_ray.core.errors import (
     StartError,
     TaskError,
 )
+from llenvs_ray.node.watch import Watch
 from llenvs_ray.runtimes import procfs
 from llenvs_ray.runtimes.base import Capture, Container
 from llenvs_ray.shell.base import Shell
@@ -50,6 +51,7 @@ class Sandbox:
         """A path for a folder that goes when it does."""
         self.seat = stage.seat(stage.task.agent_user)
         self.shell: Shell = _SHELLS[stage.params.text_exec_mode](self.seat)
+        self.watch = Watch.current(stage.runtime, stage.task)
 
     @classmethod
     async def start(cls, stage: Stage) -> Self:
@@ -124,7 +126,10 @@ class Sandbox:
     async def close(self) -> None:
         if hasattr(self, "channel"):
             self.channel.close()
-        await self.container.remove()
+        try:
+            await self.watch.remove(self.container)
+        finally:
+            await self.container.remove()
         if self.scratch.exists():
             await asyncio.to_thread(shutil.rmtree, self.scratch, ignore_errors=True)
 
@@ -177,6 +182,7 @@ class Sandbox:
         try:
             try:
                 self.channel = await Channel.open(self.container)
+                self.watch.add(self.container, self.stage.task.harbor.config.environment.memory_mb)
                 await self._hand_over_site()
                 yield
             except (ChannelClosedError, RuntimeCallError) as error:

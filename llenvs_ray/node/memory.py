@@ -1,0 +1,77 @@
+"""A node's free memory, and the kills of the kernel's out-of-memory (OOM) killer. For cgroups v1 and v2."""
+
+import os
+from collections.abc import Iterable
+from functools import cache, lru_cache
+from pathlib import Path
+
+from llenvs_ray.node.disk import Level
+from llenvs_ray.runtimes.procfs import cgroup_of, count_in, text_of
+
+_NO_LIMIT = 2**60
+_NEAR = 0.98
+_MACHINE_COUNTER = Path("/proc/vmstat")
+
+
+class MemoryGroup:
+    """The memory cgroup of one container. Without root, it is often one that the whole job shares."""
+
+    def __init__(self, pid: int, limit_mb: int | None) -> None:
+        own = _cgroup_of_process(os.getpid())
+        self._folder = folder = cgroup_of(pid, "memory") if pid else own
+        self._own_limit = limit_mb * 2**20 if folder and limit_mb and _limit(folder) == limit_mb * 2**20 else None
+        counters = [folder / "memory.events", folder / "memory.oom_control"] if folder else []
+        self._counter = next(filter(os.path.exists, counters), _MACHINE_COUNTER)  # The root of cgroups v2 has none.
+        self._kills = self._count_kills()
+        self.limited_by = _limited_from(folder if folder == own else folder.parent) if folder else ()
+        """The cgroups whose limits it shares with other containers."""
+
+    def has_new_kills(self) -> bool:
+        before, self._kills = self._kills, max(self._count_kills(), self._kills)
+        return self._kills > before
+
+    def has_hit_own_limit(self) -> bool:
+        if not (self._folder and self._own_limit):
+            return False
+        peak = _number(self._folder / "memory.max_usage_in_bytes")
+        return peak >= _NEAR * self._own_limit or count_in(text_of(self._folder / "memory.events"), "oom ") > 0
+
+    def _count_kills(self) -> int:
+        return count_in(text_of(self._counter), "oom_kill ")
+
+
+def kills_on_machine() -> int:
+    """In all cgroups together. While this stays the same, no cgroup needs to be looked at."""
+    return count_in(text_of(_MACHINE_COUNTER), "oom_kill ")
+
+
+def memory_level(cgroups: Iterable[Path]) -> Level:
+    """That of the machine or of one of the cgroups, whichever has least free. The file cache counts as free."""
+    info = text_of("/proc/meminfo")
+    levels = [Level(1024 * count_in(info, "MemAvailable:"), 1024 * count_in(info, "MemTotal:"))]
+    for folder in cgroups:
+        if limit := _limit(folder):
+            stat, is_v1 = text_of(folder / "memory.stat"), folder.is_relative_to("/sys/fs/cgroup/memory")
+            cache = sum(count_in(stat, f"{'total_' * is_v1}{kind}active_file ") for kind in ("", "in"))
+            used = _number(folder / ("memory.usage_in_bytes" if is_v1 else "memory.current"))
+            levels.append(Level(max(limit - used + cache, 0), limit))
+    return min(levels)
+
+
+@cache
+def _cgroup_of_process(pid: int) -> Path | None:
+    return cgroup_of(pid, "memory")
+
+
+@lru_cache(64)
+def _limited_from(folder: Path) -> tuple[Path, ...]:
+    return tuple(each for each in (folder, *folder.parents) if _limit(each))
+
+
+def _limit(folder: Path) -> int | None:
+    limit = _number(folder / "memory.max") or _number(folder / "memory.limit_in_bytes")
+    return limit if 0 < limit < _NO_LIMIT else None
+
+
+def _number(file: Path) -> int:
+    return int(text) if (text := text_of(file).strip()).isdigit() else 0
