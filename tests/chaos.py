@@ -28,9 +28,13 @@ def victims(job, target):
 
 
 def run_chaos(folder, kills, seed):
+    rng = random.Random(seed)
+    return kill_in_turn(folder, [*rng.sample(TARGETS, len(TARGETS)), *rng.choices(TARGETS, k=kills)][:kills], rng)
+
+
+def kill_in_turn(folder, targets, rng):
     """The job is given more trajectories whenever it ends too early. Returns the kills by target, and the rows."""
-    rng, done, drivers, trajectories, kept = random.Random(seed), Counter(), [], max(kills // 3, 2), {}
-    targets = [*rng.sample(TARGETS, len(TARGETS)), *rng.choices(TARGETS, k=kills)][:kills]
+    done, drivers, trajectories, kept = Counter(), [], max(len(targets) // 3, 2), {}
     commands = [f"sleep .1; date +%N | tee -a /log{step}" for step in range(STEPS)]
     branch = {"rollouts_per_state": PER_STATE, "policy": scripted("sleep .2; cat /log* 2>/dev/null | xargs echo log")}
     task = write_task(folder / "t", passes_if("[ -e /log0 ]"))

@@ -15,7 +15,6 @@ from support import APT, IS_ROOT, MODES, SERVERS, JobRun, Player, write_task
 
 from llenvs_ray import HarborAdapter
 from llenvs_ray.api.holding import shared_runtime
-from llenvs_ray.core.errors import BuildError
 from llenvs_ray.core.params import EnvParams
 from llenvs_ray.runtimes.programs import ENV
 
@@ -129,13 +128,7 @@ WORKDIR /repo
 RUN git init -q && git config user.name t && git config user.email t@localhost
 RUN for n in $(seq 200); do git commit -qm "c$n" --allow-empty; done
 """
-    task = write_task(tmp_path_factory.mktemp("terminal"), dockerfile=dockerfile)
-    with HarborAdapter().get_environment(dataset_path=task) as env:
-        try:
-            env.reset()
-        except BuildError as error:
-            pytest.skip(f"needs Debian's packages: {error}")
-    return task
+    return write_task(tmp_path_factory.mktemp("terminal"), dockerfile=dockerfile)
 
 
 @pytest.fixture(scope="module")

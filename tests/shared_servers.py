@@ -14,19 +14,19 @@ _HEAD = str(Path(__file__).with_name("ray_head.py"))
 
 
 class SharedServers:
-    is_available = False
-    """False outside pytest, as in the benchmarks."""
+    _stack = None
 
     @contextmanager
     def available(self):
         with tempfile.TemporaryDirectory(dir="/tmp") as folder, ExitStack() as self._stack:
-            self._folder, self.is_available = Path(folder), True
+            self._folder = Path(folder)
             self._env = dict(os.environ)  # Without the changes of the test that happens to start them.
             yield
 
     @cached_property
     def forks(self):
-        return self._stack.enter_context(fork_server.started(self._folder / "plain", self._env))
+        """None outside pytest, as in the benchmarks."""
+        return self._stack and self._stack.enter_context(fork_server.started(self._folder / "plain", self._env))
 
     @cached_property
     def ray(self):

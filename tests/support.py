@@ -91,7 +91,7 @@ class JobRun:
 
     started = []
     has_own_ray = False
-    """Whether a job runs as a user's does, in a new interpreter and with an embedded Ray."""
+    """Whether a job starts an embedded Ray. The marker `own_ray` sets it, and a test can for a single job."""
 
     def __init__(self, folder, tasks, policy, params=None, **sections):
         self.output, self.path = folder / "out", folder / "job.yaml"
@@ -100,8 +100,9 @@ class JobRun:
         self.path.write_text(json.dumps({"output": "out", "environment": environment, "policy": policy, **sections}))
 
     def start(self, *overrides, env=None, prefix=()):
-        forks, joining = (None, {}) if JobRun.has_own_ray or not SERVERS.is_available else SERVERS.ray
-        if joining:
+        forks, joining = SERVERS.forks, {}
+        if forks and not self.has_own_ray:
+            forks, joining = SERVERS.ray
             overrides = (f"cluster.address={joining['RAY_ADDRESS']}", *overrides)
         options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "start_new_session": True}
         self.process = _start_cli(["run", self.path, *overrides], forks, joining | (env or {}), prefix, **options)
@@ -140,7 +141,7 @@ class JobRun:
 
 def cli(*arguments, expect=0, typed="", env=None, prefix=()):
     pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
-    process = _start_cli(arguments, SERVERS.forks if SERVERS.is_available else None, env or {}, prefix, **pipes)
+    process = _start_cli(arguments, SERVERS.forks, env or {}, prefix, **pipes)
     try:
         output = process.communicate(typed, timeout=600)
     finally:
@@ -151,6 +152,7 @@ def cli(*arguments, expect=0, typed="", env=None, prefix=()):
 
 
 def _start_cli(arguments, forks, env, prefix, **options):
+    """With a prefix, such as `["env"]`, the program starts as it does for a user, and not from the fork server."""
     command, options = [CLI, *map(str, arguments)], {"env": os.environ | env, "text": True, **options}
     return forks.popen(command, **options) if forks and not prefix else subprocess.Popen([*prefix, *command], **options)
 

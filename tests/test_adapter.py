@@ -1,11 +1,10 @@
 """Looking at tasks without starting them: the adapter's other methods, and `llenvs-ray tasks`."""
 
 import json
-import subprocess
 
 import pytest
 from harbor.models.task.task import Task
-from support import CLI, IS_ROOT, JobRun, scripted, write_files, write_task
+from support import IS_ROOT, JobRun, cli, scripted, write_files, write_task
 
 from llenvs_ray import HarborAdapter, LlenvsError
 
@@ -53,8 +52,7 @@ def test_snapshot_eligibility(folder):
 
 def test_the_command_lists_a_folder_a_job_or_a_registry(folder, tmp_path):
     def tasks(*arguments, expect=0):
-        done = subprocess.run([CLI, "tasks", *arguments], capture_output=True, text=True)
-        assert done.returncode == expect, done.stderr
+        done = cli("tasks", *arguments, expect=expect)
         return done.stdout + done.stderr
 
     write_task(folder / "torn", files={"task.toml": "["})

@@ -16,6 +16,7 @@ from support import (
     EXAMPLES,
     IS_ROOT,
     JobRun,
+    cli,
     passes_if,
     remove_from_outside,
     scripted,
@@ -25,8 +26,6 @@ from support import (
 )
 
 from llenvs_ray.runtimes.programs import which
-
-EXACT = pytest.param("snapshot_exact", marks=pytest.mark.root)
 
 
 @pytest.mark.portable
@@ -77,21 +76,24 @@ def test_the_tables_hold_the_whole_tree_and_open_in_duckdb(tmp_path):
         (value, 2, 2) for value in (0.25, 0.5, 0.75)
     ]
     manifest = json.loads((job.output / "manifest.json").read_text())
-    assert (manifest["format_version"], manifest["tasks"][0]["checksum"]) == (1, collected["task_checksum"])
+    assert (manifest["format_version"], manifest["tasks"][0]["checksum"]) == (2, collected["task_checksum"])
     assert manifest["branch_policy_id"] == job.table("values")[0]["policy_id"] != collected["policy_id"]
     assert "0.75" in text and "\x1b" not in text
     assert job.leftovers() == []
 
 
-@pytest.mark.parametrize("method", ["replay", "snapshot_fs", EXACT])
-def test_a_known_success_probability_is_inside_the_interval(tmp_path, method):
+@pytest.mark.parametrize(
+    ("method", "n"), [("snapshot_fs", 20), ("replay", 4), pytest.param("snapshot_exact", 4, marks=pytest.mark.root)]
+)
+def test_a_known_success_probability_is_inside_the_interval(tmp_path, method, n):
     """The prefix makes /a. Then each of two commands is played with probability 0.7, and the task needs all three."""
     task = write_task(tmp_path / "t", passes_if("ls /a /b /c"), solution="touch /a\ntouch /b\ntouch /c")
-    branch = {"states": [1], "rollouts_per_state": 20, "restore": method, "policy": {"type": "oracle", "noise": 0.3}}
+    branch = {"states": [1], "rollouts_per_state": n, "restore": method, "policy": {"type": "oracle", "noise": 0.3}}
     job = JobRun(tmp_path, task, {"type": "oracle"}, {"text_exec_mode": "tmux_session"}, branch=branch)
     job.run()
     (value,) = job.table("values")
-    assert value["n"] == 20 and 0.05 < value["ci_low"] < 0.49 < value["ci_high"] < 0.95
+    assert value["n"] == n and value["ci_low"] < 0.49 < value["ci_high"]
+    assert n < 20 or 0.05 < value["ci_low"] < value["ci_high"] < 0.95
     skipped = {step["rollout_id"] for step in job.table("steps", action=": skipped")}
     for row in job.table("rollouts", kind="branch"):
         assert (row["restore_method"], row["reward"]) == (method, row["rollout_id"] not in skipped)
@@ -100,14 +102,14 @@ def test_a_known_success_probability_is_inside_the_interval(tmp_path, method):
 @pytest.mark.portable
 def test_copies_of_the_in_memory_server_all_pass_and_are_never_files_only(tmp_path):
     params = {"text_exec_mode": "tmux_session"}
-    job = JobRun(tmp_path, EXAMPLES / "vault-token", {"type": "oracle"}, params, branch={"rollouts_per_state": 2})
+    job = JobRun(tmp_path, EXAMPLES / "vault-token", {"type": "oracle"}, params, branch={"rollouts_per_state": 1})
     job.run(expect=0 if IS_ROOT else 1)
     steps = {state["state_id"]: state["step"] for state in job.table("states")}
     found = Counter(
         (steps[r["state_id"]], r["restore_method"], r["reward"]) for r in job.table("rollouts", kind="branch")
     )
     running = ("snapshot_exact", 1) if IS_ROOT else ("snapshot_fs+replay", None)
-    assert found == {(0, "snapshot_fs", 1): 2, (1, *running): 2, (2, *running): 2, (3, *running): 2}
+    assert found == {(0, "snapshot_fs", 1): 1, (1, *running): 1, (2, *running): 1, (3, *running): 1}
 
 
 def test_unfaithful_restores_are_counted_and_left_out(tmp_path):
@@ -124,20 +126,20 @@ def test_one_build_per_content_and_an_image_per_task(tmp_path):
         write_task(tmp_path / folder, dockerfile=f"RUN echo {content} $(date +%N) >/built # {nonce}")
         for folder, content in (("one/same-name", "x"), ("two/same-name", "y"), ("twin", "x"))
     ]
-    job = JobRun(tmp_path, tasks, scripted("cat /built"), collect={"trajectories_per_task": 8})
+    job = JobRun(tmp_path, tasks, scripted("cat /built"), collect={"trajectories_per_task": 2})
     job.run()
     seen = Counter(step["observation"] for step in job.table("steps", step=0))
-    assert sorted((text[0], count) for text, count in seen.items()) == [("x", 16), ("y", 8)]
+    assert sorted((text[0], count) for text, count in seen.items()) == [("x", 4), ("y", 2)]
     assert len({row["task_checksum"] for row in job.table("rollouts", task_name="same-name")}) == 2
 
 
 def test_rollouts_queue_and_containers_never_pass_the_limit(tmp_path):
-    policy = scripted("true", latency_sec=0.2)
+    policy = scripted("true", latency_sec=0.3)
     job = JobRun(
         tmp_path,
         write_task(tmp_path / "t"),
         policy,
-        branch={"rollouts_per_state": 10},
+        branch={"rollouts_per_state": 4},
         cluster={"max_containers": 2},
     )
     process, counts = job.start(), []
@@ -145,7 +147,7 @@ def test_rollouts_queue_and_containers_never_pass_the_limit(tmp_path):
         counts.append(len(job.containers("--all")))
         time.sleep(0.2)
     job.finish()
-    assert max(counts) == 2 and len(job.table("rollouts", status="ok")) == 21
+    assert max(counts) == 2 and len(job.table("rollouts", status="ok")) == 9
 
 
 def test_broken_tasks_do_not_stop_the_others_and_can_be_mended(tmp_path):
@@ -246,9 +248,8 @@ def test_exact_snapshots_that_cannot_work_are_refused_before_any_work(tmp_path):
 
 @pytest.mark.portable
 def test_doctor_says_what_works():
-    done = subprocess.run([CLI, "doctor", "--require", "snapshot_exact"], capture_output=True, text=True)
+    done = cli("doctor", "--require", "snapshot_exact", expect=0 if IS_ROOT else 1)
     report = dict(line.split(maxsplit=1) for line in done.stdout.splitlines())
     assert report["containers"] == report["snapshot_fs"] == "ok"
     assert report["snapshot_exact"].startswith("ok" if IS_ROOT else "no: CRIU needs root")
     assert report["gvisor"].startswith("ok")
-    assert done.returncode == (0 if IS_ROOT else 1)

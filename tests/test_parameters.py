@@ -166,7 +166,6 @@ def test_a_verifier_of_the_users_own_grades_on_our_runtime(play, tmp_path):
     assert (run.step("SUBMIT").rewards.total, (tmp_path / "count").read_text()) == (0.75, "3\n")
 
 
-@pytest.mark.usefixtures("terminal_programs")
 def test_tmux_is_installed_once_into_an_image(play, tmp_path):
     dockerfile = f"{APT}\nRUN apt-get purge -y tmux && useradd -m ann # {os.urandom(4).hex()}\nUSER ann"
     task = write_task(tmp_path / "t", dockerfile=dockerfile)

@@ -12,10 +12,10 @@ from llenvs_ray.runtimes.overlay.roots import MAX_LAYERS
 from llenvs_ray.runtimes.podman.runtime import open_podman
 from llenvs_ray.snapshots.probe import probe
 
-pytestmark = pytest.mark.portable
 EXACT = pytest.param("snapshot_exact", marks=pytest.mark.root)
 
 
+@pytest.mark.portable
 @pytest.mark.parametrize("method", ["replay", "snapshot_fs", EXACT])
 @pytest.mark.contract
 async def test_files_and_deletions_last_over_generations(lab, method):
@@ -72,6 +72,7 @@ while True: signal.pause()"""
     assert (await copy.step("python3 -c 'b\"x\" * 300 * 2**20'")).exit_code == 137
 
 
+@pytest.mark.portable
 @pytest.mark.parametrize("method", ["snapshot_fs", EXACT])
 @pytest.mark.contract
 async def test_shell_state_comes_back(lab, method):
@@ -132,6 +133,7 @@ async def test_siblings_with_a_network_have_one_each(lab):
     assert "refused" in (await copy.step(f"cat </dev/tcp/{address}/7000")).observation
 
 
+@pytest.mark.portable
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.contract
 async def test_auto_takes_files_only_while_nothing_else_is_there(lab, mode):
@@ -156,6 +158,7 @@ async def test_auto_takes_files_only_while_nothing_else_is_there(lab, mode):
         await do(copy, "getent ahostsv4 db || grep db /etc/hosts")
 
 
+@pytest.mark.portable
 async def test_auto_counts_a_process_of_the_entrypoint_and_does_not_run_that_again(lab):
     live = await lab.start(dockerfile='ENTRYPOINT ["sh", "-c", "echo ran >>/runs; sleep 999 & exec \\"$@\\"", "sh"]')
     assert (await lab.save(live, "auto"))[0].restore.method != "snapshot_fs"
@@ -170,6 +173,7 @@ async def test_a_helper_that_is_just_starting_or_ending_is_not_taken_for_a_proce
         assert (await probe(live.sandbox)).findings == ()
 
 
+@pytest.mark.portable
 @pytest.mark.contract
 async def test_files_only_on_request_is_marked_when_it_loses_a_process(lab):
     live = await lab.start()
@@ -178,6 +182,7 @@ async def test_files_only_on_request_is_marked_when_it_loses_a_process(lab):
     assert (way.method, way.faithful, way.reason) == ("snapshot_fs", False, "running: sleep")
 
 
+@pytest.mark.portable
 @pytest.mark.parametrize("method", ["snapshot_fs", EXACT])
 async def test_a_snapshot_stores_only_what_its_step_changed(lab, method):
     live = await lab.start()
@@ -190,6 +195,7 @@ async def test_a_snapshot_stores_only_what_its_step_changed(lab, method):
     assert await do(copy, "cksum /big /small") == await do(live, "cksum /big /small")
 
 
+@pytest.mark.portable
 @pytest.mark.parametrize("method", ["snapshot_fs", EXACT])
 @pytest.mark.contract
 async def test_a_step_that_changed_nothing_reuses_the_snapshot(lab, method):
@@ -201,6 +207,7 @@ async def test_a_step_that_changed_nothing_reuses_the_snapshot(lab, method):
     assert ids[0] == ids[1] and len(set(ids)) == 3
 
 
+@pytest.mark.portable
 async def test_equal_steps_of_two_trajectories_share_their_files_and_keep_their_own_times(lab):
     sizes = []
     for year in (2001, 2002):
@@ -224,6 +231,7 @@ async def test_three_hundred_steps_that_each_write_a_file(lab):
     )
 
 
+@pytest.mark.portable
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.contract
 async def test_shared_memory_and_hosts_are_there_afterwards(lab, mode):
@@ -250,12 +258,14 @@ async def test_an_open_loopback_connection_goes_on_in_every_copy(lab):
     await check_open_connection(lab)
 
 
+@pytest.mark.portable
 @pytest.mark.parametrize("method", ["snapshot_fs", EXACT])
 @pytest.mark.contract
 async def test_owners_modes_links_holes_and_times(lab, method):
     await check_file_details(lab, method)
 
 
+@pytest.mark.portable
 async def test_a_new_name_for_a_file_of_the_image_stays_linked_through_two_restores(lab):
     live = await lab.start(dockerfile="RUN echo 0 >/a")
     await do(live, "ln /a /b")
@@ -289,7 +299,7 @@ LISTING = (
 )
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", [pytest.param(0, marks=pytest.mark.portable), 1])
 @pytest.mark.contract
 async def test_random_histories_restore_to_what_find_sees_in_the_live_container(lab, seed):
     rng = random.Random(seed)

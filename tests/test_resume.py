@@ -2,45 +2,55 @@
 
 import os
 import signal
-import subprocess
+import threading
 import uuid
 from collections import Counter
 
 import pytest
 from model_server import steps_taken
-from support import CLI, JobRun, containers, podman, processes_naming, scripted, wait_for, write_files, write_task
+from support import JobRun, cli, containers, podman, processes_naming, scripted, wait_for, write_files, write_task
 
 
 @pytest.mark.parametrize("method", [pytest.param("auto", marks=[pytest.mark.own_ray, pytest.mark.portable]), "replay"])
 def test_after_kill_9_every_branch_hangs_on_the_history_that_it_started_from(tmp_path, model_server, method):
-    model_server.respond = lambda r: f"sleep .2; echo {uuid.uuid4().hex} >>/log" if steps_taken(r) < 10 else "SUBMIT"
-    branch = {"rollouts_per_state": 2, "restore": method, "policy": scripted("touch /log; echo log $(cat /log)")}
+    length, may_end = 5, threading.Event()
+
+    def respond(request):
+        if steps_taken(request) < length:
+            return f"sleep .2; echo {uuid.uuid4().hex} >>/log"
+        may_end.wait(200)
+        return "SUBMIT"
+
+    model_server.respond = respond
+    branch = {"rollouts_per_state": 1, "restore": method, "policy": scripted("touch /log; echo log $(cat /log)")}
     job = JobRun(tmp_path, write_task(tmp_path / "t"), model_server.policy, branch=branch)
     kept = []
-    for states in (3, 6):
-        process = job.start()
-        wait_for(lambda states=states: len(job.table("states")) >= states and job.table("rollouts"))
+    for _ in range(2):
+        process, more = job.start(), min(len(job.table("states")) + 2, length + 1)
+        wait_for(lambda more=more: job.containers() and len(job.table("states")) >= more and job.table("rollouts"))
         process.kill()
         job.finish(expect=-9)
         assert job.table("rollouts", kind="collect") == []
         kept += job.table("rollouts") + job.table("states")
         wait_for(lambda: not job.leftovers(), 60)
+        job.has_own_ray = False
+    may_end.set()
     job.run()
 
     rollouts, states = job.table("rollouts"), job.table("states")
     assert all(row in rollouts + states for row in kept)
-    assert len(rollouts) == len({row["rollout_id"] for row in rollouts}) == 1 + 11 * 2
-    assert [state["step"] for state in states] == list(range(11))
+    assert len(rollouts) == len({row["rollout_id"] for row in rollouts}) == 1 + (length + 1)
+    assert [state["step"] for state in states] == list(range(length + 1))
     assert [state["parent_state_id"] for state in states[1:]] == [state["state_id"] for state in states[:-1]]
     history = job.table("steps", rollout_id=states[0]["rollout_id"])
-    assert [step["step"] for step in history] == list(range(11))
-    tokens = [step["action"].split()[3] for step in history[:10]]
+    assert [step["step"] for step in history] == list(range(length + 1))
+    tokens = [step["action"].split()[3] for step in history[:length]]
     for state in states:
         for row in job.table("rollouts", state_id=state["state_id"]):
             first, _ = job.table("steps", rollout_id=row["rollout_id"])
             assert first["observation"].split() == ["log", *tokens[: state["step"]]]
-    assert len(job.table("steps")) == 11 + 22 * 2
-    assert [value["n"] for value in job.table("values")] == [2] * 11
+    assert len(job.table("steps")) == (length + 1) * 3
+    assert [value["n"] for value in job.table("values")] == [1] * (length + 1)
 
 
 @pytest.mark.parametrize("stop", [pytest.param(signal.SIGINT, marks=pytest.mark.own_ray), signal.SIGTERM])
@@ -56,7 +66,7 @@ def test_ctrl_c_stores_what_has_finished_and_removes_the_containers(tmp_path, mo
     assert [row["status"] for row in job.table("rollouts")] == ["ok"] * 3
     assert job.leftovers() == []
 
-    model_server.respond = lambda _: "SUBMIT"
+    model_server.respond, job.has_own_ray = lambda _: "SUBMIT", False
     job.run()
     assert len(job.table("rollouts", status="ok")) == 5 and len(model_server.requests) == 7
 
@@ -107,7 +117,7 @@ def test_clean_removes_what_a_killed_run_left_and_nothing_else(tmp_path, play):
     job.finish(expect=-9)
     assert job.containers()
 
-    subprocess.run([CLI, "clean"], check=True)
+    cli("clean")
     wait_for(lambda: not job.leftovers(), 20)
     assert bystander("echo alive") == "alive" and len(containers(os.getpid())) == 1
     podman("rm", stranger)

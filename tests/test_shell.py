@@ -1,6 +1,7 @@
 """Both text modes, on real containers: no command can wedge the shell."""
 
 import hashlib
+import json
 import subprocess
 import time
 import tracemalloc
@@ -8,7 +9,7 @@ import tracemalloc
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import BASE, SILENT, Player, passes_if, podman, write_task
+from support import BASE, SILENT, Player, passes_if, write_task
 
 from llenvs_ray import harbor_restore
 from llenvs_ray.runtimes.podman.command import ulimit_options
@@ -74,11 +75,12 @@ def test_a_command_of_200_kb_runs_whole(play, mode):
 
 
 def test_long_output_keeps_its_ends_in_bounded_memory(play, mode):
-    run = play(text_exec_mode=mode, max_observation_chars=1000, command_soft_timeout=3)
+    run = play(text_exec_mode=mode, max_observation_chars=1000)
     text = run("seq 100000")
     assert text.startswith("1\n2\n") and text.endswith("\n100000") and "cut" in text and len(text) <= 1000
     text = run("echo first; seq 80000 & seq 80000 >&2; wait $!; echo last >&2")
     assert text.startswith("first\n") and text.endswith("\nlast") and "cut" in text and len(text) <= 1000
+    run = play(text_exec_mode=mode, max_observation_chars=1000, command_soft_timeout=1)
     tracemalloc.start()
     text = run("yes")
     peak = tracemalloc.get_traced_memory()[1]
@@ -189,20 +191,35 @@ COMMANDS = st.recursive(
 )
 
 
-def test_generated_commands_agree_with_plain_bash(play, mode, request):
-    container = podman("run", "--detach", "--runtime=runc", "--network=none", *ulimit_options(), BASE, "sleep", "inf")
-    container = container.strip()
-    request.addfinalizer(lambda: podman("rm", "--force", "--time=0", container))
+@pytest.fixture(scope="module")
+def plain_bash():
+    """Gives a command's output and status from `bash -c`, in a container that Podman runs without the engine."""
+    loop = """
+import json, subprocess, sys
+options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+for line in sys.stdin:
+    done = subprocess.run(["bash", "-c", "--", json.loads(line)], input="", **options)
+    print(json.dumps([done.stdout, done.returncode]), flush=True)"""
+    options = ["--rm", "--interactive", "--runtime=runc", "--network=none", *ulimit_options()]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen(["podman", "run", *options, BASE, "python3", "-c", loop], **pipes) as container:
+
+        def run(command):
+            print(json.dumps(command), file=container.stdin, flush=True)
+            return json.loads(container.stdout.readline())
+
+        yield run
+
+
+def test_generated_commands_agree_with_plain_bash(play, mode, plain_bash):
     run = play(text_exec_mode=mode, max_steps=10_000)
 
     @settings(max_examples=60)
     @given(COMMANDS)
     def agree(command):
-        argv = ["podman", "exec", container, "bash", "-c", 'exec bash -c -- "$0" 2>&1', command]
-        plain = subprocess.run(argv, capture_output=True, text=True)
-        silence = f"[exit code: {plain.returncode}]" if plain.returncode else SILENT
-        expected = plain.stdout.rstrip("\n") if plain.stdout.strip() else silence
-        assert (run(command), run.exit_code) == (expected, plain.returncode)
+        output, status = plain_bash(command)
+        silence = f"[exit code: {status}]" if status else SILENT
+        assert (run(command), run.exit_code) == (output.rstrip("\n") if output.strip() else silence, status)
 
     agree()
 
