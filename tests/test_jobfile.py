@@ -1,10 +1,9 @@
 """Job files as people write them, and the messages for wrong ones."""
 
 import re
-import subprocess
 
 import pytest
-from support import CLI, write_files, write_task
+from support import cli, write_files, write_task
 
 from llenvs_ray.core import policy_config
 from llenvs_ray.core.errors import JobError
@@ -61,6 +60,12 @@ def test_the_editor_makes_no_difference(tmp_path, saved):
         (JOB, ["policy={type: openai, model: m, base_url: 'http://me:pw@localhost'}"], "no credentials"),
         (JOB, ["environment.params={}"], "needs `name`"),
         (JOB, ["seed"], "should look like"),
+        (JOB + "seed: 010", [], "line 11: YAML reads 010 in base 8 or 60"),
+        (JOB, ["environment.params.exec_timeout=1:30"], "base 8 or 60"),
+        (JOB, ["seed=0x" + "f" * 5000], "over 100 digits"),
+        (JOB, ["seed=!!bool x"], "'x' is no valid bool"),
+        (JOB, ['policy.commands=["\\ud800"]'], "is no valid text"),
+        (JOB, ["a." * 5000 + "a=1"], "over 50 levels"),
         (JOB + "output: b", [], "line 11: `output` is given twice"),
         (JOB.replace("  params", "\tparams"), [], "not valid YAML at line 3"),
         (JOB.encode("cp1252", "replace"), [], "not UTF-8"),
@@ -72,6 +77,42 @@ def test_the_editor_makes_no_difference(tmp_path, saved):
 def test_a_bad_job_names_its_cause(tmp_path, content, overrides, message):
     with pytest.raises(JobError, match=re.escape(message)):
         load(tmp_path, content, *overrides)
+
+
+MODEL = "policy={type: openai, model: m, base_url: 'http://localhost'}"
+
+
+def levels(first, template):
+    """Ten anchors, each of which holds ten aliases of the one before."""
+    later = (f"a{n}: &a{n} " + template.replace("_", ", ".join([f"*a{n - 1}"] * 10)) for n in range(1, 10))
+    return "{" + ", ".join([f"a0: &a0 {first}", *later]) + "}"
+
+
+@pytest.mark.parametrize(
+    ("value", "message"),
+    [
+        (levels("[x]", "[_]"), "aliases stand for more than"),
+        (levels("[]", "[_]"), "aliases stand for more than"),
+        (levels("{x: 1}", "{<<: [_]}"), "aliases stand for more than"),
+        (f"{{a: &a {'x' * 10_000}, b: [{'*a, ' * 500}]}}", "aliases stand for more than"),
+        ("&a {a: *a}", "inside its own anchor"),
+        ("&a {<<: *a}", "inside its own anchor"),
+        ("{a: " + "[" * 5000 + "]" * 5000 + "}", "over 50 levels"),
+        ("{a0: &a0 x, " + ", ".join(f"a{n + 1}: &a{n + 1} [*a{n}]" for n in range(60)) + "}", "over 50 levels"),
+    ],
+    ids=["lists", "empty lists", "merges", "text", "itself", "merges itself", "brackets", "chain"],
+)
+def test_yaml_that_stands_for_too_much_is_refused_in_a_file_and_in_an_override(tmp_path, value, message):
+    with pytest.raises(JobError, match=message):
+        load(tmp_path, f"{JOB}  extra_body: {value}")
+    with pytest.raises(JobError, match=message):
+        load(tmp_path, JOB, MODEL, f"policy.extra_body={value}")
+
+
+def test_anchors_merges_exponents_and_escapes_mean_what_they_look_like(tmp_path):
+    value = r'{a: {b: &b {<<: {x: 1}, x: 2}}, c: {<<: *b, y: 1e-3}, d: "\ud83d\ude00", e: 1234e56}'
+    wanted = {"a": {"b": {"x": 2}}, "c": {"x": 2, "y": 0.001}, "d": "\U0001f600", "e": "1234e56"}
+    assert load(tmp_path, JOB, MODEL, f"policy.extra_body={value}").policy.extra_body == wanted
 
 
 def test_policy_ids_cover_what_shapes_actions_and_nothing_else():
@@ -102,6 +143,6 @@ def test_the_command_exits_with_2_and_a_short_message_and_overwrites_nothing(tmp
     write_task(tmp_path / "tâches")
     write_files(tmp_path, files)
     before = {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
-    done = subprocess.run([CLI, "run", tmp_path / "job.yaml"], capture_output=True, text=True)
-    assert done.returncode == 2 and message in done.stderr and len(done.stderr.splitlines()) <= 3
+    done = cli("run", tmp_path / "job.yaml", expect=2)
+    assert message in done.stderr and len(done.stderr.splitlines()) <= 3
     assert {path: path.read_bytes() for path in tmp_path.rglob("[!.]*") if path.is_file()} == before

@@ -1,40 +1,25 @@
 """Jobs whose policy is a model on a loopback server."""
 
 import json
+from collections import defaultdict
+from types import SimpleNamespace
 
 import pytest
-from model_server import ModelServer, completion, error, steps_taken
-from support import JobRun, passes_if, write_task
+from model_server import ModelServer, calling, completion, error, steps_taken, unused_port
+from support import JobRun, cli, passes_if, write_task
+
+from llenvs_ray.cli.doctor_models import NotStartedError, policies_to_try, why_unusable
+from llenvs_ray.core.ids import derive_seed
+from llenvs_ray.core.jobfile import load_job
 
 KEY = "sk-secret-0123456789"
-
-
-def test_a_model_collects_and_its_branches_inherit_the_conversation_but_never_the_key(tmp_path, model_server):
-    search = "grep -rlsa 'sk-secre[t]' /proc/[0-9]*/{environ,cmdline} /{etc,run,tmp,root,logs,dev/shm} /.[a-z]*"
-    replies = [f"Let me look.\n```bash\necho one; {search}; touch /a; false\n```", "```bash\nSUBMIT\n```"]
-    echo = [error(500, f"Cannot serve {KEY}")]
-    model_server.respond = lambda request: echo.pop() if echo else replies[steps_taken(request)]
-    policy = model_server.policy | {"temperature": 0.5, "api_key_env": "MY_KEY"}
-    task = write_task(tmp_path / "t", passes_if(f'[ -f /a ] && [ -z "$({search})" ]'))
-    job = JobRun(tmp_path, task, policy, branch={"states": [1], "rollouts_per_state": 3})
-    text = job.run(env={"MY_KEY": KEY})
-
-    _, first, *later = model_server.requests
-    assert (first["path"], first["temperature"]) == ("/v1/chat/completions", 0.5)
-    assert first["authorization"] == f"Bearer {KEY}"
-    assert [request["messages"] for request in later] == [later[0]["messages"]] * 4
-    said = [message["content"] for message in later[0]["messages"][1:]]
-    assert said == ["Do the task.\n", replies[0], "one\n[exit code: 1]"]
-    assert len({request["seed"] for request in model_server.requests}) == 5
-    assert [(value["step"], value["value"]) for value in job.table("values")] == [(1, 1)]
-    step = job.table("steps")[0]
-    assert step["reply"] == replies[0] and "Cannot serve [redacted]" in step["failures"][0]
-    assert KEY not in text + str([job.table(name) for name in ("steps", "states", "rollouts", "values")])
-    assert not any(KEY.encode() in content for content in job.files().values())
-
-    seeds = {request["seed"] for request in model_server.requests}
-    job.run(f"output={tmp_path / 'again'}", env={"MY_KEY": KEY})
-    assert {request["seed"] for request in model_server.requests} == seeds
+SEARCH = "grep -rlsa 'sk-secre[t]' /proc/[0-9]*/{environ,cmdline} /{etc,run,tmp,root,logs,dev/shm} /.[a-z]*"
+PLAIN = [
+    f"Let me look.\n```bash\ncat >/a <<'E'\n```\n</think>\nE\necho one; {SEARCH}; false\n```\n```text\nrm /a\n```",
+    "```bash\nSUBMIT\n```",
+]
+WITH_TOKENS = ["echo é", "<think>Hm.</think>echo b", "echo c", "SUBMIT"]
+SHAPES = {"v": "vllm", "s": "sglang:token_ids", "r": "sglang:response_token_ids"}
 
 
 def prompt_ids(messages):
@@ -61,84 +46,152 @@ def with_tokens(shape, request, text):
     return body | {"metadata": {"weight_version": "default"}}
 
 
-def test_the_tokens_of_vllm_and_sglang_are_stored_as_given_and_each_prefix_once(tmp_path, model_server):
-    replies, given = ["echo é", "<think>Hm.</think>echo b", "echo c", "SUBMIT"], {}
+@pytest.fixture(scope="module")
+def played(tmp_path_factory):
+    """One job in text mode, with a branch at step 1. A task's instruction tells the server how to behave."""
+    folder, requests, faults = tmp_path_factory.mktemp("job"), defaultdict(list), [error(500, f"Cannot serve {KEY}")]
 
     def respond(request):
-        shape, step = request["messages"][1]["content"], steps_taken(request)
-        given[shape, step] = prompt_ids(request["messages"])
-        return with_tokens(shape, request, replies[step])
+        name, step = request["messages"][1]["content"], steps_taken(request)
+        requests[name].append(request)
+        match name:
+            case "plain":
+                return faults.pop() if faults else PLAIN[step]
+            case "flaky":
+                return completion("true", tokens=(2**70, 1)) if len(requests[name]) % 2 else (500, {})
+            case "long":
+                return (400, {"error": {"code": "context_length_exceeded"}}) if step else "true"
+            case "echo":
+                return error(400, f"Invalid: {request['messages'][-1]}") if step else "echo model not found"
+        return with_tokens(SHAPES[name], request, WITH_TOKENS[step])
 
-    model_server.respond = respond
-    shapes = {"v": "vllm", "s": "sglang:token_ids", "r": "sglang:response_token_ids"}
-    tasks = [write_task(tmp_path / name, files={"instruction.md": shape}) for name, shape in shapes.items()]
-    branch = {"states": [3], "rollouts_per_state": 1}
-    job = JobRun(tmp_path, tasks, model_server.policy | {"token_ids": True}, branch=branch)
-    job.run()
-
-    for name, shape in shapes.items():
-        (parent,), (child,) = (job.table("rollouts", task_name=name, kind=kind) for kind in ("collect", "branch"))
-        steps, context = job.table("steps", rollout_id=parent["rollout_id"]), []
-        for step in steps:
-            prompt = context[: step["prompt_reused"]] + step["prompt_token_ids"]
-            context = prompt + step["completion_token_ids"]
-            assert prompt == given[shape, step["step"]] and step["prompt_tokens"] == len(prompt)
-            assert bytes(step["completion_token_ids"]).decode() == f"{replies[step['step']]}|"
-            assert step["logprobs"] == [-byte / 7 for byte in step["completion_token_ids"]]
-            assert json.loads(step["usage"])["prompt_tokens_details"] == {"cached_tokens": 3}
-        assert [step["prompt_extends"] for step in steps] == [None, True, False, True]
-        assert [bytes(step["prompt_token_ids"]) for step in steps[2:]] == [
-            b"echo b|<user>b|<assistant>",
-            b"<user>c|<assistant>",
-        ]
-        (own,) = job.table("steps", rollout_id=child["rollout_id"])
-        assert all(own[key] == steps[3][key] for key in ("prompt_reused", "prompt_token_ids", "prompt_extends"))
-        assert (child["completion_tokens"], parent["completion_tokens"]) == (
-            7,
-            sum(len(r.encode()) + 1 for r in replies),
-        )
+    test = {"plain": [passes_if(f'[ "$(wc -l </a)" = 2 ] && [ -z "$({SEARCH})" ]')]}
+    names = ["plain", "flaky", "long", "echo", *SHAPES]
+    tasks = [write_task(folder / name, *test.get(name, ()), files={"instruction.md": name}) for name in names]
+    with ModelServer() as server:
+        server.respond = respond
+        policy = server.policy | {"temperature": 0.5, "api_key_env": "MY_KEY", "max_retries": 1}
+        job = JobRun(folder, tasks, policy, branch={"states": [1], "rollouts_per_state": 1})
+        text = job.run(env={"MY_KEY": KEY}, expect=1)
+    return SimpleNamespace(job=job, text=text, requests=requests, first=server.requests[0])
 
 
-def test_native_tool_calls_go_there_and_back(tmp_path, model_server):
-    def calling(*wanted):
-        listed = [
-            {"id": f"id{n}", "type": "function", "function": {"name": name, "arguments": arguments}}
-            for n, (name, arguments) in enumerate(wanted)
-        ]
-        return completion(None, "tool_calls", tool_calls=listed)
+def steps_of(job, name, kind):
+    (rollout,) = job.table("rollouts", task_name=name, kind=kind)
+    return rollout, job.table("steps", rollout_id=rollout["rollout_id"])
 
+
+def test_a_model_collects_and_its_branches_inherit_the_conversation(played):
+    assert (played.first["path"], played.first["temperature"]) == ("/v1/chat/completions", 0.5)
+    _, first, parent, child = played.requests["plain"]
+    assert parent["messages"] == child["messages"]
+    assert [message["content"] for message in child["messages"][1:]] == ["plain", PLAIN[0], "one\n[exit code: 1]"]
+    assert [(value["step"], value["value"]) for value in played.job.table("values", task_name="plain")] == [(1, 1)]
+    steps = [step for kind in ("collect", "branch") for step in steps_of(played.job, "plain", kind)[1]]
+    seeds = {derive_seed(step["rollout_id"], step["step"]) for step in steps}
+    assert steps[0]["reply"] == PLAIN[0] and len(seeds) == 3
+    assert {request["seed"] for request in (first, parent, child)} == seeds
+
+
+def test_the_key_reaches_the_server_and_nothing_else(played):
+    job = played.job
+    assert played.first["authorization"] == f"Bearer {KEY}"
+    assert "Cannot serve [redacted]" in steps_of(job, "plain", "collect")[1][0]["failures"][0]
+    assert KEY not in played.text + str([job.table(name) for name in ("steps", "states", "rollouts", "values")])
+    assert not any(KEY.encode() in content for content in job.files().values())
+
+
+@pytest.mark.parametrize("name", SHAPES)
+def test_the_tokens_of_vllm_and_sglang_are_stored_as_given_and_each_prefix_once(played, name):
+    (parent, steps), (child, own) = (steps_of(played.job, name, kind) for kind in ("collect", "branch"))
+    given, context = {steps_taken(each): prompt_ids(each["messages"]) for each in played.requests[name]}, []
+    for step in steps:
+        prompt = context[: step["prompt_reused"]] + step["prompt_token_ids"]
+        context = prompt + step["completion_token_ids"]
+        assert prompt == given[step["step"]] and step["prompt_tokens"] == len(prompt)
+        assert bytes(step["completion_token_ids"]).decode() == f"{WITH_TOKENS[step['step']]}|"
+        assert step["logprobs"] == [-byte / 7 for byte in step["completion_token_ids"]]
+        assert json.loads(step["usage"])["prompt_tokens_details"] == {"cached_tokens": 3}
+    assert [step["prompt_extends"] for step in steps] == [None, True, False, True]
+    assert [bytes(step["prompt_token_ids"]) for step in steps[2:]] == [
+        b"echo b|<user>b|<assistant>",
+        b"<user>c|<assistant>",
+    ]
+    for key in ("prompt_reused", "prompt_token_ids", "prompt_extends"):
+        assert [step[key] for step in own] == [step[key] for step in steps[1:]]
+    lengths = [len(reply.encode()) + 1 for reply in WITH_TOKENS]
+    assert (child["completion_tokens"], parent["completion_tokens"]) == (sum(lengths[1:]), sum(lengths))
+
+
+def test_an_overflow_is_graded_and_each_failure_has_its_blame(played):
+    columns = ("reward", "stop_reason", "error", "blame", "attempts")
+    ends = {(row["task_name"], row["kind"]): [row[name] for name in columns] for row in played.job.table("rollouts")}
+    assert ends["flaky", "collect"] == [None, "error", "model_failed", "machine", 3]
+    assert ends["echo", "collect"] == [None, "error", "model_failed", "unclear", 1]
+    assert ends["long", "collect"] == [1, "context_overflow", None, None, 1]
+    assert ends["long", "branch"] == [None, "error", "never_acted", "machine", 1]
+
+
+def test_tool_calls_go_there_and_back_with_what_they_carry_and_bad_replies_cost_steps(tmp_path, model_server):
+    first = calling(("execute_command", '{"command": "touch /a; echo hi"}'), ("execute_command", '{"command": "tou'))
+    (message,) = (choice["message"] for choice in first["choices"])
+    message["reasoning_content"], message["tool_calls"][0]["extra_content"] = "Hm.", {"signature": "s"}
     replies = [
-        calling(("execute_command", '{"command": "touch /a; echo hi"}'), ("execute_command", '{"command": "tou')),
+        first,
         "I only talk.",
+        error(500, "Failed to parse tool call arguments as JSON"),
+        calling(("execute_command", '{"command": "rm /a"}')) | {"usage": {"prompt_tokens": 1, "completion_tokens": 9}},
+        calling(("execute_command", '{"command": "rm /')),
         calling(("submit", "")),
     ]
     model_server.respond = lambda request: replies[steps_taken(request)]
-    task, branch = write_task(tmp_path / "t", passes_if("[ -f /a ]")), {"states": [2], "rollouts_per_state": 1}
-    job = JobRun(tmp_path, task, model_server.policy, {"tool_mode": True}, branch=branch)
+    task = write_task(tmp_path / "t", passes_if("[ -f /a ]"))
+    branch = {"states": [0, 4], "rollouts_per_state": 1, "actions": {"taken": True}}
+    job = JobRun(tmp_path, task, model_server.policy | {"max_tokens": 9}, {"tool_mode": True}, branch=branch)
     job.run()
-    first, _, last, again = model_server.requests
-    assert {"execute_command", "submit"} <= {tool["function"]["name"] for tool in first["tools"]}
-    asked, ran, refused, talk, _ = last["messages"][2:]
+    assert {"execute_command", "submit"} <= {tool["function"]["name"] for tool in model_server.requests[0]["tools"]}
+    last, *again = (request["messages"] for request in model_server.requests if steps_taken(request) == 5)
+    asked, ran, refused, talk = last[2:6]
     assert [call["id"] for call in asked["tool_calls"]] == [ran["tool_call_id"], refused["tool_call_id"]]
+    assert (asked["reasoning_content"], asked["tool_calls"][0]["extra_content"]) == ("Hm.", {"signature": "s"})
     assert "hi" in ran["content"] and "unparsed_arguments" in refused["content"] and talk["content"] == replies[1]
-    assert again["messages"] == last["messages"] and [row["reward"] for row in job.table("rollouts")] == [1, 1]
+    assert again == [last] * 4 and [row["reward"] for row in job.table("rollouts")] == [1] * 5
+    _, steps = steps_of(job, "t", "collect")
+    ran_nothing = [step["finish_reason"] for step in steps if step["invalid_action"]]
+    assert steps[0]["reasoning"] == "Hm." and ran_nothing == ["stop", "unparsable", "length", "tool_calls"]
 
 
-def test_an_overflow_is_graded_and_a_failing_server_is_an_error(tmp_path, model_server):
-    def respond(request):
-        if "flaky" in request["messages"][1]["content"]:
-            return 500, {}
-        return (400, {"error": {"code": "context_length_exceeded"}}) if steps_taken(request) else "true"
+def test_doctor_asks_each_model_for_a_reply(tmp_path, model_server):
+    dead = model_server.policy | {"base_url": f"http://127.0.0.1:{unused_port()}/v1"}
+    job = JobRun(tmp_path, write_task(tmp_path / "t"), model_server.policy, branch={"policy": dead})
+    lines = dict(line.split(None, 1) for line in cli("doctor", job.path, expect=1).stdout.splitlines())
+    assert lines["policy"] == "ok" and lines["branch.policy"].startswith(f"no: The model server at {dead['base_url']}")
+    assert [request["max_tokens"] for request in model_server.requests] == [16]
 
-    model_server.respond = respond
-    tasks = [write_task(tmp_path / name, files={"instruction.md": name}) for name in ("flaky", "long")]
-    job = JobRun(tmp_path, tasks, model_server.policy)
-    job.run(expect=1)
-    columns = ("reward", "stop_reason", "error", "attempts")
-    assert {row["task_name"]: [row[name] for name in columns] for row in job.table("rollouts")} == {
-        "flaky": [None, "error", "model_failed", 3],
-        "long": [1, "context_overflow", None, 1],
-    }
+
+async def test_doctor_names_what_is_wrong_with_a_model(tmp_path, model_server, monkeypatch):
+    async def why(*overrides, answers=("OK",)):
+        model_server.script(*answers)
+        job = load_job(path, overrides)
+        return await why_unusable(job, *policies_to_try(job).values())
+
+    monkeypatch.setenv("OPENAI_API_KEY", KEY)
+    path, dead = JobRun(tmp_path, tmp_path, model_server.policy).path, f"http://127.0.0.1:{unused_port()}"
+    assert await why(answers=[error(429, "Slow down"), completion("O", "length")]) is None
+    assert await why(answers=[error(400, "The limit is below the thinking budget"), "OK"]) is None
+    assert "Bad [redacted]" in await why(answers=[error(401, f"Bad {KEY}")])
+    assert "Out of memory" in await why(answers=[error(500, "Out of memory")])
+    assert "Loading" in await why(answers=[error(503, "Loading")])
+    assert "no chat completion" in await why(answers=[{"hello": 1}])
+    assert "no token ids" in await why("policy.token_ids=true")
+    assert "no usage" in await why("max_total_tokens=9", answers=[completion("OK") | {"usage": None}])
+    assert "no valid address" in await why("policy.base_url=http://127.0.0.1:99999")
+    assert dead in await why(f"policy.base_url=['{model_server.url}', '{dead}']")
+    assert "Cannot load" in await why("policy={type: python, import_path: 'nowhere:Policy'}")
+    assert "No tools" in await why("environment.params.tool_mode=true", answers=[error(400, "No tools")])
+    assert model_server.requests[-1]["tools"]
+    with pytest.raises(NotStartedError):
+        await why(f"policy.base_url={dead}", "slurm.model_server=serve")
 
 
 @pytest.mark.parametrize(

@@ -218,7 +218,11 @@ async def test_token_ids_are_done_without_where_refused_unless_the_job_insists(v
     for _ in range(2):
         assert (await policy.act(view)).calls[0].completion_token_ids is None
     assert [request["logprobs"] for request in model_server.requests] == [True] * 3
-    for respond in (model_server.respond, lambda _: "pwd"):
+    refusing, with_ids = model_server.respond, completion("pwd") | {"prompt_token_ids": [1]}
+    with_ids["choices"][0]["token_ids"] = [2]
+    model_server.script(with_ids)
+    assert (await policy_of(model_server, token_ids=True).act(view)).calls[0].completion_token_ids == (2,)
+    for respond in (refusing, lambda _: "pwd"):
         model_server.respond = respond
         with pytest.raises(JobError, match="token_ids: true"):
             await policy_of(model_server, token_ids=True).act(view)

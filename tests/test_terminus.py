@@ -2,12 +2,25 @@
 
 import json
 import re
+from contextlib import asynccontextmanager
 
 import pytest
 from model_server import completion, error, steps_taken
+from pydantic import TypeAdapter
 from support import JobRun, passes_if, write_task
 
+from llenvs_ray.core.errors import ContextOverflowError, ModelError
+from llenvs_ray.core.params import EnvParams
+from llenvs_ray.core.policy_config import PolicyConfig
+from llenvs_ray.dataset.tables import arrow, step_row, turn_from
+from llenvs_ray.env.episode import Episode
 from llenvs_ray.env.keystrokes import keys_to_text
+from llenvs_ray.policies.base import View
+from llenvs_ray.policies.registry import Policies
+from llenvs_ray.policies.terminus.briefing import _front_matter
+from llenvs_ray.shell.sandbox import Sandbox
+from llenvs_ray.shell.stage import build_stage
+from llenvs_ray.tasks.task import load_task
 
 SKILL = "---\nname: tidy\ndescription: Keeps <files> neat\n---\nText."
 SERVERS = """skills_dir = "/skills"
@@ -41,13 +54,50 @@ def texts(request):
     return [message["content"] for message in request["messages"]]
 
 
+@pytest.fixture
+def task(tmp_path):
+    return write_task(tmp_path / "t", passes_if("[ -f /a ]"))
+
+
+@asynccontextmanager
+async def playing(runtime, task, **params):
+    """An episode in a real terminal, without a job around it."""
+    stage = await build_stage(runtime, load_task(task), EnvParams(text_exec_mode="tmux_session", **params))
+    sandbox = await Sandbox.start(stage)
+    try:
+        yield Episode(sandbox)
+    finally:
+        await sandbox.close()
+
+
+async def decide(episode, policy, turns=None):
+    """With a new instance of the policy, as a branch has."""
+    stage, config = episode.sandbox.stage, TypeAdapter(PolicyConfig).validate_python(policy)
+    view = View(stage.task, stage.params, turns or episode.turns, 0, 7, clock=episode.clock, sandbox=episode.sandbox)
+    return await Policies().for_rollout(config).act(view)
+
+
+async def finish(episode, policy):
+    while not episode.stop_reason:
+        await episode.take(await decide(episode, policy))
+    return (await episode.grade()).reward
+
+
+def test_a_skill_that_stands_for_too_much_is_passed_over():
+    levels = "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 10}]\n" for n in range(10))
+    assert _front_matter(f"---\na0: &a0 x\n{levels}name: *a10\ndescription: d\n---") is None
+
+
 def test_a_duration_is_capped_at_a_minute():
     action = keys_to_text([("a", 1e9), ("b", -1), ("c", float("nan")), ("d", 2.5)], submit=False)
     assert [command["duration"] for command in json.loads(action)["commands"]] == [60, 0, 0, 2.5]
 
 
 @pytest.mark.parametrize(("parser", "form"), [("json", keys), ("xml", xml)])
-def test_the_model_is_told_what_harbors_own_terminus_tells_it(tmp_path, model_server, parser, form):
+async def test_the_model_is_told_what_harbors_own_terminus_tells_it(
+    tmp_path, runtime, model_server, monkeypatch, parser, form
+):
+    monkeypatch.setenv("OPENAI_API_KEY", "sk-0123456789")
     replies = [form("touch /a; echo one\n"), "No form at all.", f"Well: {form('echo two\n')}", *[form(done=True)] * 2]
     model_server.respond = lambda request: replies[steps_taken(request)]
     files = {"environment/SKILL.md": SKILL}
@@ -56,14 +106,14 @@ def test_the_model_is_told_what_harbors_own_terminus_tells_it(tmp_path, model_se
     kwargs = {"api_base": model_server.url, "parser_name": parser, "record_terminal_session": False}
     original = {"type": "harbor", "agent": "terminus-2", "model": "openai/m", "kwargs": kwargs}
     told = []
-    for name, policy in {"ours": terminus(model_server, parser=parser), "original": original}.items():
-        (tmp_path / name).mkdir()
-        job = JobRun(tmp_path / name, task, policy)
-        job.run(env={"OPENAI_API_KEY": "sk-0123456789"})
-        assert [(row["reward"], row["completion_tokens"]) for row in job.table("rollouts")] == [(1, 25)]
+    for policy in (terminus(model_server, parser=parser), original):
+        async with playing(runtime, task) as episode:
+            assert await finish(episode, policy) == 1
+        assert sum(call.completion_tokens for turn in episode.turns for call in turn.calls) == 25
         told.append(
             [re.sub(r"\s+", " ", re.sub(r"root@\S+", "$", text)).strip() for text in texts(model_server.requests[-1])]
         )
+        told[-1][0] = told[-1][0].removesuffix(" $")  # On a busy machine, the first screen can precede the prompt.
     assert told[0] == told[1] and len(told[0]) == 9
     assert all(words in told[0][0] for words in ("localhost:9/sse", "serve -v", "Keeps &lt;files&gt; neat"))
 
@@ -113,35 +163,42 @@ def handing_over(refuses):
         ({}, ["ACTION", "SUMMARY", "BRIEF"], [], "Current state: "),
     ],
 )
-def test_a_full_context_is_handed_over_and_a_branch_goes_on_with_the_new_one(
-    tmp_path, model_server, settings, refuses, purposes, carried
+async def test_a_full_context_is_handed_over_and_a_branch_goes_on_with_the_new_one(
+    task, runtime, model_server, settings, refuses, purposes, carried
 ):
-    model_server.respond = handing_over(refuses)
-    task, branch = write_task(tmp_path / "t", passes_if("[ -f /a ]")), {"states": [2], "rollouts_per_state": 1}
-    job = JobRun(tmp_path, task, terminus(model_server, **settings), branch=branch)
-    job.run()
-    assert [(row["reward"], row["stop_reason"]) for row in job.table("rollouts")] == [(1, "submitted")] * 2
-    (step,) = job.table("steps", step=1)
-    assert [call["purpose"] for call in json.loads(step["side_calls"] or "[]")] == purposes
+    model_server.respond, policy = handing_over(refuses), terminus(model_server, **settings)
+    async with playing(runtime, task) as episode:
+        assert await finish(episode, policy) == 1
+        rows = arrow("steps", [step_row("r", step, turn) for step, turn in enumerate(episode.turns)]).to_pylist()
+        await decide(episode, policy, [turn_from(row) for row in rows[:2]])
+    assert [call["purpose"] for call in json.loads(rows[1]["side_calls"] or "[]")] == purposes
     parent, child = map(texts, model_server.requests[-2:])
-    assert step["prompt_extends"] is False and parent == child and carried in parent[-3]
-    assert keys("touch /a\n") not in parent
+    assert rows[1]["prompt_extends"] is False and parent == child and carried in parent[-3]
+    assert episode.stop_reason == "submitted" and keys("touch /a\n") not in parent
 
 
-def test_without_a_handoff_an_overflow_ends_the_episode_and_is_graded(tmp_path, model_server):
-    model_server.respond = handing_over(["ACTION"])
-    job = JobRun(tmp_path, write_task(tmp_path / "t", passes_if("[ -f /a ]")), terminus(model_server, summarize=False))
-    job.run()
-    assert [(row["reward"], row["stop_reason"]) for row in job.table("rollouts")] == [(1, "context_overflow")]
+async def test_only_a_real_overflow_with_no_handoff_left_ends_the_episode(task, runtime, model_server):
+    model_server.respond, policy = handing_over(["ACTION"]), terminus(model_server)
+    async with playing(runtime, task) as episode:
+        await episode.take(await decide(episode, policy))
+        with pytest.raises(ContextOverflowError):
+            await decide(episode, policy | {"summarize": False})
+        model_server.script(full := error(400, "Too long", code="context_length_exceeded"))
+        with pytest.raises(ContextOverflowError, match="Not even the task"):
+            await decide(episode, policy)
+        model_server.script(full, error(500, "Context size has been exceeded."))
+        with pytest.raises(ModelError):
+            await decide(episode, policy | {"max_retries": 0})
 
 
-def test_a_cut_off_reply_types_nothing_and_a_turned_down_submit_must_be_confirmed_anew(tmp_path, model_server):
+async def test_a_cut_off_reply_types_nothing_and_a_turned_down_submit_must_be_confirmed_anew(
+    task, runtime, model_server
+):
     done = keys(done=True)
     model_server.script(completion(keys("touch /a\n"), "length"), done, done, keys("touch /a\n", done=True), done)
-    params = {"continue_until_timeout": True, "continue_mode": "same_conversation"}
-    job = JobRun(tmp_path, write_task(tmp_path / "t", passes_if("[ -f /a ]")), terminus(model_server), params)
-    job.run()
+    async with playing(runtime, task, continue_until_timeout=True, continue_mode="same_conversation") as episode:
+        assert await finish(episode, terminus(model_server)) == 1
     told = texts(model_server.requests[-1])[2::2]
     expected = ["NONE of the actions", "Are you sure", "did not pass", "Are you sure"]
     assert all(words in text for words, text in zip(expected, told, strict=True))
-    assert job.table("rollouts")[0]["reward"] == 1
+    assert episode.turns[0].invalid_action

@@ -6,10 +6,12 @@ import shutil
 from contextlib import ExitStack
 from pathlib import Path
 
+import typer
 from rich.filesize import decimal
 
 from llenvs_ray.actors.survey import problems_by_node
 from llenvs_ray.cli.doctor import show
+from llenvs_ray.cli.doctor_models import NotStartedError, policies_to_try, why_unusable
 from llenvs_ray.core.config import Job
 from llenvs_ray.core.errors import LlenvsError
 from llenvs_ray.runtimes.base import Runtime
@@ -24,6 +26,11 @@ def examine_job(job: Job) -> bool:
     catalog = asyncio.run(runnable_tasks(job))
     passed = [show("tasks", "\n".join(map(str, catalog.broken.values())))]
     passed.append(show("output", _why_unwritable(job.output)))
+    for key, policy in policies_to_try(job).items():
+        try:
+            passed.append(show(key, asyncio.run(why_unusable(job, policy))))
+        except NotStartedError:
+            typer.echo(f"{key:<15} not tried: no server answers yet, and `slurm.model_server` starts one with the job.")
     order = order_for(job.environment, catalog.tasks, job.snapshots.cache_bytes, [_existing(job.output)])
     with ExitStack() as stack:
         runtimes: list[Runtime] = []

@@ -2,7 +2,8 @@
 
 import dataclasses
 import difflib
-from collections.abc import Hashable, Iterator, Sequence
+import re
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, get_args
 
@@ -10,23 +11,45 @@ import yaml
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
+from llenvs_ray.core.bounded_yaml import MAX_DEPTH, BoundedLoader, refusal
 from llenvs_ray.core.config import Job
 from llenvs_ray.core.errors import JobError
 
 MAX_JOB_BYTES = 4 * 2**20
+_MAX_DIGITS, _MAX_PROBLEMS = 100, 100
+_TAGS = "tag:yaml.org,2002:"
+_NOT_DECIMAL = re.compile(r"[-+]?0+[1-7][0-7_]+|.*:.*")
 
 
-class _Loader(yaml.SafeLoader):
-    """Refuses a repeated key, of which plain YAML loading keeps the last in silence."""
+class _Loader(BoundedLoader):
+    """Refuses what plain YAML loading would misread in silence, such as a repeated key, of which it keeps the last."""
 
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
-        seen = set()
+    def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
+        node, seen = super().compose_mapping_node(anchor), set()
         for key, _ in node.value:
             if isinstance(key, yaml.ScalarNode):
                 if key.value in seen:
-                    raise yaml.MarkedYAMLError(problem=f"`{key.value}` is given twice", problem_mark=key.start_mark)
+                    raise refusal(f"`{key.value:.60}` is given twice", key)
                 seen.add(key.value)
-        return super().construct_mapping(node, deep)
+        return node
+
+    def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
+        kind = node.tag.removeprefix(_TAGS)
+        if kind in ("int", "float") and isinstance(node, yaml.ScalarNode):
+            if len(node.value) > _MAX_DIGITS:
+                raise refusal(f"a number has over {_MAX_DIGITS} digits; if it is text, put it in quotes", node)
+            if _NOT_DECIMAL.fullmatch(node.value):
+                raise refusal(f"YAML reads {node.value} in base 8 or 60; write a plain number, or use quotes", node)
+        try:
+            value = super().construct_object(node, deep)
+            # JSON writes a character such as an emoji as two escapes, which YAML leaves apart.
+            return value.encode("utf-16", "surrogatepass").decode("utf-16") if isinstance(value, str) else value
+        except (ValueError, LookupError, AttributeError, TypeError):
+            raise refusal(f"{node.value!r:.60} is no valid {'text' if kind == 'str' else kind}", node) from None
+
+
+# YAML 1.1 takes 1e-3 for text. Longer digits are more likely a commit's hash.
+_Loader.add_implicit_resolver(f"{_TAGS}float", re.compile(r"[-+]?(\d{1,3}|\d+\.\d*)[eE][-+]?\d{1,2}$"), "-+0123456789")
 
 
 def load_job(path: Path, overrides: Sequence[str] = ()) -> Job:
@@ -48,6 +71,8 @@ def with_overrides(data: object, overrides: Sequence[str], source: str, folder: 
         key, equals, value = override.partition("=")
         if not equals or not all(key.split(".")):
             raise JobError(f"The override `{override}` should look like `branch.rollouts_per_state=16`.")
+        if key.count(".") >= MAX_DEPTH:
+            raise JobError(f"The override `{key:.60}...` is nested over {MAX_DEPTH} levels deep.")
         data = _with(data, key.split("."), _parse(value, f"The override of `{key}`"))
     return validated(Job, data, source, folder)
 
@@ -58,7 +83,7 @@ def validated[M: BaseModel](model: type[M], data: object, source: str, folder: P
         return model.model_validate(data, context={"folder": folder})
     except ValidationError as error:
         problems: dict[str, list[str]] = {}
-        for detail in error.errors():
+        for detail in error.errors()[:_MAX_PROBLEMS]:
             key, problem = _explain(model, detail)
             problems.setdefault(key, []).append(problem)
         lines = [f"{key}: " * bool(key) + ", or ".join(dict.fromkeys(found)) for key, found in problems.items()]
@@ -76,7 +101,7 @@ def _parse(text: str | bytes, source: str) -> object:
         raise JobError(f"{source} is not valid YAML{line}: {error.problem}.{hint}") from None
     except yaml.reader.ReaderError as error:
         raise JobError(f"{source} is not UTF-8 text: {error.reason} at position {error.position}.") from None
-    except (ValueError, RecursionError) as error:
+    except (ValueError, OverflowError) as error:
         raise JobError(f"{source} is not valid YAML: {error}.") from None
 
 

@@ -9,10 +9,10 @@ from typing import Annotated, Any, Literal
 import yaml
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
+from llenvs_ray.core.bounded_yaml import BoundedLoader
 from llenvs_ray.tasks.variables import interpolate
 
 _MAX_BYTES = 2**20
-_MAX_VALUES = 100_000
 _UNITS = {"us": 1e-6, "ms": 1e-3, "s": 1, "m": 60, "h": 3600}
 _DURATION = re.compile(r"(\d+(?:\.\d+)?)(us|ms|s|m|h)")
 type Condition = Literal["service_started", "service_healthy", "service_completed_successfully"]
@@ -112,7 +112,7 @@ class ComposeFile(_Part):
     volumes: dict[Name, _Part] = {}
 
 
-class _Loader(yaml.SafeLoader):
+class _Loader(BoundedLoader):
     """Leaves `no`, `010` and `1.10` as the text that they are, which is what a variable or an argument needs."""
 
 
@@ -124,11 +124,8 @@ def read_compose_file(path: Path, variables: Mapping[str, str]) -> ComposeFile:
     """Raises `ValueError`, with the cause."""
     if path.stat().st_size > _MAX_BYTES:
         raise ValueError(f"it is over {_MAX_BYTES} bytes")
-    budget = iter(range(_MAX_VALUES))  # Aliases can make a small file a huge tree.
 
     def filled(node: Any) -> Any:
-        if next(budget, None) is None:
-            raise ValueError(f"it has over {_MAX_VALUES} values")
         if isinstance(node, dict):
             return {str(key): filled(value) for key, value in node.items()}
         if isinstance(node, list):
@@ -137,7 +134,7 @@ def read_compose_file(path: Path, variables: Mapping[str, str]) -> ComposeFile:
 
     try:
         return ComposeFile.model_validate(filled(yaml.load(path.read_bytes(), _Loader)))
-    except (yaml.YAMLError, RecursionError) as error:
+    except yaml.YAMLError as error:
         raise ValueError(f"it is not valid YAML: {' '.join(str(error).split())}") from None
     except ValidationError as error:
         problems = [

@@ -5,8 +5,10 @@ from xml.etree import ElementTree
 
 import yaml
 
+from llenvs_ray.core.bounded_yaml import BoundedLoader
 from llenvs_ray.core.errors import ContainerDestroyedError
 from llenvs_ray.core.files import script_text
+from llenvs_ray.env.extraction import storable
 from llenvs_ray.policies.base import View
 from llenvs_ray.policies.terminus.installed import prompt, template
 from llenvs_ray.shell.output import Outcome
@@ -74,7 +76,7 @@ async def _skills(view: View) -> str:
 
 def _front_matter(text: str) -> dict[str, str] | None:
     before, *sections = f"\n{text.removeprefix('\ufeff')}".replace("\r\n", "\n").split("\n---", 2)
-    with suppress(yaml.YAMLError, LookupError, TypeError):
-        about = yaml.safe_load(sections[0])
-        return None if before else {key: str(about[key]) for key in ("name", "description")}
+    with suppress(yaml.YAMLError, LookupError, TypeError, ValueError, AttributeError):
+        about = yaml.load(sections[0], BoundedLoader)
+        return None if before else {key: storable(str(about[key])) for key in ("name", "description")}
     return None

@@ -1,0 +1,65 @@
+"""For `llenvs-ray doctor JOB`: whether the job's policies can be loaded, and whether their models answer."""
+
+import asyncio
+from contextlib import aclosing
+
+from llenvs_ray.core.config import Job
+from llenvs_ray.core.errors import JobError
+from llenvs_ray.core.policy_config import HarborAgentConfig, ModelConfig, PolicyConfig, PythonConfig
+from llenvs_ray.policies.model.client import ModelClient
+from llenvs_ray.policies.model.endpoint import Endpoint
+from llenvs_ray.policies.model.failures import TIMED_OUT, UNREACHABLE, Failure
+from llenvs_ray.policies.openai import function_tools
+from llenvs_ray.policies.registry import check_policy
+
+_MOST_SECONDS = 60
+"""For one reply, unless the policy's `timeout_sec` is less."""
+
+
+class NotStartedError(Exception):
+    """The server is one that Slurm starts with the job, and nothing answers there yet."""
+
+
+def policies_to_try(job: Job) -> dict[str, PolicyConfig]:
+    """Those that the job plays and that can fail, by their key in the job file."""
+    played = {} if job.source and job.branch_policy != job.policy else {"policy": job.policy}
+    played |= {"branch.policy": job.branch_policy} if job.branch_policy != job.policy else {}
+    return {
+        key: each for key, each in played.items() if isinstance(each, ModelConfig | PythonConfig | HarborAgentConfig)
+    }
+
+
+async def why_unusable(job: Job, policy: PolicyConfig) -> str | None:
+    """Each of a model's servers is asked for a tiny reply, with the job's own settings and tools."""
+    try:
+        if not isinstance(policy, ModelConfig):
+            await check_policy(policy)
+            return None
+        hurried = policy.model_copy(update={"timeout_sec": min(policy.timeout_sec, _MOST_SECONDS)})
+        async with aclosing(ModelClient(hurried)) as client:
+            problems = [await _why_no_reply(job, endpoint) for endpoint in client.endpoints]
+    except JobError as error:
+        return str(error)
+    return " ".join(filter(None, problems)) or None
+
+
+async def _why_no_reply(job: Job, endpoint: Endpoint, *, may_retry: bool = True) -> str | None:
+    request = {"seed": 0} | ({"tools": function_tools()} if job.environment.params.tool_mode else {})
+    try:
+        reply = await endpoint.greet(request)
+    except Failure as failure:
+        diagnosis, said = endpoint.diagnose(failure, request), endpoint.describe(failure)
+        if failure.status == UNREACHABLE:
+            if job.slurm.model_server:
+                raise NotStartedError from None
+            return f"{said} Start it, or correct `base_url`."
+        if diagnosis.cause == "unparsable":  # The model did sample a reply, which the small limit may have cut off.
+            return None
+        if may_retry and diagnosis.cause == "transient" and failure.status != TIMED_OUT:
+            await asyncio.sleep(min(1 if failure.retry_after is None else failure.retry_after, 5))
+            return await _why_no_reply(job, endpoint, may_retry=False)
+        return f"{said} {endpoint.advice(diagnosis)}" if diagnosis.cause in ("wrong_job", "maybe_wrong_job") else said
+    endpoint.check_token_ids(reply)
+    if job.max_total_tokens and reply.tokens is None:
+        return f"The model server at {endpoint.url} reports no usage, which `max_total_tokens` needs."
+    return None
