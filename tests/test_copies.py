@@ -48,6 +48,7 @@ async def test_nor_does_the_start_of_a_copy_that_podman_runs_itself(lab, monkeyp
 @pytest.mark.root
 async def test_what_processes_hold_after_its_deletion_leaves_the_files_of_a_copy_alone(lab):
     live = await lab.start(dockerfile=IN_APP)
+    await do(live, "cd /; rm -r /app; mkdir /app")
     await do(
         live,
         """mkdir -p again filled now-file gone/deep nest/ed parent-now-file /dev/shm/again

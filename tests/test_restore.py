@@ -201,7 +201,7 @@ async def test_a_snapshot_stores_only_what_its_step_changed(lab, method):
 async def test_a_step_that_changed_nothing_reuses_the_snapshot(lab, method):
     live = await lab.start("tmux_session")
     ids = []
-    for command in ("touch /a", "cat /etc/passwd", "touch -d 2001-01-01 /a", "A=1"):
+    for command in ("touch /a; cat /a", "cat /etc/passwd", "touch -d 2001-01-01 /a", "A=1"):
         await do(live, command)
         ids.append((await lab.save(live, method))[0].snapshot_id)
     assert ids[0] == ids[1] and len(set(ids)) == 3

@@ -1,6 +1,8 @@
 # shellcheck shell=bash disable=SC2034
 # Sent ahead of the scripts that run something as another user.
 
+setpriv_program=''
+
 # Sets uid, gid, home and become (a command prefix) for a user given as Docker takes one: name or number, then :group.
 find_user() {
     local wanted=${1%%:*} name id group folder groups=--clear-groups
@@ -15,6 +17,22 @@ find_user() {
     [[ $1 == *:* ]] && gid=${1#*:} groups=--clear-groups
     [[ $uid == *[!0-9]* ]] && { echo "the image has no user $wanted"; return 1; }
     [[ $uid:$gid == 0:0 ]] && return
-    hash setpriv || { echo "the image needs setpriv (util-linux) to run commands as $1"; return 1; }
-    become=("${BASH_CMDS[setpriv]}" --reuid "$uid" --regid "$gid" "$groups" --)
+    [[ $setpriv_program ]] || find_setpriv || {
+        echo "the image needs util-linux's setpriv to run commands as $1 (BusyBox's cannot change users)"
+        return 1
+    }
+    become=("$setpriv_program" --reuid "$uid" --regid "$gid" "$groups" --)
+}
+
+# BusyBox's may come first on the PATH. It does not know --version either.
+find_setpriv() {
+    local folder folders
+    IFS=: read -r -a folders <<<"$PATH"
+    for folder in "${folders[@]}"; do
+        if [[ $folder == /* && -x $folder/setpriv ]] && "$folder/setpriv" --version &>/dev/null </dev/null; then
+            setpriv_program=$folder/setpriv
+            return
+        fi
+    done
+    return 1
 }

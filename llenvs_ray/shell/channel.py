@@ -44,6 +44,8 @@ class Reply:
     def __init__(self, output: Clip | None = None, *, begun: bool = False) -> None:
         self.nonce = secrets.token_hex(8)
         self.output = output or Clip(MAX_CHARS)
+        self.shell_pid = ""
+        """Of the shell that printed the begin mark, which may be one that an earlier step started."""
         self._mark = f"\x1b]777;{self.nonce};".encode()
         self._begun = begun
         self._pending = b""
@@ -60,8 +62,8 @@ class Reply:
             if start < 0 or not bell:
                 return
             self._pending = rest
-            if word == b"begin":
-                self._begun = True
+            if word.startswith(b"begin"):
+                self._begun, self.shell_pid = True, word.removeprefix(b"begin").decode(errors="replace")
             elif self._begun or word == b"gone":
                 self._status = word.decode(errors="replace")
                 self.abort()

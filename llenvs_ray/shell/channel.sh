@@ -37,6 +37,8 @@ hello() {
     [[ -d $ENGINE_DIR ]] || mkdir -m 755 $ENGINE_DIR
     cd $ENGINE_DIR || return
     [[ -s surroundings ]] || print_surroundings >surroundings
+    # shellcheck disable=SC2034  # The probe compares them.
+    read -r -d '' first_limits </proc/$$/limits
     exec {watchdog}> >(watch)
     find_limits
 }
@@ -267,7 +269,7 @@ has_pane() {
 clear_pane() {
     local pid
     read -r pid <shell/pid && kill -HUP "$pid"
-    rm -f shell/socket shell/ending
+    rm -f shell/socket shell/ending shell/binds
 }
 
 # tmux can miss its pane's exit, because libutempter takes the signal away from it for a moment. And a
@@ -290,18 +292,26 @@ expect_keys() {
     : >shell/prompt
 }
 
-# Kills the pane's foreground job, or its shell when that is in the foreground itself.
+# interrupt_shell PID: Ctrl-C only reaches the foreground job, and a loop goes on if that was just ending by itself.
+interrupt_shell() {
+    local pid state parent group line session
+    read_pane && read -r line <"/proc/$1/stat" || return
+    read -r _ _ _ session _ <<<"${line##*) }"
+    [[ $session == "$pid" ]] && kill -INT "$1"
+}
+
+# kill_foreground [PID]: kills the pane's foreground job. That may be a shell itself, unless it has that id.
 kill_foreground() {
     local pid state parent group line file groups=()
     read_pane || return
-    ((group > 1)) && { kill -KILL -- "-$group"; return; }
+    ((group > 1)) && { [[ $group == "$1" ]] || kill -KILL -- "-$group"; return; }
     # gVisor does not say which job that is, so it goes by those that the step started.
     for file in /proc/[0-9]*/stat; do
         read -r line <"$file" || continue
         read -r _ parent group _ <<<"${line##*) }"
         [[ $parent == "$pid" && " ${before_step[*]} " != *" ${file%/stat} "* ]] && groups+=("-$group")
     done
-    kill -KILL -- "${groups[@]:--$pid}"
+    [[ $1 && ${#groups[@]} == 0 ]] || kill -KILL -- "${groups[@]:--$pid}"
 }
 
 while IFS= read -r -d '' count; do

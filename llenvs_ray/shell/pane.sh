@@ -21,7 +21,9 @@ case ${1-start} in
         # The redirections undo, after each step, an `exec >/dev/null` within it.
         while read -r -u 3; do printf '\025\\builtin . /dev/.llenvs/step >&0 2>&0\r'; done &
         exec 1<>pane 3<&-
-        while cat; (($? > 128)); do :; done
+        # BusyBox's cat copies with sendfile, which locks the FIFO against its reader while it waits for more.
+        if hash tee; then copy='tee'; else copy='cat'; fi
+        while "$copy"; (($? > 128)); do :; done
         kill $!
         ;;
     start)
@@ -52,6 +54,6 @@ case ${1-start} in
             set +H +o history
             unset HISTFILE
         fi
-        { . /dev/.llenvs/leave.sh "${__llenvs_status-0}"; } 2>/dev/null
+        { . /dev/.llenvs/leave.sh "${__llenvs_status-0}" plain; } 2>/dev/null
         ;;
 esac

@@ -42,7 +42,9 @@ async def prepare_part(stage: Stage, channel: Channel, part: Part) -> None:
 
 async def _set_up(stage: Stage, channel: Channel) -> None:
     task, seat = stage.task.harbor, stage.seat(stage.task.agent_user)
-    status, problem = await channel.call("script", script_text(__package__, "setup.sh"), seat.user, seat.cwd)
+    users = (task.config.verifier.user, *(part.agent_user for part in stage.task.parts))
+    others = [str(user) for user in users if user is not None]
+    status, problem = await channel.call("script", script_text(__package__, "setup.sh"), seat.user, seat.cwd, *others)
     folder, image = task.paths.environment_dir, task.config.environment.docker_image
     if not status and not stage.task.holds_tests and should_upload_environment_dir(folder, docker_image=image):
         status, problem = await channel.upload(folder, seat.cwd)

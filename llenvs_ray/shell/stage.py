@@ -13,7 +13,8 @@ from llenvs_ray.tasks.task import Task
 
 # Waits on a pipe that never speaks, and as the first process reaps orphans. Linux shields that process from signals,
 # but gVisor does not, and an entrypoint may run this as its child. So it ignores them, and hides from `pkill bash`.
-_IDLE_SCRIPT = "trap '' {1..16}; printf llenvs-ray-idle >/proc/$$/comm; while :; do read -r _ <> <(:); done"
+# It leaves the image's directory, because CRIU cannot dump a process in one that a command has removed.
+_IDLE_SCRIPT = "trap '' {1..16}; cd /; printf llenvs-ray-idle >/proc/$$/comm; while :; do read -r _ <> <(:); done"
 IDLE = ("bash", "-c", _IDLE_SCRIPT, "llenvs-ray-idle")
 
 

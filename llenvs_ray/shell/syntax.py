@@ -10,6 +10,19 @@ _CHECK = ("bash", "-O", "extglob", "-n")
 # Bash only ever waits after one of these, so most commands are spared the process that asks it.
 _MAY_OPEN = re.compile(r"""['"`\\({\[&|#]|<<|\b(if|for|while|until|case|select|function|coproc)\b""")
 _INCOMPLETE = re.compile(r"unexpected EOF|unexpected end of file|delimited by end-of-file \(wanted `(?P<end>.*)'\)")
+_PLAIN_PROGRAMS = (
+    ": [ cat cd chmod cp cut date df diff du echo export false file find git grep head ln ls mkdir mv printf ps pwd rm "
+    "rmdir sed seq sleep sort stat tail tar tee test touch tr true uniq wc which"
+)
+_PLAIN_NAMES = "|".join(map(re.escape, _PLAIN_PROGRAMS.split()))
+_PLAIN_COMMAND = re.compile(rf"\s*(\w+=[\w./:-]*(\s+|$))*((/usr)?(/bin/)?({_PLAIN_NAMES})(\s.*)?)?")
+_HIDES_A_COMMAND = re.compile(r"[`(]|-exec|stty")
+_SEPARATOR = re.compile(r"[;|\n]|(?<!>)&(?!>)")
+
+
+def is_plain(text: str) -> bool:
+    """True only for common programs, which change neither the terminal's settings nor the shell's rarer ones."""
+    return not _HIDES_A_COMMAND.search(text) and all(map(_PLAIN_COMMAND.fullmatch, _SEPARATOR.split(text)))
 
 
 async def is_incomplete(text: str) -> bool:

@@ -4,6 +4,7 @@ A command is never typed. It is written to a file, and one fixed line that sourc
 other half of this module.
 """
 
+import re
 import time
 from collections.abc import Sequence
 
@@ -12,14 +13,17 @@ from llenvs_ray.core.files import script_text
 from llenvs_ray.shell.base import INCOMPLETE, Seat
 from llenvs_ray.shell.channel import ENGINE_DIR, Channel, Reply
 from llenvs_ray.shell.output import MAX_CHARS, Outcome, clip_for
-from llenvs_ray.shell.syntax import is_incomplete
+from llenvs_ray.shell.syntax import is_incomplete, is_plain
 from llenvs_ray.shell.terminal import Terminal
 
 _PANE = f"{ENGINE_DIR}/pane.sh"
-_HOOKS = ("enter.sh", "leave.sh", "prompt.sh", "state.sh", "variables.sh", "names.sh")
+_HOOKS = ("enter.sh", "leave.sh", "prompt.sh", "state.sh", "variables.sh", "names.sh", "settings.sh")
 _TMUX = ("-u", "-f", "/dev/null", "-S", f"{ENGINE_DIR}/shell/socket")
 _ENTER = f"{{ \\builtin . {ENGINE_DIR}/enter.sh && :; }} 2>/dev/null\n"
-_LEAVE = f"\n\n{{ \\builtin . {ENGINE_DIR}/leave.sh $?; }} 2>/dev/null\n"
+_LEAVE = f"\n\n{{ \\builtin . {ENGINE_DIR}/leave.sh $? %s; }} 2>/dev/null\n"
+SETTINGS_LINES = (b"declare -A BASH_CMDS", b"__llenvs_settings=")
+"""These start the lines of a shell's state that hold its hashed commands, and what `hooks/settings.sh` found."""
+_BIND = re.compile(r"""(^|[;&|{]|builtin)\s*bind\s+['"\\-]""", re.MULTILINE)
 _WIRING = (
     *(";", "pipe-pane", "-IO", f"exec bash {_PANE} relay"),
     *(";", "set-option", "-g", "remain-on-exit", "on"),
@@ -32,8 +36,10 @@ _WIRING = (
     ),
 )
 _QUIT_KEYS = ("Escape", "Escape", ":qa!", "Enter", "q")
-_INTERRUPTS = (("C-c",), ("C-\\",), _QUIT_KEYS)
+_INTERRUPTS = (("C-c",), (), ("C-\\",), _QUIT_KEYS)
+"""The keys to send, in turn. From the second turn on, the shell itself gets SIGINT too."""
 _INTERRUPT_WAIT = 0.7
+_KILLS = 5
 _START_TIMEOUT = 60
 _KILLED = 137
 _RESTARTED = "The shell exited and a new one was started. Its variables and directory are reset; files are kept."
@@ -51,10 +57,13 @@ class TmuxShell:
         self.terminal = Terminal(channel, self._tmux)
         if (await channel.call("has_pane"))[0]:
             await self._start(state)
+        else:  # The shell may be from a snapshot that an older version took.
+            await channel.call("write", *_hook_files())
         await self.terminal.take_up(state)
 
     async def type(self, keystrokes: Sequence[tuple[str, float]], max_chars: int) -> Outcome:
         """Send each, and wait its seconds. No exit code is known."""
+        await self._note_binding("".join(keys for keys, _ in keystrokes))
         text = await self.terminal.type(keystrokes, max_chars)
         await self._channel.check_intact()
         if text is not None:
@@ -66,13 +75,14 @@ class TmuxShell:
         if await is_incomplete(command):
             return INCOMPLETE
         self._channel.watch_pane(reply := Reply(clip_for(max_chars)))
-        files = ("nonce", reply.nonce + "\n", "step", _ENTER + command + _LEAVE)
+        await self._note_binding(command)
+        files = ("nonce", reply.nonce + "\n", "step", _ENTER + command + _LEAVE % ("plain" * is_plain(command)))
         failed, _ = await self._channel.call("start_step", *files)
         word = "gone" if failed else await self._wait(reply, timeout)
         text = reply.finish().text(max_chars, terminal=True).replace(f"{ENGINE_DIR}/step: ", "")
         timed_out = word is None
         if word is None:
-            word = await self._interrupt()
+            word = await self._interrupt(reply.shell_pid)
         await self._channel.check_intact()
         if word != "gone":
             return Outcome(text, None if timed_out else int(word))
@@ -88,9 +98,8 @@ class TmuxShell:
         return await self.terminal.state() + state
 
     async def _start(self, state: bytes | None) -> None:
-        hooks = (part for name in _HOOKS for part in (name, script_text(__package__, f"hooks/{name}")))
         await self._channel.call(
-            "write", "pane.sh", script_text(__package__, "pane.sh"), *hooks, "restore", state or b""
+            "write", "pane.sh", script_text(__package__, "pane.sh"), *_hook_files(), "restore", state or b""
         )
         # The trailing "/." keeps tmux from reading a final ";" in the name as the end of its command.
         pane = (
@@ -116,17 +125,26 @@ class TmuxShell:
         shown = reply.finish().text(500, terminal=True)
         raise ContainerUnreachableError(f"The tmux session did not reach a prompt. Its pane shows: {shown!r}")
 
-    async def _interrupt(self) -> str:
-        """Get back to a prompt, by the mildest means that works."""
-        reply = await self._expect(Reply(begun=True))
+    async def _note_binding(self, text: str) -> None:
+        """Bash cannot read back all the key bindings that it lists, so the probe reports that there are some."""
+        if _BIND.search(text):
+            await self._channel.call("write", "shell/binds", "")
+
+    async def _interrupt(self, shell_pid: str) -> str:
+        """Get back to a prompt, by the mildest means that works. The shell that runs the step is spared longest."""
+        reply, shell_pid = await self._expect(Reply(begun=True)), shell_pid if shell_pid.isdecimal() else ""
         for keys in _INTERRUPTS:
+            if keys is not _INTERRUPTS[0]:
+                await self._channel.call("interrupt_shell", shell_pid)
             if keys is _QUIT_KEYS:
                 await self._channel.call("write", "nonce", reply.nonce + "\ntyped\n")
-            await self._tmux("send-keys", *keys)
+            if keys:
+                await self._tmux("send-keys", *keys)
             if word := await self._wait(reply, _INTERRUPT_WAIT):
                 return word
-        for _ in range(5):
-            await self._channel.call("kill_foreground")
+        for spared in [shell_pid] * _KILLS + [""] * 2:
+            await self._channel.call("interrupt_shell", spared)
+            await self._channel.call("kill_foreground", spared)
             if word := await self._wait(reply, _INTERRUPT_WAIT):
                 return word
         await self._stop(reply)
@@ -158,3 +176,8 @@ class TmuxShell:
             ["tmux", *_TMUX, *arguments], timeout=_START_TIMEOUT, user=seat.user, cwd=ENGINE_DIR, env=seat.env
         )
         return output.text(exact=True) if status == 0 else None
+
+
+def _hook_files() -> list[str]:
+    """Each name, followed by its content."""
+    return [part for name in _HOOKS for part in (name, script_text(__package__, f"hooks/{name}"))]

@@ -18,10 +18,11 @@ _KINDS = {  # The name of the risk, and how a restore's reason puts it.
     "descriptor": ("open_descriptors", "the shell holds descriptor {}"),
     "shell": ("shell_settings", "the shell has its own {}"),
     "edited": ("edited_mounts", "{} was changed"),
+    "engine": ("engine_changed", "the process that starts commands has other {}"),
     "connection": ("open_connections", "a connection is open {}"),
     "staging": ("staging_content", None),  # Part of the files here, so no snapshot loses it.
 }
-_NO_DUMP_HOLDS = ("edited", "connection")
+_NO_DUMP_HOLDS = ("edited", "engine", "connection")
 
 
 @dataclass(frozen=True)
@@ -61,7 +62,7 @@ async def probe(sandbox: Sandbox) -> Probe:
     options = sandbox.stage.params.snapshot_options
     closes = "yes" if options and options.tcp_close else ""
     shared = "pids " * (not sandbox.stage.params.has_own_pids) + "network" * sandbox.stage.on_host_network
-    _, report = await sandbox.channel.call("script", script_text(__package__, "probe.sh"), IDLE[2], closes, shared)
+    _, report = await sandbox.channel.call("script", script_text(__package__, "probe.sh"), IDLE[3], closes, shared)
     lines = report.decode(errors="replace").split("\n")
     return Probe(tuple(sorted(line for line in lines if line.partition(" ")[0] in _KINDS)))
 

@@ -1,10 +1,24 @@
-# shellcheck shell=bash
+# shellcheck shell=bash disable=SC2154  # The channel sets cat and first_limits.
 # Runs in the channel, as root, and prints one "kind detail" line for each thing that is not in the container's files.
-# It uses builtins alone, so it starts no process that it could then find. $1 is the idle process's script,
+# It uses builtins alone, so it starts no process that it could then find. $1 is the idle process's name,
 # $2 is set where a dump closes all connections, and $3 lists what the container shares with its host.
 
-shell_pid='' may_hold_sockets=''
-[[ -s shell/pid ]] && read -r shell_pid <shell/pid
+shell_pid='' tmux_pid='' idle_group='' may_hold_sockets=''
+if [[ -s shell/pid ]] && read -r shell_pid <shell/pid && { read -r line <"/proc/$shell_pid/stat"; } 2>/dev/null; then
+    line=${line##*) ? } tmux_pid=${line%% *}
+fi
+
+# Whether process $1 is a shell of the engine's. Any process can take their name, but not their place: they descend,
+# through others of that name, from the channel, from the pane's tmux, or from outside the container.
+is_engine_shell() {
+    local pid=$1 line
+    until [[ $pid == "$$" || ($pid == "$PPID" && $pid != [01]) ]]; do
+        { read -r line <"/proc/$pid/stat"; } 2>/dev/null && [[ $line == "$pid (llenvs-ray) "* ]] || return 1
+        line=${line##*) ? } pid=${line%% *}
+        [[ $pid == 0 || ($pid == "$tmux_pid" && $pid != 1) ]] && break
+    done
+    return 0
+}
 
 # Whether the process in $folder is alive and the task's. For the pane's shell, it prints what that holds.
 is_of_task() {
@@ -12,7 +26,7 @@ is_of_task() {
     { read -r -d '' line <"$folder/stat"; } 2>/dev/null
     [[ $line ]] || return 1
     state=${line##*) } name=${line#*(} parent=${state#* }
-    name=${name%)*} parent=${parent%% *}
+    name=${name%)*} group=${parent#* } parent=${parent%% *} group=${group%% *}
     # A zombie with threads is a process whose first thread has ended.
     [[ $state == Z* ]] && argv=("$folder"/task/*) && ((${#argv[@]} <= 1)) && return 1
     [[ $folder == "/proc/$$" ]] && return 1
@@ -28,18 +42,19 @@ is_of_task() {
         read -r -d '' own <"$folder/limits"
         read -r -d '' theirs <"/proc/$parent/limits"
         [[ $own == "$theirs" ]] || echo 'shell ulimit'
+        [[ -e shell/binds ]] && echo 'shell key bindings'
         return 1
     fi
     argv=()
     { while IFS= read -r -d '' line; do argv+=("$line"); done <"$folder/cmdline"; } 2>/dev/null
-    [[ ${argv[2]} == "$1" ]] && return 1
-    [[ $name == 'tmux: server' && ${argv[*]} == *' -S /dev/.llenvs/shell/socket '* ]] && return 1
-    [[ $name == llenvs-ray || ($name == cat && ${argv[2]} == /dev/.llenvs) ]] && return 1
-    if [[ $name == cat && ${#argv[@]} == 1 ]]; then
-        line=''
-        { read -r line <"/proc/$parent/comm"; } 2>/dev/null
-        [[ $line == llenvs-ray || $folder/cwd -ef /dev/.llenvs ]] && return 1
-    fi
+    # There is one idle process, so only the first group with its arguments is passed over.
+    [[ ${argv[3]} == "$1" && ${idle_group:=$group} == "$group" ]] && return 1
+    [[ $name == 'tmux: server' && $folder == "/proc/$tmux_pid" ]] && return 1
+    [[ $name == llenvs-ray ]] && is_engine_shell "${folder#/proc/}" && return 1
+    [[ $name == @(cat|tee) && ${#argv[@]} == 1 ]] && is_engine_shell "$parent" && return 1
+    # The channel disowns the cat that discards what a command's leftovers print. Until its exec, that is a shell.
+    [[ ${argv[3]} == "$0" && $name == llenvs-ray && $folder/cwd -ef . ]] && return 1
+    [[ $name == cat && ${argv[2]} == /dev/.llenvs && $folder/exe -ef $cat && $folder/fd/1 -ef /dev/null ]] && return 1
     [[ -e $folder ]]
 }
 
@@ -50,9 +65,17 @@ for folder in /proc/[0-9]*; do
     for ((looks = 0; looks < 5000; looks++)); do
         is_of_task "$1" || continue 2
         [[ $state == Z* ]] && break
+        { read -r -d '' line <"$folder/comm"; } 2>/dev/null
+        [[ $name == llenvs-ray && $line != llenvs-ray ]] && continue
         ((${#argv[@]})) && { read -r -d '' _ <"$folder/cmdline"; } 2>/dev/null && break
     done
     printf 'process %s\n' "${name//$'\n'/ }" && may_hold_sockets=1
+done
+
+read -r -d '' own </proc/$$/limits
+[[ $own == "$first_limits" ]] || echo 'engine limits'
+for file in /dev/{null,zero,full,random,urandom,tty}; do
+    [[ -e $file && ! -c $file ]] && echo "tmpfs $file"
 done
 
 print_surroundings >now

@@ -14,14 +14,16 @@ from llenvs_ray.runtimes.base import Survey
 from llenvs_ray.shell.sandbox import Sandbox
 from llenvs_ray.shell.stage import Stage
 from llenvs_ray.shell.terminal import SCREEN_LINE
+from llenvs_ray.shell.tmux import SETTINGS_LINES
 from llenvs_ray.snapshots.probe import Probe
 from llenvs_ray.tasks.services import COMPOSE_FILE
 
 WALKED = "walk:"
 _WALK = re.compile(r"(\w{32})\w{32}  -\n(\w{32})\w{32}  -\n(.*)", re.DOTALL)
 _MOST_TMPFS_ENTRIES = 2000
-_UNCOMPARED = (b"declare -x HOSTNAME=", SCREEN_LINE)
-"""Harbor's environments give each container a name of its own, and a screen is output, not state."""
+_UNCOMPARED = (b"declare -x HOSTNAME=", SCREEN_LINE, *SETTINGS_LINES)
+"""Harbor's environments give each container a name of its own, and a screen is output, not state. The settings are
+left out because states that earlier versions stored do not have them."""
 
 
 async def walk(sandbox: Sandbox) -> Survey | None:

@@ -6,6 +6,8 @@ if [[ $__llenvs_pid == "$$" ]]; then
     # Once raw keys were typed, this file holds the prompt, and is empty from the start of a command.
     # shellcheck disable=SC2016
     [[ ! -e /dev/.llenvs/shell/prompt ]] || PS0='$(builtin : >|/dev/.llenvs/shell/prompt)'
+    # That starts a process, which a step of plain commands is spared.
+    [[ ${__llenvs_plain-} && ${__llenvs_settings-} && ! -o history ]] || . /dev/.llenvs/settings.sh || :
     { . /dev/.llenvs/state.sh "$@" >|/dev/.llenvs/shell/state; } || :
     [[ ! -e /dev/.llenvs/shell/prompt || ! ${PS1-} ]] || builtin printf %s "${PS1@P}" >|/dev/.llenvs/shell/prompt
 fi
@@ -14,5 +16,5 @@ fi
 [[ ! $__llenvs_keys ]] || builtin read -r -N 4096 -t 0.05 __llenvs_keys || :
 builtin printf '\033]777;%s;%s\007' "$__llenvs_nonce" "$__llenvs_last" >|/dev/tty ||
     builtin printf '\033]777;%s;%s\007' "$__llenvs_nonce" "$__llenvs_last" >&0
-builtin unset __llenvs_status __llenvs_keys __llenvs_pid __llenvs_name __llenvs_index
+builtin unset __llenvs_status __llenvs_plain __llenvs_keys __llenvs_pid __llenvs_name __llenvs_index
 builtin export -n __llenvs_last  # Under `set -a`.
