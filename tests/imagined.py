@@ -29,7 +29,7 @@ class Author:
     def branch(self, state, index, turns, reward=1.0, **outcome):
         planned = Planned(f"{state.state_id}-{index}", state.task, "p", index, state)
         played = {"first_step": state.step, "turns": tuple(turns), "reward": reward, "restore": Restore("replay", True)}
-        self.dataset.add_rollout(Rollout(planned, "submitted", **played | outcome))
+        self.dataset.add_rollout(Rollout(planned, **{"stop_reason": "submitted"} | played | outcome))
         self.dataset.flush_if_due()
 
 

@@ -9,6 +9,7 @@ from llenvs_ray.cli.progress import Display
 from llenvs_ray.cli.summary import show_summary
 from llenvs_ray.cli.text import plain_console
 from llenvs_ray.core.config import Job
+from llenvs_ray.report.health import health_of
 from llenvs_ray.runtimes import deadlines
 from llenvs_ray.scheduler.job import run_job
 
@@ -23,8 +24,9 @@ def run_and_show(job: Job, retry: Collection[str] | None) -> int:
     except asyncio.CancelledError:
         console.print(f"Stopped. What had finished is in {job.output}; the same command resumes.", soft_wrap=True)
         return STOPPED
-    show_summary(console, job.output, counts_unfaithful=bool(job.branch and job.branch.count_unfaithful))
-    return 0 if complete else 1
+    health = health_of(job.output)
+    show_summary(console, job.output, health, counts_unfaithful=bool(job.branch and job.branch.count_unfaithful))
+    return 0 if complete and not health.without_value else 1
 
 
 async def until_stopped[T](work: Coroutine[Any, Any, T], display: Display) -> T:

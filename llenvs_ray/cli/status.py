@@ -1,13 +1,16 @@
-"""`llenvs-ray status`: what a run last wrote of itself. It takes no lock, and needs no Ray and no container."""
+"""`llenvs-ray status`: a run's progress and its dataset's health. It needs no lock, no Ray and no container."""
 
 import json
 import time
 from collections import Counter
+from dataclasses import asdict
 from pathlib import Path
 
-from llenvs_ray.cli.text import duration, printable
+from llenvs_ray.cli.health import health_lines
+from llenvs_ray.cli.text import building_text, duration, printable
 from llenvs_ray.core.errors import JobError
 from llenvs_ray.dataset.folder import STATUS, Folder
+from llenvs_ray.report.health import health_of
 from llenvs_ray.scheduler.progress import Progress
 
 _SILENT_SECONDS = 60
@@ -27,9 +30,10 @@ def status_text(output: Path, as_json: bool) -> str:
         causes = Counter(row["error"] for row in folder.read("rollouts", ["error"], derived=True))
         stored, errors = causes.total(), {cause: count for cause, count in causes.items() if cause}
     left = progress.seconds_left if state == "running" else None
+    health, building = health_of(output), progress.building if state == "running" else []
     if as_json:
         report = {"state": state, "stored": stored, "errors": errors, "seconds_left": left, "seconds_since_update": age}
-        return json.dumps({**found, "host": host, **report}, indent=2)
+        return json.dumps({**found, "host": host, **report, "building": building, **asdict(health)}, indent=2)
     headlines = {
         "starting": "Starting: no rollout has begun.",
         "running": f"Running on {host}: {progress.running} rollouts on {progress.nodes} nodes.",
@@ -39,6 +43,7 @@ def status_text(output: Path, as_json: bool) -> str:
     }
     total = f"about {progress.expected:,}" if progress.expected > progress.known else f"{progress.known:,}"
     lines = [headlines[state], f"Rollouts:  {stored:,} of {total} ({stored / max(progress.expected, 1):.0%})"]
+    lines += [f"Now {building_text(building)}."] if building else []
     if state == "running":
         lines.append(f"Rate:      {progress.per_second * 60:,.1f} a minute")
         lines.append(f"Time left: {'not known yet' if left is None else f'about {duration(left)}'}")
@@ -46,4 +51,4 @@ def status_text(output: Path, as_json: bool) -> str:
     lines.append(f"Errors:    {by_cause or 'none'}")
     lines += [f"Tokens:    {progress.tokens:,}"] if progress.tokens else []
     lines += [f"Set aside: {name} ({why})" for name, why in sorted(progress.set_aside.items())]
-    return printable("\n".join(lines))
+    return printable("\n".join([*lines, *health_lines(health)]))

@@ -9,9 +9,12 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
+from llenvs_ray.cli.health import health_lines, listed
 from llenvs_ray.cli.text import printable
+from llenvs_ray.core.errors import NeverActedError, UnfaithfulRestoreError
 from llenvs_ray.dataset.reader import Reader
 from llenvs_ray.report.figures import findings_of
+from llenvs_ray.report.health import Health, counts_in
 from llenvs_ray.report.tree import command_of
 
 _MAX_ROWS, _MAX_FINDINGS = 60, 5
@@ -22,7 +25,7 @@ _COLUMNS = (
 )
 
 
-def show_summary(console: Console, output: Path, *, counts_unfaithful: bool) -> None:
+def show_summary(console: Console, output: Path, health: Health, *, counts_unfaithful: bool) -> None:
     """Rollouts stay in Arrow, since there can be millions."""
     reader = Reader(output)
     values, rollouts = reader.table("values", ("step", "value")), reader.table("rollouts", _COLUMNS)
@@ -32,27 +35,26 @@ def show_summary(console: Console, output: Path, *, counts_unfaithful: bool) -> 
         console.print(_values_by_state(reader))
     else:
         console.print(_means("Value by step, averaged over trajectories", values, "step", "value", "states"))
-    errors, lines = _counts(rollouts["error"]), _findings(reader)
-    lines.append(f"{len(rollouts)} rollouts, {errors.total()} errors" + (f" ({_listed(errors)})" if errors else ""))
-    if methods := _counts(rollouts["restore_method"]):
-        lines.append(f"Restored by: {_listed(methods)}")
-    checked = _counts(rollouts["restore_faithful"])
-    if unfaithful := checked[False]:
+    errors, lines = counts_in(rollouts["error"]), _findings(reader)
+    lines.append(f"{len(rollouts)} rollouts, {errors.total()} errors" + (f" ({listed(errors)})" if errors else ""))
+    if methods := counts_in(rollouts["restore_method"]):
+        lines.append(f"Restored by: {listed(methods)}")
+    if unfaithful := methods.total() - counts_in(rollouts["restore_faithful"])[True]:
         fate = "count in" if counts_unfaithful else "are left out of"
-        lines.append(f"{unfaithful} restores were unfaithful and {fate} the values; see `restore_reason`.")
-    if unchecked := methods.total() - checked.total():
-        lines.append(f"{unchecked} restores could not be checked in full, and count; see `restore_reason`.")
+        lines.append(
+            f"{unfaithful} restores were unfaithful or unchecked, and {fate} the values; see `restore_reason`."
+        )
     if in_place := _sum(rollouts["graded_in_place"]):
         lines.append(f"{in_place} rollouts had tests run in place, for want of a copy; see `graded_in_place`.")
     if shared := _sum(rollouts["shared_network"]):
         lines.append(f"{shared} rollouts were on the host's network, within each other's reach; see `shared_network`.")
     if any(tokens := [_sum(rollouts[f"{kind}_tokens"]) for kind in ("prompt", "completion")]):
         lines.append("Tokens: {:,} in prompts, {:,} in completions".format(*tokens))
-    if errors:
+    if errors.keys() - {UnfaithfulRestoreError.code, NeverActedError.code}:  # A retry of these would end the same way.
         lines.append(
             "Each error's cause is in the `error_message` column. `--retry-errors` plays those rollouts again."
         )
-    console.print("\n".join([*lines, f"Dataset: {output}"]), soft_wrap=True)
+    console.print("\n".join([*lines, *health_lines(health), f"Dataset: {output}"]), soft_wrap=True)
 
 
 def _findings(reader: Reader) -> list[str]:
@@ -65,7 +67,7 @@ def _findings(reader: Reader) -> list[str]:
         fall = f"{row['task_name']} fell from {row['value']:.2f} to {row['next_value']:.2f} at {steps}"
         lines.append(printable(f"{fall}: {' '.join(commands.split()):.100}"))
     if searches := Counter(row["result"] for row in reader.rows("bisections")):
-        lines.append(f"Bisections: {_listed(searches)}")
+        lines.append(f"Bisections: {listed(searches)}")
     return lines
 
 
@@ -81,7 +83,7 @@ def _values_by_state(reader: Reader) -> Table:
         table.add_row(
             printable(row["task_name"]) if first else "",
             str(row["step"]),
-            *_value_cells(row["value"]),
+            *_value_cells(row["value"], row["no_value_cause"]),
             "-" if row["ci_low"] is None else f"{row['ci_low']:.2f} - {row['ci_high']:.2f}",
             str(row["n"]),
             ", ".join(sorted(filter(None, methods[row["state_id"]]))),
@@ -96,10 +98,6 @@ def _means(title: str, rows: Any, key: str, column: str, counted: str) -> Table:
     return table
 
 
-def _counts(column: Any) -> Counter[Any]:
-    return Counter({each["values"]: each["counts"] for each in column.drop_null().value_counts().to_pylist()})
-
-
 def _sum(column: Any) -> int:
     return int(pc.sum(column, min_count=0).as_py())
 
@@ -111,9 +109,5 @@ def _table(title: str, *columns: str) -> Table:
     return table
 
 
-def _value_cells(value: float | None) -> tuple[str, str]:
-    return ("-", "") if value is None else (f"{value:.2f}", "#" * round(_BAR * min(max(value, 0), 1)))
-
-
-def _listed(counts: Counter[str]) -> str:
-    return ", ".join(f"{name} {count}" for name, count in counts.most_common())
+def _value_cells(value: float | None, why_none: str | None = None) -> tuple[str, str]:
+    return ("-", why_none or "") if value is None else (f"{value:.2f}", "#" * round(_BAR * min(max(value, 0), 1)))

@@ -1,6 +1,7 @@
 """Text from a task, a container or a model is shown, and never obeyed, by the terminal."""
 
 import re
+from collections.abc import Sequence
 
 from rich import box
 from rich.console import Console
@@ -23,6 +24,10 @@ def plain_console(*, stderr: bool = False, width: int = 160) -> Console:
 
 def plain_table(*columns: str) -> Table:
     return Table(*columns, box=box.HORIZONTALS, pad_edge=False)
+
+
+def building_text(tasks: Sequence[str]) -> str:
+    return printable(f"building the image{'s' * (len(tasks) > 1)} of {' and '.join(tasks)}")
 
 
 def duration(seconds: float) -> str:

@@ -6,12 +6,13 @@ from pathlib import Path
 from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
-from markupsafe import Markup
+from markupsafe import Markup, escape
 
 from llenvs_ray.core.errors import MachineError
 from llenvs_ray.core.files import publish, staged
 from llenvs_ray.dataset.reader import Reader
 from llenvs_ray.report.figures import figures_of, findings_of
+from llenvs_ray.report.health import IDENTICAL_ADVICE, health_of
 from llenvs_ray.report.tree import choose_branches, choose_trajectories, command_of
 
 _BUDGET = 15 * 10**6
@@ -39,7 +40,7 @@ def _render(reader: Reader) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    pages.filters |= {"clip": _clipped, "command": command_of, "number": _number}
+    pages.filters |= {"clip": _clipped, "command": command_of, "number": _number, "code": _with_code}
     parts: Any = pages.get_template("parts.html").module
     findings = findings_of(reader)
     chosen, n_trajectories = choose_trajectories(reader, findings)
@@ -60,6 +61,8 @@ def _render(reader: Reader) -> str:
         state=reader.state,
         job=reader.manifest.job,
         figures=figures_of(reader),
+        health=health_of(reader.path),
+        identical_advice=IDENTICAL_ADVICE,
         findings=findings,
         searches=Counter(row["result"] for row in reader.rows("bisections", ("result",))),
         chosen=chosen,
@@ -85,6 +88,11 @@ def _clipped(text: str, most: int) -> str:
     if len(text) <= most:
         return text
     return f"{text[: most // 2]} [{len(text) - most:,} characters left out] {text[-most // 2 :]}"
+
+
+def _with_code(text: str) -> Markup:
+    """The engine's own advice, in which backquotes mark keys and options."""
+    return Markup(re.sub(r"`([^`]+)`", r"<code>\1</code>", escape(text)))
 
 
 def _number(value: float | None) -> str:

@@ -54,5 +54,5 @@ class Batch:
     def note(self, message: str) -> None:
         self._note(message)
 
-    def tick(self, placement: Placement) -> None:
+    def tick(self, placement: Placement, building: list[str]) -> None:
         pass

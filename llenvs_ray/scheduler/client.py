@@ -4,6 +4,7 @@ import asyncio
 import math
 import time
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import asdict
 from functools import partial
 from typing import Any, Literal, Protocol
@@ -152,20 +153,20 @@ class JobClient:
             advice = "What had finished is stored. Raise it and run the job again to go on."
             raise TokenCapError(f"The job has used {used} tokens, and `max_total_tokens` is {cap}. {advice}")
 
-    def tick(self, placement: Placement) -> None:
+    def tick(self, placement: Placement, building: list[str]) -> None:
         self.check_tokens()
         self._dataset.flush_if_due()
         if (now := time.monotonic()) - self._published >= _PROGRESS_SECONDS:
             self._published = now
             self._load = {"running": placement.running, "nodes": placement.nodes, "slots": placement.slots}
-            self._publish("running")
+            self._publish("running", building)
 
     def conclude(self) -> None:
         self._dataset.flush()
         self._load["running"] = 0
         self._publish("finished" if self.lineup.done and not self.lineup.halted else "stopped")
 
-    def _publish(self, state: Literal["running", "finished", "stopped"]) -> None:
+    def _publish(self, state: Literal["running", "finished", "stopped"], building: Sequence[str] = ()) -> None:
         dataset, plan = self._dataset, self.lineup
         progress = Progress(
             state=state,
@@ -176,6 +177,7 @@ class JobClient:
             errors=dict(dataset.errors),
             tokens=dataset.tokens,
             set_aside=self._set_aside,
+            building=list(building),
             **self._load,
         )
         self._observer.progress(progress)

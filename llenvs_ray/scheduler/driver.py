@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+import time
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
@@ -31,6 +32,8 @@ from llenvs_ray.tasks.task import Task
 
 _BUILDS_AT_ONCE = 2
 _TICK = 0.25
+_LOOK_UP_SECONDS = 1
+"""An image that is there already is found within this time."""
 
 
 class Client(Protocol):
@@ -57,7 +60,8 @@ class Client(Protocol):
 
     def note(self, message: str) -> None: ...
 
-    def tick(self, placement: Placement) -> None: ...
+    def tick(self, placement: Placement, building: list[str]) -> None:
+        """`building` names the tasks whose images are taking a while."""
 
 
 class Driver:
@@ -70,6 +74,8 @@ class Driver:
         self._client, self._lineup, self._runtimes, self._environment = client, client.lineup, runtimes, environment
         self._tasks = {task.key: task for task in tasks}
         self._stages: dict[TaskKey, Stage] = {}
+        self._building: dict[TaskKey, float] = {}
+        """When each build that is under way began."""
         self._inbox: asyncio.Queue[Sequence[Event]] = asyncio.Queue()
 
     async def run(self, cluster: ClusterConfig, cache_bytes: int = CACHE_BYTES, shared: Sequence[Path] = ()) -> None:
@@ -104,7 +110,7 @@ class Driver:
                 for node, taken in placement.place().items():
                     pool.submit(node, [self._client.work(each, self._stages[each.planned.task]) for each in taken])
                 pool.show_running(placement.running)
-                self._client.tick(placement)
+                self._client.tick(placement, self._slow_builds())
                 with suppress(TimeoutError):
                     async with asyncio.timeout(_TICK):
                         self._handle(await self._inbox.get())
@@ -113,6 +119,9 @@ class Driver:
             with suppress(LlenvsError):
                 self._handle_waiting()
             raise
+
+    def _slow_builds(self) -> list[str]:
+        return [task.name for task, began in self._building.items() if time.monotonic() - began > _LOOK_UP_SECONDS]
 
     def _handle_waiting(self) -> None:
         while not self._inbox.empty():
@@ -163,6 +172,7 @@ class Driver:
         for task in tasks:
             params = self._environment.params_for(*task.names)
             runtime = self._runtimes[kind := params.environment_type]
+            self._building[task.key] = time.monotonic()
             try:
                 if kind in failures:
                     raise failures[kind]
@@ -179,6 +189,7 @@ class Driver:
             else:
                 self._stages[task.key] = await self._client.prepare(stage)
                 self._placement.open(task.key, Need.of(task, stage.containers))
+            del self._building[task.key]
             self._inbox.put_nowait([])
 
     def _setting(self) -> Setting:

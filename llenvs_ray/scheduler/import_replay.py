@@ -135,9 +135,11 @@ class _Replays(Batch):
             self._store(each, saved, rollout)
         self._unreplayed.discard(each.rollout_id)
 
-    def tick(self, placement: Placement) -> None:
+    def tick(self, placement: Placement, building: list[str]) -> None:
         self._dataset.flush_if_due()
-        self.publish("running", running=placement.running, nodes=placement.nodes, slots=placement.slots)
+        self.publish(
+            "running", running=placement.running, nodes=placement.nodes, slots=placement.slots, building=building
+        )
 
     def publish(self, state: Literal["running", "stopped"], **load: Any) -> None:
         stored, total = len(self._imports) - len(self._unreplayed), len(self._imports)

@@ -24,6 +24,8 @@ class Progress:
     tokens: int = 0
     set_aside: dict[str, str] = field(default_factory=dict)
     """Why, by the name of the task or of the imported trajectory."""
+    building: list[str] = field(default_factory=list)
+    """The tasks whose images are being built or pulled."""
 
     @property
     def seconds_left(self) -> float | None:

@@ -1,0 +1,38 @@
+"""A dataset's health as lines of text, for the closing summary and for `status`."""
+
+from collections.abc import Mapping
+
+from llenvs_ray.cli.text import printable
+from llenvs_ray.report.health import IDENTICAL_ADVICE, Health
+
+_MAX_STATES, _MAX_COUNTS, _REASON_CHARS = 5, 12, 400
+
+
+def health_lines(health: Health) -> list[str]:
+    lines = [f"Stop reasons: {listed(health.stop_reasons)}"] if health.stop_reasons else []
+    if idle := sum(health.ran_nothing.values()):
+        lines.append(f"{idle:,} of {health.steps:,} steps ran nothing ({listed(health.ran_nothing)})")
+    if (siblings := health.siblings).identical:
+        lines.append(
+            f"Identical siblings: {siblings.identical:,} of {siblings.compared:,} {'sampled ' * siblings.is_sample}"
+            f"rollouts have the very same replies as another from their state. {IDENTICAL_ADVICE}"
+        )
+    if health.counts_unchecked:
+        lines.append("An earlier release counted unchecked restores in these values. Run the job again to mend that.")
+    for cause, found in health.without_value.items():
+        lines.append(f"No value for {found.count:,} of {health.states:,} states ({cause}):")
+        for state in found.states[:_MAX_STATES]:
+            reason = " ".join(state["reason"].split())
+            reason = reason if len(reason) <= _REASON_CHARS else f"{reason[:_REASON_CHARS]} ..."
+            lines.append(f"  {state['task_name']}, step {state['step']}: {reason}")
+        if found.count > _MAX_STATES:
+            lines.append(f"  and {found.count - _MAX_STATES:,} more; see `no_value_reason` in `values`.")
+        lines.append(f"  Remedy: {found.remedy}")
+    return [printable(line) for line in lines]
+
+
+def listed(counts: Mapping[str, int]) -> str:
+    """The largest first."""
+    ranked = sorted(counts.items(), key=lambda pair: -pair[1])
+    shown = [f"{name} {count:,}" for name, count in ranked[:_MAX_COUNTS]]
+    return ", ".join(shown + ["..."] * (len(ranked) > _MAX_COUNTS))
