@@ -26,10 +26,12 @@ class _Loader(BoundedLoader):
 
     def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
         node, seen = super().compose_mapping_node(anchor), set()
-        for key, _ in node.value:
+        for key, value in node.value:
             if isinstance(key, yaml.ScalarNode):
                 if key.value in seen:
                     raise refusal(f"`{key.value:.60}` is given twice", key)
+                if node.flow_style and not key.style and ":" in key.value and value.tag == f"{_TAGS}null":
+                    raise refusal(f"`{key.value:.60}` needs a space after its colon", key)
                 seen.add(key.value)
         return node
 
@@ -69,11 +71,14 @@ def load_job(path: Path, overrides: Sequence[str] = ()) -> Job:
 def with_overrides(data: object, overrides: Sequence[str], source: str, folder: Path = Path()) -> Job:
     for override in overrides:
         key, equals, value = override.partition("=")
-        if not equals or not all(key.split(".")):
+        if not equals or not all(key.split(".")) or not key.isprintable():
             raise JobError(f"The override `{override}` should look like `branch.rollouts_per_state=16`.")
         if key.count(".") >= MAX_DEPTH:
             raise JobError(f"The override `{key:.60}...` is nested over {MAX_DEPTH} levels deep.")
-        data = _with(data, key.split("."), _parse(value, f"The override of `{key}`"))
+        parsed = _parse(value, f"The override of `{key}`")
+        if "#" in value and (parsed or "") == value.partition("#")[0].strip():
+            raise JobError(f"In the override of `{key}`, YAML takes the # for a comment. Put the text in quotes.")
+        data = _with(data, key.split("."), parsed)
     return validated(Job, data, source, folder)
 
 

@@ -212,5 +212,8 @@ def _refuse_keys(section: str, values: dict[str, JsonValue]) -> None:
     for name, value in values.items():
         if isinstance(value, dict):
             _refuse_keys(f"{section}.{name}", value)
+        elif isinstance(value, list):
+            for item in value:
+                _refuse_keys(section, {name: item})
         elif isinstance(value, str) and name.lower().replace("-", "_").endswith(_SECRET_ENDINGS):
             raise ValueError(f"`{section}.{name}` would be stored in the manifest; keep the secret in a variable")

@@ -1,5 +1,6 @@
 """The base class and field types of the job file's sections."""
 
+import re
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
@@ -17,7 +18,10 @@ from pydantic import (
 
 def anchor(path: Path, info: ValidationInfo) -> Path:
     folder: Path = info.context["folder"] if info.context else Path()
-    return (folder / path.expanduser()).resolve()
+    try:
+        return (folder / path.expanduser()).resolve()
+    except RuntimeError as error:  # An unknown user after ~, or a loop of links.
+        raise ValueError(f"cannot be resolved: {error}") from None
 
 
 def _as_list(value: object) -> object:
@@ -34,7 +38,7 @@ def _no_credentials(url: str) -> str:
     scheme, _, rest = url.partition("://")
     if scheme not in ("http", "https") or not rest:
         raise ValueError("should start with http:// or https://")
-    if "@" in rest.partition("/")[0]:
+    if "@" in rest.partition("/")[0] or re.search(r"[?&][\w-]*(key|token|secret|sig)=", rest, re.IGNORECASE):
         raise ValueError("should hold no credentials, because it is stored in the manifest")
     return url
 
