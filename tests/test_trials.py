@@ -140,7 +140,7 @@ def test_a_job_stores_process_rewards_on_its_states(tmp_path):
     job = JobRun(tmp_path, write_task(tmp_path / "t", COUNT), scripted(*commands), {"process_reward_steps": 2})
     job.run()
     states = job.table("states")
-    assert [state["process_reward"] for state in states] == [None, None, 0.25, None, None, None, 0.5]
+    assert [state["process_reward"] for state in states] == [None, None, 0.25, None, 0, None, 0.5]
     assert "Failed to parse" in states[4]["grading_error"] and states[2]["graded_on"] == "copy"
     assert [(row["reward"], row["graded_in_place"]) for row in job.table("rollouts")] == [(0.5, False)]
 
