@@ -1,13 +1,15 @@
 """Durable writes, of which a reader sees a whole file or none, and the engine's own scripts."""
 
 import os
+import tarfile
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import cache
 from importlib.resources import files
 from pathlib import Path
-from tempfile import TemporaryDirectory
+from tempfile import SpooledTemporaryFile, TemporaryDirectory
+from typing import IO
 
 from llenvs_ray.core.errors import JobError, MachineError
 
@@ -45,6 +47,15 @@ def publish(source: Path, target: Path) -> None:
     _sync(source)
     source.replace(target)
     _sync(target.parent)
+
+
+def tar_of(entries: Mapping[str, Path], scratch: Path | None = None) -> IO[bytes]:
+    """A tar archive of files and folders by their names in it, all owned by root. A large one is kept in `scratch`."""
+    file = SpooledTemporaryFile(2**22, dir=str(scratch) if scratch else None)  # noqa: SIM115
+    with tarfile.open(fileobj=file, mode="w", format=tarfile.GNU_FORMAT) as archive:
+        for name, path in sorted(entries.items()):
+            archive.add(path, name, filter=lambda member: member.replace(uid=0, gid=0, uname="", gname="", deep=False))
+    return file
 
 
 def _sync(path: Path) -> None:

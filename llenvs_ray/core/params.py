@@ -163,6 +163,9 @@ class EnvParams(Section):
     """False runs no tests, and needs none. Rewards are null, and there are no values."""
     verify_on_truncation: StrictBool = True
     """Grade an episode that ran out of steps, time or context. Otherwise its reward is 0."""
+    show_tests: Several[str] = []
+    """Shell patterns for the tasks whose tests have a process of the policy's read `/tests`. Those processes can then
+    read the tests while they run, but still write neither them nor the reward. `validate` names such tasks."""
     extra_rewards: Several[Hook] = []
     """Functions that each give a signal for a step. Those are stored beside the verifier's reward."""
     state_capture_mode: RestoreChoice = "replay"
@@ -198,6 +201,9 @@ class EnvParams(Section):
     @property
     def wants_tmux(self) -> bool:
         return self.tmux_bootstrap_if_missing and self.text_exec_mode == "tmux_session"
+
+    def shows_tests_of(self, *names: str) -> bool:
+        return any(fnmatchcase(name, pattern) for name in names for pattern in self.show_tests)
 
     def check_hooks(self) -> None:
         """Raise `JobError` for one that cannot be loaded."""

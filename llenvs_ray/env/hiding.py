@@ -7,6 +7,7 @@ from llenvs_ray.core.errors import ExposureError, MachineError, SnapshotError, S
 from llenvs_ray.core.files import script_text
 from llenvs_ray.core.records import GradedOn
 from llenvs_ray.shell.channel import ChannelClosedError
+from llenvs_ray.shell.original_tests import share_original_tests
 from llenvs_ray.shell.sandbox import Sandbox
 from llenvs_ray.snapshots.capture import Snapshotter
 from llenvs_ray.snapshots.probe import probe
@@ -15,9 +16,10 @@ from llenvs_ray.snapshots.store import SnapshotStore
 
 @asynccontextmanager
 async def out_of_sight(sandbox: Sandbox) -> AsyncIterator[tuple[Sandbox, GradedOn]]:
-    """A faithful copy, or else the container itself with the policy's processes stopped."""
+    """A faithful copy, or else the container itself with the policy's processes stopped, other than its servers."""
     if copy := await _faithful_copy(sandbox):
         try:
+            share_original_tests(sandbox.scratch, copy.scratch)
             yield copy, "copy"
         finally:
             await copy.close()
@@ -56,8 +58,10 @@ async def _faithful_copy(sandbox: Sandbox) -> Sandbox | None:
 
 
 async def _ask(sandbox: Sandbox, function: str) -> None:
+    script = script_text("llenvs_ray.shell", "freeze.sh")
+    spares_servers = "yes" if await sandbox.container.entrance() else ""
     try:
-        status, problem = await sandbox.channel.call("script", script_text("llenvs_ray.shell", "freeze.sh"), function)
+        status, problem = await sandbox.channel.call("script", script, function, spares_servers)
     except ChannelClosedError as error:
         await sandbox.reconnect()  # Raises if the container was taken away, which earns a retry.
         status, problem = 1, str(error).encode()

@@ -1,4 +1,4 @@
-"""Runs Harbor's own `Verifier` over the held channel. A verifier that gives no reward is an error, never a 0."""
+"""Runs Harbor's own `Verifier` in a container. A verifier that gives no reward raises `VerifierError`."""
 
 import asyncio
 import logging
@@ -11,10 +11,12 @@ from harbor.models.task.task import Task as HarborTask
 from harbor.utils.env import is_sensitive_env_key, resolve_env_vars
 from harbor.verifier.verifier import RewardFileNotFoundError, Verifier
 
-from llenvs_ray.core.errors import ContainerDestroyedError, LlenvsError, VerifierError
+from llenvs_ray.core.errors import ContainerDestroyedError, LlenvsError, RuntimeCallError, VerifierError
 from llenvs_ray.core.hooks import load_hook
 from llenvs_ray.env.bridge import Bridge
+from llenvs_ray.env.views import View, verifier_view
 from llenvs_ray.runtimes.harbor.runtime import HarborContainer
+from llenvs_ray.runtimes.isolation.settings import LOGS
 from llenvs_ray.shell.channel import ChannelClosedError
 from llenvs_ray.shell.sandbox import Sandbox
 from llenvs_ray.tasks.parts import Part
@@ -22,14 +24,22 @@ from llenvs_ray.tasks.variables import redacted
 
 MAX_OUTPUT_BYTES = 20_000
 """Of the verifier's output, this much of the end is stored."""
-_LOGS = "/logs/verifier"
 
 
 async def verify(sandbox: Sandbox, task: HarborTask, part: Part) -> tuple[dict[str, float], str]:
     """The rewards and the output. `sandbox` is the task's own, or that of its separate verifier."""
+    tail = None
     try:
-        rewards, problem = await _verify(sandbox, task, part)
-        _, tail = await sandbox.channel.call("fetch", f"{_LOGS}/test-stdout.txt", str(-MAX_OUTPUT_BYTES))
+        try:
+            async with verifier_view(sandbox) as view:
+                rewards, problem = await _verify(sandbox, view, task, part)
+                tail = await view.read(f"{LOGS}/test-stdout.txt", -MAX_OUTPUT_BYTES)
+        except OSError as error:
+            await _notice_an_ending(sandbox)
+            rewards, problem = {}, f"its files cannot be kept in place: {str(error).rstrip('.')}"
+        except RuntimeCallError:
+            await _notice_an_ending(sandbox)
+            raise
     except ContainerDestroyedError as error:
         raise VerifierError(f"The container of {task.name} broke while it was graded: {error}.") from error
     except ChannelClosedError as error:
@@ -38,19 +48,25 @@ async def verify(sandbox: Sandbox, task: HarborTask, part: Part) -> tuple[dict[s
         except ContainerDestroyedError:
             raise VerifierError(f"The container of {task.name} exited while it was graded.") from error
         raise VerifierError(f"The verifier of {task.name} was killed.") from error
-    output = redacted(tail.decode(errors="replace"), _secret_values(part.verifier.env))
+    output = redacted((tail or b"").decode(errors="replace"), _secret_values(part.verifier.env))
     if problem:
         raise VerifierError(f"The verifier of {task.name} gave no reward: {problem}.", output)
     return rewards, output
 
 
-async def _verify(sandbox: Sandbox, task: HarborTask, part: Part) -> tuple[dict[str, float], str | None]:
+async def _notice_an_ending(sandbox: Sandbox) -> None:
+    """Raises `ChannelClosedError` if the whole container has ended, which shows a moment after its verifier's end."""
+    for _ in range(10):
+        if sandbox.channel.closed:
+            raise ChannelClosedError("The channel into the container closed.")
+        await asyncio.sleep(0.05)
+
+
+async def _verify(sandbox: Sandbox, view: View, task: HarborTask, part: Part) -> tuple[dict[str, float], str | None]:
     """The rewards, or why there are none."""
-    # Whatever the policy put there goes first: a reward of its own, or a link to somewhere else.
-    await sandbox.channel.call("script", 'rm -rf -- "$1"; mkdir -p -m 777 -- "$1"', _LOGS)
     with ExitStack() as held:
         factory, timeout = sandbox.stage.params.verify_factory, part.verifier.timeout_sec
-        environment: Any = (bridge := Bridge(sandbox, part.verifier, held))
+        environment: Any = (bridge := Bridge(sandbox.stage, view, part.verifier, held))
         if factory and isinstance(sandbox.container, HarborContainer):
             environment = sandbox.container.environment
             environment.default_user = part.verifier.user
@@ -65,12 +81,15 @@ async def _verify(sandbox: Sandbox, task: HarborTask, part: Part) -> tuple[dict[
         except TimeoutError:
             return {}, f"it ran out of time; the task's [verifier] timeout_sec is {timeout:g}"
         except RewardFileNotFoundError:
-            return {}, f"it wrote neither reward.txt nor reward.json in {_LOGS}"
+            problem = f"it wrote neither reward.txt nor reward.json in {LOGS}"
         except Exception as error:  # Harbor's verifier has no common base for its errors, and wraps ours in them.
             if isinstance(cause := error.__cause__ or error, LlenvsError):
                 raise cause from None
             detail = str(error).rstrip(".") + (f" ({str(cause)[:300]})" if cause is not error else "")
-            return {}, detail.replace(str(bridge.trial_paths.verifier_dir), _LOGS)
+            problem = detail.replace(str(bridge.trial_paths.verifier_dir), LOGS)
+    if bridge.was_killed:
+        await _notice_an_ending(sandbox)
+    return {}, problem
 
 
 def _harbor_verifier(part: Part, holds_tests: bool, task: HarborTask, environment: Any) -> Verifier:

@@ -86,6 +86,17 @@ class OnHost(NamedTuple):
     """The id of its first process on this machine. It is 0 where the kernel does not show its processes apart."""
 
 
+class Entrance(NamedTuple):
+    """What the keeper needs to start a process in a running container by itself."""
+
+    session: str
+    name: str
+    pid: int
+    """Of its first process."""
+    spec_file: str
+    """Its OCI spec, or as much of one as the runtime has."""
+
+
 def users_script() -> str:
     return script_text(__package__, "users.sh")
 
@@ -119,6 +130,9 @@ class Container(Protocol):
 
     def terminal(self, argv: Sequence[str], *, tty: bool) -> list[str]:
         """A command for this machine that runs `argv` as root, on the caller's own standard streams."""
+
+    async def entrance(self) -> Entrance | None:
+        """None where its processes are not this node's own."""
 
     async def survey(self, *, idle: bool, listing: bool = False) -> Survey | None:
         """None where the files cannot be read from outside."""

@@ -4,16 +4,15 @@
 """
 
 import asyncio
-import io
+import os
 import secrets
-import tarfile
 from collections.abc import Mapping, Sequence
 from functools import cache
 from pathlib import Path
-from typing import BinaryIO, Literal, Self
+from typing import IO, BinaryIO, Literal, Self
 
 from llenvs_ray.core.errors import ContainerDestroyedError, RolloutError
-from llenvs_ray.core.files import script_text
+from llenvs_ray.core.files import script_text, tar_of
 from llenvs_ray.runtimes import procfs
 from llenvs_ray.runtimes.base import Container, Pipe, users_script
 from llenvs_ray.shell.output import MAX_CHARS, Clip
@@ -169,8 +168,16 @@ class Channel:
             raise ContainerDestroyedError("the shell, or something that it takes to run a command, is gone")
 
     async def upload(self, source: Path, target: str) -> tuple[int, bytes]:
-        archive = await asyncio.to_thread(_archive, source)
-        return await self.call("upload", target, str(len(archive)), payload=archive)
+        with await asyncio.to_thread(tar_of, {path.name: path for path in source.iterdir()}) as archive:
+            return await self.unpack(archive, target)
+
+    async def unpack(self, archive: IO[bytes], target: str) -> tuple[int, bytes]:
+        """Extract a tar archive of any size into the directory `target`."""
+        reply = await self._send(["upload", target, str(archive.seek(0, os.SEEK_END))], Reply(begun=True))
+        archive.seek(0)
+        while chunk := archive.read(2**20):
+            await self._write(chunk)
+        return int(await self._answer(reply)), bytes(reply.output)
 
     async def hand_over(self, content: bytes) -> str:
         """Put bytes in a file that every user can read, in place of the last ones. Returns its path."""
@@ -236,11 +243,3 @@ class Channel:
 def _greeting() -> bytes:
     script = "".join([users_script(), *(script_text(__package__, name) for name in _SCRIPTS)]).encode("ascii")
     return b"\0%d\0%s" % (len(script), script)
-
-
-def _archive(folder: Path) -> bytes:
-    content = io.BytesIO()
-    with tarfile.open(fileobj=content, mode="w") as archive:
-        for path in sorted(folder.iterdir()):
-            archive.add(path, path.name)
-    return content.getvalue()

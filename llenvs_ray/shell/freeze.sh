@@ -1,8 +1,10 @@
 # shellcheck shell=bash
 # Hides a grading from the processes of a container that cannot be copied. Runs in the channel; $1 names a function.
+# $2 is set where the verifier has a /tests and a /logs/verifier of its own, so that servers may keep running.
 # shellcheck disable=SC2154  # limits.sh opens $never.
 
-hidden_paths=(/tests /logs/verifier)
+hidden_paths=(/tests /logs/verifier) spares_servers=${2-}
+[[ $spares_servers ]] && hidden_paths=()
 
 # Sets state, parent, group and name.
 describe() {
@@ -48,15 +50,45 @@ is_service() {
     describe "$1" && printf -v name '%s %q' "$1" "$name" && [[ $'\n'$noted$'\n' == *$'\n'"$name"$'\n'* ]]
 }
 
+# The descriptors of another user's process cannot be seen, and a daemon with a user of its own is usually a server.
+holds_socket() {
+    local descriptor
+    [[ -e /proc/$1/root ]] || return 0
+    for descriptor in "/proc/$1"/fd/*; do [[ -S $descriptor ]] && return; done
+}
+
+# Whether it or one of its ancestors was found to be a server.
+is_of_server() {
+    local state parent=$1 group name
+    while ((parent > 1)); do
+        [[ ${servers[parent]} ]] && return
+        describe "$parent" || return
+    done
+    return 1
+}
+
+# The tests may call the policy's servers. The engine's tmux is none, and would wake a pane's shell that stops.
+find_servers() {
+    local pid others state parent group name tmux=''
+    servers=()
+    [[ $spares_servers ]] || return 0
+    { read -r pid <shell/pid; } 2>/dev/null && describe "$pid" && tmux=$parent
+    find_others
+    for pid in "${others[@]}"; do
+        [[ $pid != "$tmux" ]] && holds_socket "$pid" && servers[pid]=1
+    done
+}
+
 # One at a time and parents first, or a shell would see its job stop, and go on without it.
 freeze() {
     local pid others state parent group name rounds tries path moving=1
     frozen=() found_stopped=()
+    find_servers
     for ((rounds = 0; moving && rounds < 50; rounds++)); do
         moving=0
         find_others
         for pid in "${others[@]}"; do
-            is_service "$pid" && continue
+            is_service "$pid" || is_of_server "$pid" && continue
             describe "$pid" || continue
             [[ $state == [Tt] || ($state == Z && ${frozen[pid]}) ]] && found_stopped[pid]=1 && continue
             kill -STOP "$pid" 2>/dev/null && frozen[pid]=$pid moving=1
@@ -84,7 +116,7 @@ thaw() {
             describe "$pid" || continue
             if [[ ${frozen[pid]}${found_stopped[pid]} ]]; then
                 [[ $state == [TtZ] ]] || { echo "its process $name ran while the tests were there"; return 1; }
-            elif ! is_service "$pid" && ! is_service "$parent"; then
+            elif ! is_service "$pid" && ! is_service "$parent" && ! is_of_server "$pid"; then
                 kill -KILL "$pid" 2>/dev/null && left=1
             fi
         done

@@ -26,6 +26,7 @@ from llenvs_ray.runtimes.base import Capture, Container
 from llenvs_ray.shell.base import Shell
 from llenvs_ray.shell.channel import Channel, ChannelClosedError
 from llenvs_ray.shell.independent import IndependentShell
+from llenvs_ray.shell.original_tests import record_original_tests
 from llenvs_ray.shell.output import Outcome
 from llenvs_ray.shell.preparation import prepare_container
 from llenvs_ray.shell.stage import Stage
@@ -59,6 +60,7 @@ class Sandbox:
         sandbox = cls(stage, await stage.runtime.start(stage.spec(entrypoint=True)))
         async with sandbox._starting():
             await prepare_container(sandbox.stage, sandbox.channel)
+            await record_original_tests(sandbox.stage, sandbox.channel, sandbox.scratch)
             await sandbox.shell.open(sandbox.channel)
         return sandbox
 

@@ -51,6 +51,11 @@ class Stage:
         return self.params.verify and (self.continues or self.params.has_process_rewards or len(self.task.parts) > 1)
 
     @property
+    def shows_tests(self) -> bool:
+        """Whether the policy's processes may read `/tests` while the tests run."""
+        return self.params.shows_tests_of(*self.task.names)
+
+    @property
     def containers(self) -> int:
         """The most that one rollout has at once."""
         own, judges = len(self.task.services) or 1, [judge.containers for judge in self.judges.values()]

@@ -9,7 +9,7 @@ from llenvs_ray.core.blobs import Blobs
 from llenvs_ray.core.errors import RuntimeCallError, SnapshotError
 from llenvs_ray.core.files import script_text
 from llenvs_ray.runtimes.apptainer.launches import entering
-from llenvs_ray.runtimes.base import Capture, ContainerSpec, OnHost, Pipe, Survey, users_script
+from llenvs_ray.runtimes.base import Capture, ContainerSpec, Entrance, OnHost, Pipe, Survey, users_script
 from llenvs_ray.runtimes.defaults import DEFAULT_PATH
 from llenvs_ray.runtimes.fifos import piped
 from llenvs_ray.runtimes.keeper.client import ask_keeper
@@ -38,6 +38,9 @@ class ApptainerContainer:
 
     def terminal(self, argv: Sequence[str], *, tty: bool) -> list[str]:
         return entering(self._pid, SOCKETS / self._session / "scratch" / "containers" / self._name, argv)
+
+    async def entrance(self) -> Entrance:
+        return Entrance(self._session, self._name, self._pid, f"containers/{self._name}/config.json")
 
     async def survey(self, *, idle: bool, listing: bool = False) -> Survey:
         return Survey(*await self._keeper("survey", pid=self._watched(idle), listing=listing))

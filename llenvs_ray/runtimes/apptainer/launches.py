@@ -80,6 +80,8 @@ class Launches:
         home = Path("containers", name).absolute()
         settings = {"env": {"HOME": "/root"} | env, "capabilities": list(CAPABILITIES.values())}
         (home / "enter.json").write_text(json.dumps(settings))
+        variables = [f"{key}={value}" for key, value in env.items()]
+        (home / "config.json").write_text(json.dumps({"process": {"env": variables}}))  # For the verifier.
         options = [*_ISOLATION, *_NETWORKS[network], *["--pid"] * own_pids]
         # A user's APPTAINER_BIND, or a site's module, must not bring the host's files in.
         own = {key: value for key, value in ENV.items() if not key.startswith(("APPTAINER", "SINGULARITY"))}
@@ -102,7 +104,7 @@ class Launches:
                 running.pid = next(int(pid) for file in tasks for pid in file.read_text().split() if _is_in(pid, name))
                 if network == "private":
                     running.network = slirp.connect(Path(f"/proc/{running.pid}/ns/net"))
-                process.stdin.write(b"".join(os.fsencode(f"{key}={value}\0") for key, value in env.items()))
+                process.stdin.write(b"".join(os.fsencode(f"{variable}\0") for variable in variables))
         return running.pid
 
     def execute(self, name: str, argv: list[str], streams: str) -> None:

@@ -1,5 +1,6 @@
 """gVisor as a `Runtime`. A Podman session of its own gives it images, roots and a keeper."""
 
+import copy
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -37,6 +38,8 @@ class GvisorContainer:
         self._session, self._name, self._client = session, name, client_for(session)
         self._door = FifoPipe(SOCKETS / session)
         self._is_copy, self._attaches = False, 0
+        self._prefix: tuple[str, ...] = ()
+        self._capabilities: tuple[str, ...] = ()
 
     async def start(self, origin: tuple[Capture, Blobs] | None) -> None:
         spec, self._is_copy = self._spec, bool(origin)
@@ -63,11 +66,22 @@ class GvisorContainer:
             except ConnectionError:
                 raise RuntimeCallError("The sandbox's first process is gone.") from None
             return self._door
-        return await piped(SOCKETS / self._session, lambda ends: self._ask("execute", argv=list(argv), streams=ends))
+        process = {"argv": [*self._prefix, *argv], "capabilities": self._capabilities}
+        return await piped(SOCKETS / self._session, lambda ends: self._ask("execute", streams=ends, **process))
 
     def terminal(self, argv: Sequence[str], *, tty: bool) -> list[str]:
         command = runsc(self._session, self._name, "exec", "--user=0:0", "--cwd=/", self._name[-8:], *argv)
         return podman("unshare", *command) if os.geteuid() else command
+
+    async def entrance(self) -> None:
+        return None
+
+    def isolated(self, shows_tests: bool) -> "GvisorContainer":
+        """A handle whose `attach` gives its process a `/tests` and a `/logs/verifier` of its own."""
+        handle = copy.copy(self)
+        handle._prefix = ("bash", "-c", script_text(__package__, "isolate.sh"), "llenvs-ray", "yes" * shows_tests)
+        handle._capabilities = (*CAPABILITIES, "SYS_ADMIN")
+        return handle
 
     async def survey(self, *, idle: bool, listing: bool = False) -> None:
         return None

@@ -5,6 +5,7 @@ import os
 import shutil
 import signal
 import subprocess
+from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -83,8 +84,10 @@ class Sandboxes:
         state = json.loads(next(self._state(name).glob("*.state")).read_bytes())
         running.pids = [state["sandbox"]["pid"], state["goferPid"]]
 
-    def execute(self, name: str, argv: list[str], streams: str) -> None:
-        command = runsc(self._session, name, "exec", "--user=0:0", "--cwd=/", name[-8:], *argv)
+    def execute(self, name: str, argv: list[str], streams: str, capabilities: Sequence[str]) -> None:
+        """`capabilities`, if there are any, replace the sandbox's."""
+        options = ["--user=0:0", "--cwd=/", *(f"--cap=CAP_{capability}" for capability in capabilities)]
+        command = runsc(self._session, name, "exec", *options, name[-8:], *argv)
         with ExitStack() as stack:
             self._running[name].helpers.append(subprocess.Popen(command, env=ENV, **far_ends(streams, stack)))
 

@@ -52,6 +52,9 @@ class HarborContainer:
     def terminal(self, argv: Sequence[str], *, tty: bool) -> list[str]:
         raise JobError("Harbor's environments have no terminal. Add environment.params.environment_type=podman.")
 
+    async def entrance(self) -> None:
+        return None
+
     async def survey(self, *, idle: bool, listing: bool = False) -> None:
         return None
 

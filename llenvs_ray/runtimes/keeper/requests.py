@@ -11,6 +11,8 @@ from llenvs_ray.runtimes.apptainer.launches import Launches
 from llenvs_ray.runtimes.apptainer.sif import build_sif
 from llenvs_ray.runtimes.deadlines import LONG_SECONDS
 from llenvs_ray.runtimes.gvisor.sandboxes import Sandboxes
+from llenvs_ray.runtimes.isolation.service import IsolationService
+from llenvs_ray.runtimes.isolation.settings import Confinement
 from llenvs_ray.runtimes.keeper import sweep, usage
 from llenvs_ray.runtimes.keeper.lower import image_folder, load_if_missing
 from llenvs_ray.runtimes.keeper.settings import Settings
@@ -30,6 +32,7 @@ class Keeper:
         self._session, self._settings, self._roots, self._cache = session, settings, roots, cache
         self._sandboxes, self._launches = Sandboxes(session, cache), Launches()
         self._containers = Containers(session, roots, cache)
+        self._isolation = IsolationService(session)
         self._removed: queue.SimpleQueue[str] = queue.SimpleQueue()
 
     def mount(self, name: str, image: str, layers: list[str], blobs: Blobs | None, loopback: bool) -> str:
@@ -72,6 +75,9 @@ class Keeper:
     def apptainer(self, action: str, **arguments: object) -> object:
         return getattr(self._launches, action)(**arguments)
 
+    def isolate(self, name: str, spec_file: str) -> tuple[str, Confinement]:
+        return self._isolation.prepare(name, spec_file)
+
     def connect(self, pids: dict[str, int]) -> None:
         links.connect(pids)
 
@@ -113,6 +119,7 @@ class Keeper:
 
     def close(self) -> None:
         self._containers.close()
+        self._isolation.close()
 
     def _image(self, holder: str, image: str) -> Path:
         return self._cache.hold(holder, image, partial(image_folder, self._settings, image))

@@ -46,7 +46,7 @@ class ExecPipe:
 
 class Client:
     def __init__(self, session: str) -> None:
-        self._session, self._sockets = session, SOCKETS / session
+        self.session, self._sockets = session, SOCKETS / session
         self._api = PodmanClient(base_url=f"unix://{self._sockets}/podman.sock", max_pool_size=_CALLS_AT_ONCE).api
         self._api.trust_env = False
 
@@ -87,7 +87,7 @@ class Client:
         return ExecPipe(reader, writer)
 
     async def keeper(self, method: str, **arguments: object) -> Any:
-        return await ask_keeper(self._session, method, **arguments)
+        return await ask_keeper(self.session, method, **arguments)
 
     async def _connect(self) -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
         """Waits for a service that the keeper is starting again."""

@@ -10,7 +10,7 @@ from typing import Any
 from llenvs_ray.core.blame import Fate
 from llenvs_ray.core.blobs import Blobs
 from llenvs_ray.core.errors import RuntimeCallError, SnapshotError
-from llenvs_ray.runtimes.base import Capture, ContainerSpec, OnHost, Pipe, Survey
+from llenvs_ray.runtimes.base import Capture, ContainerSpec, Entrance, OnHost, Pipe, Survey
 from llenvs_ray.runtimes.fifos import piped
 from llenvs_ray.runtimes.podman.client import Client, NotFoundError
 from llenvs_ray.runtimes.podman.command import Podman
@@ -96,6 +96,10 @@ class PodmanContainer:
 
     def terminal(self, argv: Sequence[str], *, tty: bool) -> list[str]:
         return self._podman("exec", "--interactive", *["--tty"] * tty, "--user=0:0", "--workdir=/", self.name, *argv)
+
+    async def entrance(self) -> Entrance:
+        details = await self._inspect()
+        return Entrance(self._client.session, self.name, details["State"]["Pid"], details["OCIConfigPath"])
 
     async def survey(self, *, idle: bool, listing: bool = False) -> Survey | None:
         if not self._has_own_root:

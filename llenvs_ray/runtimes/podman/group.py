@@ -9,7 +9,7 @@ from typing import Any
 from llenvs_ray.core.blame import Fate
 from llenvs_ray.core.blobs import Blobs
 from llenvs_ray.core.errors import RuntimeCallError, SnapshotError, StartError
-from llenvs_ray.runtimes.base import SEVERAL_CONTAINERS, Capture, ContainerSpec, OnHost, Pipe, Survey
+from llenvs_ray.runtimes.base import SEVERAL_CONTAINERS, Capture, ContainerSpec, Entrance, OnHost, Pipe, Survey
 from llenvs_ray.runtimes.health import await_health
 from llenvs_ray.runtimes.podman.client import Client
 from llenvs_ray.runtimes.podman.command import Podman
@@ -61,6 +61,9 @@ class PodmanGroup:
 
     def terminal(self, argv: Sequence[str], *, tty: bool) -> list[str]:
         return self._members[MAIN].terminal(argv, tty=tty)
+
+    async def entrance(self) -> Entrance:
+        return await self._members[MAIN].entrance()
 
     async def survey(self, *, idle: bool, listing: bool = False) -> Survey | None:
         return await self._members[MAIN].survey(idle=idle, listing=listing)

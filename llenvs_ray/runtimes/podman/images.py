@@ -119,7 +119,7 @@ def remove_task_images(podman: Podman) -> int:
 
 
 async def _run(command: list[str], source: ImageSource) -> None:
-    what = f"build {source.context}/{source.dockerfile}" if source.context else f"pull {source.reference}"
+    what = f"{'build' if source.context else 'pull'} {source.name}"
     pipes = asyncio.subprocess
     process = await asyncio.create_subprocess_exec(
         *command, env=ENV, stdin=pipes.DEVNULL, stdout=pipes.PIPE, stderr=pipes.STDOUT, process_group=0

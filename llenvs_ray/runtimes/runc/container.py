@@ -9,7 +9,7 @@ from typing import Any
 from llenvs_ray.core.blame import Fate
 from llenvs_ray.core.blobs import Blobs
 from llenvs_ray.core.errors import RuntimeCallError, SnapshotError
-from llenvs_ray.runtimes.base import Capture, ContainerSpec, OnHost, Pipe, Survey
+from llenvs_ray.runtimes.base import Capture, ContainerSpec, Entrance, OnHost, Pipe, Survey
 from llenvs_ray.runtimes.fifos import piped
 from llenvs_ray.runtimes.keeper.client import ask_keeper
 from llenvs_ray.runtimes.podman.command import Podman
@@ -58,6 +58,9 @@ class RuncContainer:
     def terminal(self, argv: Sequence[str], *, tty: bool) -> list[str]:
         command = runc(self._session, "exec", *["--tty"] * tty, "--user=0:0", "--cwd=/", self.name, *argv)
         return self._podman("unshare", *command) if os.geteuid() else command
+
+    async def entrance(self) -> Entrance:
+        return Entrance(self._session, self.name, self._pid, f"containers/{self.name}/config.json")
 
     async def survey(self, *, idle: bool, listing: bool = False) -> Survey:
         pid = None if idle else self._pid

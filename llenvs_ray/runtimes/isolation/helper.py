@@ -1,0 +1,159 @@
+"""The process that serves one grading. Its root is the container's, so no path or link leads to the node's files.
+
+Each request is a line of JSON with a method and its arguments. Each reply is a line of JSON with an `error`, or with a
+`status` and the `size` of the bytes that follow it. The first line that arrives holds the `Settings`.
+"""
+
+import json
+import os
+import select
+import shutil
+import signal
+import socket
+import tarfile
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from io import BufferedRWPair
+from typing import Any
+
+from llenvs_ray.runtimes.isolation.launcher import Launcher, open_regular
+from llenvs_ray.runtimes.isolation.mounts import PrivateMounts
+from llenvs_ray.runtimes.isolation.settings import Settings
+
+type Reply = tuple[int | None, bytes]
+_CHUNK = 2**16
+
+
+def serve(connection: socket.socket, inotify: int) -> None:
+    stream = connection.makefile("rwb")
+    try:
+        helper = Helper(json.loads(stream.readline()), connection, stream, inotify)
+    except OSError as error:
+        _send(stream, {"error": str(error), "is_outside": True})
+        return
+    _answer(stream, helper.open, {})
+    for line in stream:
+        method, arguments = json.loads(line)
+        _answer(stream, getattr(helper, method), arguments)
+
+
+class Helper:
+    """Each public method is a request."""
+
+    def __init__(self, settings: Settings, connection: socket.socket, stream: BufferedRWPair, inotify: int) -> None:
+        self._connection, self._stream = connection, stream
+        self._mounts = PrivateMounts(settings["folder"], settings["shows_tests"], inotify)
+        self._launcher = Launcher(settings)
+        self._launcher.enter_container()
+        self._output, self._output_end = os.pipe()
+        os.set_blocking(self._output, False)
+        os.fchmod(self._output_end, 0o666)  # A program of any user must be able to open its own /dev/stdout.
+        self._exits, wakeup = os.pipe2(os.O_NONBLOCK)
+        signal.signal(signal.SIGCHLD, lambda *_: None)
+        signal.set_wakeup_fd(wakeup)
+
+    def open(self) -> Reply:
+        try:
+            self._mounts.pin()
+            self._mounts.enter()
+        except OSError:
+            self._launcher.enter_container()
+            self._mounts.unpin()
+            raise
+        return 0, b""
+
+    def execute(self, argv: list[str], user: str, cwd: str, env: dict[str, str], timeout: float, limit: int) -> Reply:
+        """Its status, or None at the timeout, and the first `limit` bytes of both its streams."""
+        pid, output = self._launcher.start(argv, user, cwd, env, self._output_end), bytearray()
+        connection, deadline = self._connection.fileno(), time.monotonic() + timeout
+        while not (ended := os.waitpid(pid, os.WNOHANG))[0]:
+            left = deadline - time.monotonic()
+            ready = select.select([self._output, self._exits, connection], [], [], max(left, 0))[0]
+            if left <= 0 or connection in ready:  # The engine sends nothing meanwhile, so it has hung up.
+                os.kill(pid, signal.SIGKILL)
+                with suppress(ProcessLookupError):
+                    os.killpg(pid, signal.SIGKILL)
+                os.waitpid(pid, 0)
+                return None, bytes(output)
+            _read_available(self._exits)
+            output += _read_available(self._output)[: limit - len(output)]
+        output += _read_available(self._output)[: limit - len(output)]
+        status = os.waitstatus_to_exitcode(ended[1])
+        return status if status >= 0 else 128 - status, bytes(output)
+
+    def unpack(self, target: str, size: int) -> Reply:
+        """Extract the tar archive of `size` bytes that follows the request."""
+        content: Any = _Limited(self._stream, size)
+        try:
+            with self._launcher.as_container_root(), tarfile.open(fileobj=content, mode="r|") as archive:
+                os.makedirs(target, exist_ok=True)
+                archive.extractall(target, numeric_owner=True, filter=_making_way)
+        finally:
+            while content.read(_CHUNK):
+                pass
+        return 0, b""
+
+    def read(self, path: str, count: int) -> Reply:
+        """The start of a regular file, or with a negative count its end. The status is 1 if there is no such file."""
+        with suppress(OSError), self._launcher.as_container_root(), open_regular(path) as file:
+            if count < 0:
+                file.seek(max(os.fstat(file.fileno()).st_size + count, 0))
+            return 0, file.read(abs(count))
+        return 1, b""
+
+    def make_executable(self, path: str) -> Reply:
+        with self._launcher.as_container_root():
+            os.chmod(path, os.stat(path).st_mode | 0o111)
+        return 0, b""
+
+    def close(self) -> Reply:
+        """Ends the verifier's processes and undoes the mounts. The status is 1 if those were moved meanwhile."""
+        stayed, ended = self._mounts.stayed_in_place(), self._launcher.end_processes()
+        self._launcher.enter_container()
+        self._mounts.unpin()
+        if not ended:
+            raise OSError("a process of the tests does not end")
+        return int(not stayed), b""
+
+
+class _Limited:
+    def __init__(self, stream: BufferedRWPair, size: int) -> None:
+        self._stream, self._left = stream, size
+
+    def read(self, size: int) -> bytes:
+        data = self._stream.read(min(size, self._left))
+        self._left -= len(data)
+        return data
+
+
+def _making_way(member: tarfile.TarInfo, target: str) -> tarfile.TarInfo:
+    """Removes what is in a member's place, so that it replaces a link and is not written through it."""
+    path = os.path.join(target, member.name)
+    if os.path.isdir(path) and not os.path.islink(path):
+        if not member.isdir():
+            shutil.rmtree(path)
+    elif os.path.lexists(path):
+        os.unlink(path)
+    return member
+
+
+def _read_available(pipe: int) -> bytes:
+    try:
+        return os.read(pipe, 2**20)
+    except BlockingIOError:
+        return b""
+
+
+def _answer(stream: BufferedRWPair, method: Callable[..., Reply], arguments: dict[str, Any]) -> None:
+    try:
+        status, content = method(**arguments)
+    except (OSError, tarfile.TarError) as error:
+        _send(stream, {"error": str(error)})
+    else:
+        _send(stream, {"status": status, "size": len(content)}, content)
+
+
+def _send(stream: BufferedRWPair, header: dict[str, object], content: bytes = b"") -> None:
+    stream.write(json.dumps(header).encode() + b"\n" + content)
+    stream.flush()
