@@ -17,6 +17,7 @@ import subprocess
 import sys
 import threading
 import traceback
+import warnings
 from contextlib import contextmanager, suppress
 from importlib import import_module
 from pathlib import Path
@@ -159,5 +160,9 @@ def _import_the_engine():
 
 if __name__ == "__main__":
     sys.modules["fork_server"] = sys.modules["__main__"]  # For `ray_head.py`.
+    # The one other thread is that of PyArrow's allocator, which is safe across a fork.
+    warnings.filterwarnings("ignore", "This process .* is multi-threaded", DeprecationWarning)
+    gc.disable()
     _import_the_engine()
+    gc.enable()
     serve(socket.socket(fileno=int(sys.argv[1])))

@@ -28,7 +28,12 @@ class Nodes:
         command = [CLI, "node", self.folder, f"--name={name}", "--ip=127.0.0.1", "--cpus=1", *options]
         self.processes[name] = subprocess.Popen(command, env=os.environ | (env or {}))
         logs = f"llenvs-ray-{self.processes[name].pid}-*/log"
-        wait_for(lambda: any("Ray runtime started" in log.read_text() for log in Path("/tmp").glob(logs)))
+
+        def has_started():
+            assert self.processes[name].poll() is None, f"node {name} ended"
+            return any("Ray runtime started" in log.read_text() for log in Path("/tmp").glob(logs))
+
+        wait_for(has_started)
 
     def stop(self, name):
         self.processes[name].terminate()

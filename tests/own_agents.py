@@ -1,8 +1,12 @@
-"""Policies and agents as a user writes them."""
+"""Policies, agents and a factory of environments, as a user writes them."""
 
 import asyncio
+import uuid
 
 from harbor.agents.base import BaseAgent
+from harbor.models.trial.paths import TrialPaths
+
+from llenvs_ray import PodmanEnvironment
 
 
 class Counter:
@@ -37,3 +41,18 @@ class Finisher(BaseAgent):
         context.n_input_tokens, context.n_output_tokens = 30, 4
         if "dawdle" in instruction:
             await environment.exec("sleep 900; echo late >>/counted")
+
+
+def harbor_environment(task, create=PodmanEnvironment):
+    name = uuid.uuid4().hex
+    paths = TrialPaths(trial_dir=task.paths.task_dir.parent / "trials" / name)
+    paths.mkdir()
+    environment = create(
+        environment_dir=task.paths.environment_dir,
+        environment_name=task.name,
+        session_id=name,
+        trial_paths=paths,
+        task_env_config=task.config.environment,
+    )
+    environment.trial_paths = paths
+    return environment

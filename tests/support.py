@@ -99,13 +99,13 @@ class JobRun:
         environment = {"params": {"dataset_path": paths, **(params or {})}}
         self.path.write_text(json.dumps({"output": "out", "environment": environment, "policy": policy, **sections}))
 
-    def start(self, *overrides, env=None, prefix=()):
+    def start(self, *overrides, env=None, prefix=(), command="run"):
         forks, joining = SERVERS.forks, {}
         if forks and not self.has_own_ray:
             forks, joining = SERVERS.ray
             overrides = (f"cluster.address={joining['RAY_ADDRESS']}", *overrides)
         options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "start_new_session": True}
-        self.process = _start_cli(["run", self.path, *overrides], forks, joining | (env or {}), prefix, **options)
+        self.process = _start_cli([command, self.path, *overrides], forks, joining | (env or {}), prefix, **options)
         JobRun.started.append(self.process)
         return self.process
 
@@ -147,7 +147,7 @@ def cli(*arguments, expect=0, typed="", env=None, prefix=()):
     finally:
         process.kill()
     done = subprocess.CompletedProcess(arguments, process.returncode, *output)
-    assert done.returncode == expect and "Traceback" not in done.stderr, done.stdout + done.stderr
+    assert expect in (None, done.returncode) and "Traceback" not in done.stderr, done.stdout + done.stderr
     return done
 
 
@@ -178,13 +178,16 @@ def own_store(folder):
 
 
 def podman(*arguments):
-    return subprocess.run(["podman", *arguments], check=True, capture_output=True, text=True).stdout
+    done = subprocess.run(["podman", *arguments], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
 
 
 def containers(pid, *flags):
     """Podman's, and those of runc that have a process."""
-    names = podman("ps", *flags, "--format={{.Names}}").split()
-    return [name for name in names if name.startswith(f"llenvs-ray-{pid}-")] + list(first_processes(pid))
+    # Without the filter, Podman also looks at other tests' containers, and fails if one is removed meanwhile.
+    names = podman("ps", *flags, f"--filter=name=^llenvs-ray-{pid}-", "--format={{.Names}}").split()
+    return names + list(first_processes(pid))
 
 
 def first_processes(pid):

@@ -11,7 +11,7 @@ from test_task_steps import JUDGE, SEPARATE, stepped
 
 from llenvs_ray import LlenvsError, TrajectoryRunner, harbor_restore
 
-IMPORTABLE = {"PYTHONPATH": str(Path(__file__).parent)}
+IMPORTABLE = {"PYTHONPATH": os.pathsep.join(map(str, Path(__file__).parents[:2]))}
 FINISHER = {"type": "harbor", "agent": "own_agents:Finisher", "env": {"WORD": "done"}}
 
 
@@ -73,8 +73,7 @@ def test_an_agent_by_name_plays_each_step_of_a_task_and_is_never_replayed(make_e
         harbor_restore(env, middle)
 
 
-@pytest.mark.portable
-@pytest.mark.parametrize("kind", ["PodmanEnvironment", "GvisorEnvironment"])
+@pytest.mark.parametrize("kind", ["PodmanEnvironment", pytest.param("GvisorEnvironment", marks=pytest.mark.user)])
 def test_harbor_runs_its_trials_in_our_containers(tmp_path, kind):
     tasks = tmp_path / "tasks"
     stepped(tasks / "steps", files={"steps/b/solution/solve.sh": "#!/bin/bash\necho 0.5 >/app/b\n"})

@@ -1,14 +1,15 @@
 """Kills, full disks and the machine's limits."""
 
 import json
+import random
 import subprocess
 from collections import Counter
 from contextlib import contextmanager
 
 import pyarrow.dataset
 import pytest
-from chaos import run_chaos
-from support import BASE, JobRun, cli, own_store, podman, scripted, wait_for, write_files, write_task
+from chaos import kill_in_turn
+from support import BASE, JobRun, cli, own_store, scripted, wait_for, write_files, write_task
 
 from llenvs_ray.core.errors import MachineError
 from llenvs_ray.runtimes.quotas import raise_if_at_a_limit
@@ -26,7 +27,7 @@ def small_disk(folder, size):
 
 @pytest.mark.own_ray
 def test_through_random_kills_each_rollout_is_stored_once_and_nothing_is_left(tmp_path):
-    kills, rows = run_chaos(tmp_path, kills=10, seed=0)
+    kills, rows = kill_in_turn(tmp_path, ["service", "driver", "container", "actor", "container"], random.Random(0))
     assert set(kills) == {"container", "actor", "service", "driver"} and any(row["attempts"] > 1 for row in rows)
 
 
@@ -92,11 +93,12 @@ def test_podman_out_of_locks_stops_the_run_and_names_the_limit(tmp_path):
     settings = f'[engine]\nnum_locks = 32\ntmp_dir = "{tmp_path}/run"\n'
     env = own_store(tmp_path) | {"CONTAINERS_CONF": str(write_files(tmp_path, {"own.conf": settings}) / "own.conf")}
     job = JobRun(tmp_path, write_task(tmp_path / "t"), scripted())
-    podman("save", "--quiet", f"--output={tmp_path}/base.tar", BASE)
+    subprocess.run(["tar", "-c", "-f", "image.tar", "own.conf"], cwd=tmp_path, check=True)  # No container will start.
     script = (
-        'mount -t tmpfs none /dev/shm; podman load -qi "$0"; while podman volume create; do :; done &>/dev/null; "$@"'
+        f'mount -t tmpfs none /dev/shm; podman import -q "$0" {BASE}; '
+        'while podman volume create; do :; done &>/dev/null; "$@"'
     )
-    text = job.run(expect=1, env=env, prefix=["unshare", "--mount", "bash", "-c", script, tmp_path / "base.tar"])
+    text = job.run(expect=1, env=env, prefix=["unshare", "--mount", "bash", "-c", script, tmp_path / "image.tar"])
     assert "raise `num_locks`" in text and job.table("rollouts") == []
 
 

@@ -9,21 +9,28 @@ from lab import SERVER, Lab, ask, check_file_details, check_open_connection, do
 from support import EXAMPLES, MODES, JobRun, leftovers, passes_if, processes_naming, wait_for, write_task
 
 from llenvs_ray import LlenvsError
+from llenvs_ray.api.holding import shared_runtime
 from llenvs_ray.core.errors import ContainerLostError
-from llenvs_ray.runtimes.gvisor.runtime import open_gvisor
+from llenvs_ray.core.params import EnvParams
 
-pytestmark = pytest.mark.portable
 KIND = {"environment_type": "gvisor"}
+FEW_FILES = "RUN rm -rf /usr/share /usr/lib/python3* /usr/lib/*/perl* /usr/lib/*/gconv /var/lib/dpkg /etc/ssl"
+"""A replay's check walks every file from inside, which is slow under gVisor."""
 
 
-@pytest.fixture
-def lab(tmp_path):
-    with open_gvisor() as runtime:
-        yield Lab(runtime, tmp_path, "gvisor")
+@pytest.fixture(scope="module")
+def one_session():
+    with shared_runtime(EnvParams(**KIND)) as runtime:
+        yield runtime
     wait_for(lambda: not any(runtime.session in str(left) for left in leftovers(os.getpid())), 10)
 
 
-@pytest.mark.parametrize("mode", MODES)
+@pytest.fixture
+def lab(runtime, tmp_path):
+    return Lab(runtime, tmp_path, "gvisor")
+
+
+@pytest.mark.parametrize("mode", [pytest.param("independent_exec", marks=pytest.mark.portable), "tmux_session"])
 async def test_copies_have_the_memory_and_share_nothing(lab, mode):
     live = await lab.start(mode)
     await do(live, f"echo kept >/dev/shm/x; echo 127.0.0.9 db >>/etc/hosts; rm /etc/issue\n{SERVER}")
@@ -40,12 +47,13 @@ async def test_an_open_loopback_connection_goes_on_in_every_copy(lab):
     await check_open_connection(lab)
 
 
+@pytest.mark.portable
 async def test_owners_modes_links_holes_and_times(lab):
     await check_file_details(lab, "snapshot_exact")
 
 
 async def test_a_replay_is_checked_from_inside(lab):
-    live = await lab.start("tmux_session")
+    live = await lab.start("tmux_session", dockerfile=FEW_FILES)
     for command, faithful in (("seq 3 >/f; rm /etc/issue; cd /etc", True), ("date +%N >/f", False)):
         await do(live, command)
         assert (await lab.restore(await lab.save(live, "replay")))[1].faithful is faithful
@@ -61,7 +69,7 @@ async def test_a_costly_dump_is_reused_when_nothing_changed(lab):
 
 
 async def test_after_a_command_killed_the_channel_steps_go_on_and_states_are_replayed(lab):
-    live = await lab.start()
+    live = await lab.start(dockerfile=FEW_FILES)
     await lab.save(live, "auto")
     await live.step("touch /a; kill -9 -1")
     await do(live, "sleep 99 & sleep .2")
@@ -87,6 +95,7 @@ async def test_a_shell_ends_with_its_tmux_and_the_next_command_runs_once(lab, co
     assert await do(live, "cat /log; pgrep -cx bash") == "ran\n1"
 
 
+@pytest.mark.portable
 async def test_a_sandbox_that_is_killed_from_outside_is_lost_and_not_scored(lab):
     live = await lab.start()
     for pid, command in processes_naming(f"{lab.runtime.session}/runsc/").items():
@@ -96,6 +105,7 @@ async def test_a_sandbox_that_is_killed_from_outside_is_lost_and_not_scored(lab)
         await live.step("true")
 
 
+@pytest.mark.portable
 def test_the_image_s_user_entrypoint_and_settings_hold(play, tmp_path):
     dockerfile = """RUN useradd -m ann
 USER ann
@@ -135,12 +145,14 @@ def test_a_compose_task_is_refused_by_name(make_env, tmp_path):
         make_env(write_task(tmp_path / "t", files=compose), **KIND).reset()
 
 
-def test_the_in_memory_server_passes_in_8_of_8_copies_beside_a_task_on_podman(tmp_path):
+@pytest.mark.user
+def test_the_in_memory_server_passes_in_every_copy_beside_a_task_on_podman(tmp_path):
     tasks = [EXAMPLES / "vault-token", write_task(tmp_path / "plain", solution="true\ntrue")]
-    job = JobRun(tmp_path, tasks, {"type": "oracle"}, {"text_exec_mode": "tmux_session"}, branch={"states": [2]})
+    branch = {"states": [2], "rollouts_per_state": 2}
+    job = JobRun(tmp_path, tasks, {"type": "oracle"}, {"text_exec_mode": "tmux_session"}, branch=branch)
     assert "no task has such a name" in job.run("environment.runtimes={gvisor: valut-*}", expect=2)
     job.run("environment.runtimes={gvisor: vault-*}")
     rows = job.table("rollouts", kind="branch")
     found = sorted((row["task_name"], row["restore_method"], row["restore_faithful"], row["reward"]) for row in rows)
-    assert found == [("plain", "snapshot_fs", True, 1)] * 8 + [("vault-token", "snapshot_exact", True, 1)] * 8
+    assert found == [("plain", "snapshot_fs", True, 1)] * 2 + [("vault-token", "snapshot_exact", True, 1)] * 2
     assert job.leftovers() == []

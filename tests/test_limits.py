@@ -48,8 +48,9 @@ def test_a_policy_that_deletes_its_terminal_scores_zero(play):
 
 
 @pytest.mark.root
-def test_a_policy_that_takes_all_processes_scores_zero(play, mode):
-    bystander, run = play(), play(text_exec_mode=mode)
+def test_a_policy_that_takes_all_processes_scores_zero(play):
+    """The job below does so in the other mode."""
+    bystander, run = play(), play(text_exec_mode="tmux_session")
     result = run.step(CROWD)
     assert (result.terminated, result.rewards.total, result.info["stop_reason"]) == (True, 0, "container_destroyed")
     assert bystander("echo ok") == "ok"
@@ -81,4 +82,5 @@ def test_in_a_job_a_destroyed_container_is_neither_retried_nor_an_error(tmp_path
     job.run()
     found = {row["task_name"]: (row["reward"], row["attempts"]) for row in job.table("rollouts")}
     assert found == {"crowd": (0, 1), "vandal": (0, 1), "glutton": (1, 1), "calm": (1, 1)}
+    assert job.table("rollouts", task_name="crowd")[0]["stop_reason"] == "container_destroyed"
     assert job.leftovers() == []

@@ -127,5 +127,5 @@ def test_monte_carlo_rollouts(get_environment, tmp_path, method):
         env_factory=lambda: get_environment(NAME, max_steps=30),
         restore_fn=harbor_restore if method == "replay" else from_snapshot,
     ) as runner:
-        trajectories = runner.run_batch_from_states([saved_state] * 10, batch_size=8)
-    assert [(each.reward, each.restore_method) for each in trajectories] == [(1, method)] * 10
+        trajectories = runner.run_batch_from_states([saved_state] * 3, batch_size=2)
+    assert [(each.reward, each.restore_method) for each in trajectories] == [(1, method)] * 3

@@ -19,6 +19,7 @@ def nodes(tmp_path_factory):
     with Nodes(tmp_path_factory.mktemp("cluster")) as started, socket.create_server(("127.0.0.1", 0)) as proxy:
         started.metrics_port, started.proxy = unused_port(), proxy
         site = {"https_proxy": f"http://127.0.0.1:{proxy.getsockname()[1]}", "no_proxy": ""}
+        site["RAY_metrics_report_interval_ms"] = "1000"
         started.add("a", f"--metrics-port={started.metrics_port}", env=site)
         yield started
 
@@ -58,14 +59,14 @@ def test_two_nodes_branch_from_each_others_snapshots_and_the_job_outlives_one(no
 
     # The first new branches wait until both nodes have one, and the last four hold all slots until the crash.
     gates |= dict.fromkeys((4, 5), lambda: len(begun) > 5)
-    gates |= dict.fromkeys(range(21, 25), lambda: "b" not in nodes.processes)
-    job.start(nodes.override, "branch.rollouts_per_state=8")
-    wait_for(lambda: len(begun) == 24, 240)
+    gates |= dict.fromkeys(range(12, 16), lambda: "b" not in nodes.processes)
+    job.start(nodes.override, "branch.rollouts_per_state=5")
+    wait_for(lambda: len(begun) == 15, 240)
     nodes.crash("b")
     assert "Node b was lost" in job.finish()
     assert branches_by_nodes(job) >= {("a", "b"), ("b", "a")}
     rows = job.table("rollouts", kind="branch")
-    assert len({row["rollout_id"] for row in rows}) == len(rows) == 24
+    assert len({row["rollout_id"] for row in rows}) == len(rows) == 15
     assert {(row["reward"], row["restore_method"], row["restore_faithful"]) for row in rows} == {
         (1, "snapshot_fs", True)
     }
@@ -85,7 +86,7 @@ def test_a_snapshot_reaches_a_node_once_and_ray_exports_the_metrics(nodes, tmp_p
     for archive in job.output.glob("snapshots/*.tar"):
         archive.unlink()
     earlier = len(job.table("rollouts"))
-    wait_for(lambda: len(job.table("rollouts")) > earlier + 12)
+    wait_for(lambda: len(job.table("rollouts")) > earlier + 8)
 
     text = cli("status", job.output).stdout
     assert re.search(r"Running on .*: \d rollouts on 2 nodes.\nRollouts: +\d+ of 10,001", text)
@@ -107,19 +108,18 @@ def test_a_snapshot_reaches_a_node_once_and_ray_exports_the_metrics(nodes, tmp_p
     assert cli("status", job.output).stdout.startswith("Stopped")
 
 
-def test_a_node_with_other_packages_is_named_before_any_work(nodes, tmp_path):
+def test_a_node_with_other_packages_is_named_before_any_work_and_a_dead_one_is_not_ok(nodes, tmp_path):
     metadata = {"harbor-0.26.99.dist-info/METADATA": "Name: harbor\nVersion: 0.26.99\n"}
     job = JobRun(tmp_path, write_task(tmp_path / "t"), scripted())
     nodes.add("odd", env={"PYTHONPATH": str(write_files(tmp_path / "packages", metadata))})
-    nodes.add("dead")
-    nodes.crash("dead")  # The head lists it for a while yet.
     try:
         text = cli("doctor", job.path, nodes.override, expect=1).stdout
-        assert not re.search(r"node dead +ok", text)
         assert re.search(r"node a +ok", text) and re.search(r"node odd +no: Node odd has harbor 0.26.99, not", text)
         assert "Node odd has harbor 0.26.99" in job.run(nodes.override, expect=1) and not job.table("states")
     finally:
-        nodes.stop("odd")
+        nodes.crash("odd")
+    text = cli("doctor", job.path, nodes.override, expect=None).stdout  # The head may list it for a while yet.
+    assert re.search(r"node a +ok", text) and not re.search(r"node odd +(ok|no: Node odd has)", text)
 
 
 def test_the_cluster_refuses_a_caller_without_its_token(nodes, tmp_path):

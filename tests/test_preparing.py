@@ -125,7 +125,7 @@ def test_tasks_whose_reward_means_nothing_are_named_and_can_be_set_aside(tmp_pat
     write_task(tmp_path / "tasks/free", solution="true")
     write_task(tmp_path / "tasks/unsolved", DONE)
     job = JobRun(tmp_path, tmp_path / "tasks", scripted("touch /done"), {"max_steps": 1})
-    text = cli("validate", job.path, "--only=tasks", expect=1).stdout
+    text = job.run("--only=tasks", command="validate", expect=1)
     assert re.findall(r"^ *(\w+) +([\d-]) +(\d) +(\w+) *(.*?) *$", text, re.MULTILINE) == [
         ("free", "1", "1", "passes_without_work", ""),
         ("offline", "0", "0", "oracle_fails", "no tools"),
@@ -144,11 +144,10 @@ def test_tasks_whose_reward_means_nothing_are_named_and_can_be_set_aside(tmp_pat
 def test_a_pilot_projects_what_the_job_then_takes(tmp_path, model_server):
     model_server.respond = lambda r: "SUBMIT" if steps_taken(r) else "head -c 3000000 /dev/urandom >/data"
     tasks = [write_task(tmp_path / name) for name in ("a[1]", "b", "c")]
-    job = JobRun(
-        tmp_path, tasks, model_server.policy, collect={"trajectories_per_task": 2}, branch={"rollouts_per_state": 2}
-    )
+    branch = {"rollouts_per_state": 2, "states": [1]}
+    job = JobRun(tmp_path, tasks, model_server.policy, collect={"trajectories_per_task": 2}, branch=branch)
     text = job.run("--pilot=2")
-    assert "played 6 rollouts" in text and not job.output.exists()
+    assert "played 4 rollouts" in text and not job.output.exists()
     job.run()
     rows = job.table("rollouts")
     assert f"Rollouts:   {len(rows)}\n" in text and re.search(r"Time: +\d+ s.* with \d rollouts at once", text)

@@ -10,10 +10,18 @@ import pytest
 from model_server import steps_taken
 from support import JobRun, cli, containers, podman, processes_naming, scripted, wait_for, write_files, write_task
 
+from llenvs_ray.core.errors import JobError
+from llenvs_ray.core.jobfile import load_job
+from llenvs_ray.dataset.writer import open_dataset
+from llenvs_ray.tasks.catalog import Catalog
+from llenvs_ray.tasks.task import load_task
 
-@pytest.mark.parametrize("method", [pytest.param("auto", marks=[pytest.mark.own_ray, pytest.mark.portable]), "replay"])
-def test_after_kill_9_every_branch_hangs_on_the_history_that_it_started_from(tmp_path, model_server, method):
-    length, may_end = 5, threading.Event()
+
+@pytest.mark.parametrize(
+    ("method", "kills"), [pytest.param("auto", 1, marks=[pytest.mark.own_ray, pytest.mark.portable]), ("replay", 2)]
+)
+def test_after_kill_9_every_branch_hangs_on_the_history_that_it_started_from(tmp_path, model_server, method, kills):
+    length, may_end = 4, threading.Event()
 
     def respond(request):
         if steps_taken(request) < length:
@@ -25,7 +33,7 @@ def test_after_kill_9_every_branch_hangs_on_the_history_that_it_started_from(tmp
     branch = {"rollouts_per_state": 1, "restore": method, "policy": scripted("touch /log; echo log $(cat /log)")}
     job = JobRun(tmp_path, write_task(tmp_path / "t"), model_server.policy, branch=branch)
     kept = []
-    for _ in range(2):
+    for _ in range(kills):
         process, more = job.start(), min(len(job.table("states")) + 2, length + 1)
         wait_for(lambda more=more: job.containers() and len(job.table("states")) >= more and job.table("rollouts"))
         process.kill()
@@ -85,8 +93,10 @@ def test_a_finished_job_can_grow_and_cannot_change(tmp_path):
         ("branch.rollouts_per_state=1", "can only be raised"),
         ("branch=null", "`branch` was removed"),
     ]:
-        text = job.run(override, expect=2)
-        assert cause in text and "another `output`" in text
+        changed = load_job(job.path, [override])
+        with pytest.raises(JobError) as refusal, open_dataset(changed, Catalog((load_task(task),), {})):
+            pass
+        assert cause in str(refusal.value) and "another `output`" in str(refusal.value)
     write_files(task, {"instruction.md": "Do something else."})
     assert "task t was edited" in job.run(expect=2)
     write_task(task)

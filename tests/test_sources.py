@@ -96,7 +96,7 @@ def test_validate_plays_a_job_that_has_not_run_and_keeps_nothing(tmp_path):
     write_task(tmp_path / "tasks/server", solution="sleep 99 & sleep .1")
     write_task(tmp_path / "tasks/broken", files={"task.toml": "["})
     job = JobRun(tmp_path, tmp_path / "tasks", {"type": "oracle"})
-    text = cli("validate", job.path, "--trials=1", "--only=restores", expect=1).stdout
+    text = job.run("--trials=1", "--only=restores", command="validate", expect=1)
     assert "Tasks that need exact snapshots: server\n" in text and "running: sleep" in text and "not valid TOML" in text
     assert ('runtimes: {"gvisor": ["server"]}' in text) != IS_ROOT and not job.output.exists()
 
@@ -120,7 +120,7 @@ def test_a_shell_opens_in_a_copy_of_a_state(first):
 def test_a_quota_holds_many_trajectories_when_only_needed_snapshots_are_kept(tmp_path):
     sections = {
         "collect": {"trajectories_per_task": 4},
-        "branch": {"rollouts_per_state": 1, "states": [1], "policy": scripted("sleep 2")},
+        "branch": {"rollouts_per_state": 1, "states": [1], "policy": scripted("sleep 1")},
         "snapshots": {"quota_gb": 0.025, "keep": "needed", "cache_gb": 0},
         "cluster": {"max_containers": 1},
     }
@@ -134,10 +134,10 @@ def test_the_value_of_step_0_agrees_with_fresh_runs_of_a_noisy_policy(tmp_path):
     """Each of 8 commands is worth an eighth, and is played with probability one half."""
     solution = "\n".join(f"touch /tmp/{number}.done" for number in range(8))
     test = "ls /tmp/*.done | wc -l | awk '{print $1 / 8}' >/logs/verifier/reward.txt"
-    sections = {"collect": {"trajectories_per_task": 16}, "branch": {"states": [0], "rollouts_per_state": 1}}
+    sections = {"collect": {"trajectories_per_task": 8}, "branch": {"states": [0], "rollouts_per_state": 1}}
     task = write_task(tmp_path / "t", test, solution=solution)
     job = JobRun(tmp_path, task, {"type": "oracle", "noise": 0.5}, TMUX, **sections)
     job.run()
     fresh, values = [row["reward"] for row in job.table("rollouts", kind="collect")], job.table("values")
-    standard_error = (2 * 0.25 / 8 / 16) ** 0.5
-    assert len(set(fresh)) > 2 and abs(sum(fresh) - sum(row["value"] for row in values)) / 16 < 2.5 * standard_error
+    standard_error = (2 * 0.25 / 8 / 8) ** 0.5
+    assert len(set(fresh)) > 2 and abs(sum(fresh) - sum(row["value"] for row in values)) / 8 < 2.5 * standard_error

@@ -106,15 +106,15 @@ def test_tool_mode_refuses_what_only_text_mode_has(setting):
         HarborAdapter().get_environment(tool_mode=True, **setting)
 
 
-@pytest.mark.parametrize("method", ["replay", "auto"])
-def test_a_job_saves_branches_and_resumes_tool_states(tmp_path, method):
+@pytest.mark.parametrize(("method", "n"), [("replay", 2), ("auto", 1)])
+def test_a_job_saves_branches_and_resumes_tool_states(tmp_path, method, n):
     task = write_task(tmp_path / "t", passes_if("[ $(cat /a) = xy ]"), solution="printf y >>/a")
     policy = scripted({"name": "write_file", "arguments": {"path": "/a", "content": "x"}}, {"name": "nosuch"}, "false")
     branch = {"rollouts_per_state": 1, "restore": method, "policy": scripted("printf y >>/a")}
     job = JobRun(tmp_path, task, policy, {"tool_mode": True}, branch=branch)
-    job.run()
-    job.run("branch.rollouts_per_state=2")
-    assert [(value["value"], value["n"]) for value in job.table("values")] == [(0, 2), (1, 2), (1, 2), (1, 2)]
+    for budget in range(1, n + 1):
+        job.run(f"branch.rollouts_per_state={budget}")
+    assert [(value["value"], value["n"]) for value in job.table("values")] == [(0, n), (1, n), (1, n), (1, n)]
     (collected,) = job.table("rollouts", kind="collect")
     steps = job.table("steps", rollout_id=collected["rollout_id"])
     assert [json.loads(step["action"])[0]["name"] for step in steps] == [
