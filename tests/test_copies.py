@@ -28,7 +28,7 @@ async def same_in_a_copy(lab, live, method, show=FILES):
 async def test_a_copys_start_brings_back_nothing_that_was_removed(lab, method):
     live = await lab.start("tmux_session", dockerfile=IN_APP)
     for command in [
-        "cd /; mv /app /app.bak",
+        "cd /; mv /app /app.bak; touch /var/log/wtmp /run/utmp; echo 'echo >>/started' >>/etc/bash.bashrc",
         "echo file >/app; rm -f /etc/mtab; rm -r /tmp",
         "rm /app; ln -s /gone /app",
     ]:

@@ -267,9 +267,24 @@ has_pane() {
 
 # Makes way for a new session. gVisor does not hang up on a shell whose terminal is gone.
 clear_pane() {
-    local pid
+    local pid file found=()
     read -r pid <shell/pid && kill -HUP "$pid"
     rm -f shell/socket shell/ending shell/binds
+    for file in "${login_records[@]}"; do
+        [[ -f $file ]] && found+=("$file")
+    done
+    ((${#found[@]} == 0)) || cp -p "${found[@]}" .
+}
+
+# tmux adds each new pane to these, with the time. Then no copy or replay would have its original's files.
+login_records=(/var/log/wtmp /var/run/utmp)
+
+forget_login() {
+    local file
+    for file in "${login_records[@]}"; do
+        [[ -f ${file##*/} && $file -nt ${file##*/} ]] && cp -p "${file##*/}" "$file"
+    done
+    return 0
 }
 
 # tmux can miss its pane's exit, because libutempter takes the signal away from it for a moment. And a

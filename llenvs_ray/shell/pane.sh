@@ -11,6 +11,8 @@ case ${1-start} in
         echo $$ >/dev/.llenvs/shell/pid
         cd -- "$2" || cd /
         unset OLDPWD TMUX TMUX_PANE
+        # In POSIX mode bash leaves out /etc/bash.bashrc, which has had its effect on a restored shell and its files.
+        [[ -s /dev/.llenvs/restore ]] && ENV=/dev/.llenvs/pane.sh exec bash --posix -i
         exec bash --rcfile /dev/.llenvs/pane.sh -i
         ;;
     relay)  # tmux feeds it the pane's output, and types what it prints. That spares a tmux client for each step.
@@ -28,6 +30,7 @@ case ${1-start} in
         ;;
     start)
         if [[ -s /dev/.llenvs/restore ]]; then
+            set +o posix
             . /dev/.llenvs/variables.sh
             unset -v "${__llenvs_names[@]}"
             builtin compgen -A function >/dev/.llenvs/shell/names
@@ -37,6 +40,7 @@ case ${1-start} in
             unalias -a
             set +o history
             . /dev/.llenvs/restore
+            { builtin eval "${__llenvs_settings-}" || :; } 2>/dev/null
         else
             # As a login shell does. A profile that hung or exited last time is passed over.
             if [[ ! -s /dev/.llenvs/shell/starting ]]; then

@@ -117,7 +117,9 @@ class TmuxShell:
         for _ in range(2):  # The second start passes over a profile that ended or hung the first.
             await self._channel.call("clear_pane")
             reply = await self._expect(Reply(begun=True))
-            word = "gone" if await self._tmux(*pane, *_WIRING) is None else await self._wait(reply, _START_TIMEOUT)
+            has_started = await self._tmux(*pane, *_WIRING) is not None
+            await self._channel.call("forget_login")
+            word = await self._wait(reply, _START_TIMEOUT) if has_started else "gone"
             if word is None:
                 await self._stop(reply)
             elif word != "gone":
