@@ -13,6 +13,10 @@ from llenvs_ray.core.errors import JobError
 from llenvs_ray.core.jobfile import load_job
 
 
+def fenced(command):
+    return f"```bash\n{command}\n```"
+
+
 def test_each_forced_action_gets_a_q_value_and_a_raised_budget_repeats_the_sampled_one(tmp_path, model_server):
     def respond(request):
         return "SUBMIT" if steps_taken(request) else f"Thinking.\n```bash\ntouch /good # {request['seed']}\n```"
@@ -36,8 +40,10 @@ def test_each_forced_action_gets_a_q_value_and_a_raised_budget_repeats_the_sampl
     firsts = [job.table("steps", rollout_id=row["rollout_id"])[0] for row in rollouts]
     assert [(step["action"], step["forced"]) for step in firsts] == [(sampled["action"], n > 0) for n in range(4)]
     pairs = exported(job.output, tmp_path, "trl-preference")
-    assert sorted(pair["chosen"][0]["content"] for pair in pairs) == sorted([given["action"], firsts[0]["reply"]])
-    assert all(pair["rejected"] == [{"role": "assistant", "content": "touch /bad"}] for pair in pairs)
+    assert sorted(pair["chosen"][0]["content"] for pair in pairs) == sorted(
+        [fenced(given["action"]), firsts[0]["reply"]]
+    )
+    assert all(pair["rejected"] == [{"role": "assistant", "content": fenced("touch /bad")}] for pair in pairs)
     assert all(pair["prompt"] == model_server.requests[-1]["messages"][:2] for pair in pairs)
 
 
@@ -63,8 +69,9 @@ def test_tool_calls_are_forced_and_exported_with_their_tools(tmp_path):
     job.run()
     assert [row["q"] for row in job.table("q_values")] == [1, 0]
     (row,) = exported(job.output, tmp_path, "sft")
-    assert [message["role"] for message in row["messages"]] == ["user", "assistant", "tool", "assistant"]
-    assert row["messages"][1]["tool_calls"][0]["function"]["name"] == "write_file"
+    messages = list(map(json.loads, row["messages"]))
+    assert [message["role"] for message in messages] == ["user", "assistant", "tool", "assistant"]
+    assert messages[1]["tool_calls"][0]["function"] == write
     assert row["message_mask"] == [False, False, False, True] and len(json.loads(row["tools"])) == 4
     assert len(atif_files(job.output, tmp_path / "atif")) == 4
 

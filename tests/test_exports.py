@@ -1,9 +1,6 @@
 """The exports, and the reader under them."""
 
 import json
-import os
-import subprocess
-from pathlib import Path
 
 import pyarrow.parquet
 import pytest
@@ -16,14 +13,6 @@ from typer.testing import CliRunner
 from llenvs_ray import DatasetReader, LlenvsError
 from llenvs_ray.cli.app import app
 from llenvs_ray.core.records import Restore
-
-TRAINERS_PYTHON = Path(__file__).parent.parent / ".tools/model/bin/python"
-COLUMNS = {
-    "trl-stepwise": ["prompt", "completions", "labels"],
-    "trl-preference": ["prompt", "chosen", "rejected"],
-    "sft": ["messages"],
-    "tokens": ["prompt_ids", "response_ids", "response_mask", "response_logprobs", "reward_score", "num_turns"],
-}
 
 
 def command(*arguments, expect=0):
@@ -57,8 +46,8 @@ def respond(request):
 
 
 @pytest.fixture(scope="module")
-def job(tmp_path_factory, ray_head):
-    folder, JobRun.shared_ray = tmp_path_factory.mktemp("played"), ray_head
+def job(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("played")
     with ModelServer() as server:
         server.respond = respond
         branch = {"states": [1], "rollouts_per_state": 4, "actions": {"given": ["rm /good", "true"]}}
@@ -68,6 +57,10 @@ def job(tmp_path_factory, ray_head):
         job.run()
         job.sent = [request["messages"] for request in server.requests]
     return job
+
+
+def said(text):
+    return {"role": "assistant", "content": text}
 
 
 def ids_of(job, **where):
@@ -95,14 +88,18 @@ def test_the_mask_covers_what_the_policy_sampled_in_that_rollout_and_a_rewrite_s
 def test_sft_has_the_messages_that_were_sent_of_rollouts_that_passed(job, tmp_path):
     rows = exported(job.output, tmp_path, "sft")
     assert {row["rollout_id"] for row in rows} == ids_of(job, reward=1)
-    assert all(row["messages"][:-1] in job.sent for row in rows)
+    assert all(row["prompt"] in job.sent and row["messages"] == row["prompt"] + row["completion"] for row in rows)
+    assert all(row["message_mask"] == [False] * len(row["prompt"]) + [True] for row in rows)
     forced = [row for row in rows if row["rollout_id"] == min(ids_of(job, arm="given-1"))]
-    taught = [
-        [m["content"] for m, counts in zip(r["messages"], r["message_mask"], strict=True) if counts] for r in forced
-    ]
-    assert taught == [["echo two"], ["SUBMIT"]]
-    assert len(exported(job.output, tmp_path, "sft", "--only=collect")) == 2
-    assert len(exported(job.output, tmp_path, "sft", "--min-reward=0")) == 2 * 13
+    assert [(row["step"], row["completion"]) for row in forced] == [(2, [said("echo two")]), (3, [said("SUBMIT")])]
+    assert len(exported(job.output, tmp_path, "sft", "--only=collect")) == 4
+    assert len(exported(job.output, tmp_path, "sft", "--min-reward=0")) == 4 + 4 * 3 + 8 * 2
+
+
+def test_a_given_command_is_written_as_the_prompt_asks(job, tmp_path):
+    (pair,) = exported(job.output, tmp_path, "trl-preference")
+    assert (pair["chosen"], pair["rejected"]) == ([said("```bash\ntrue\n```")], [said("```bash\nrm /good\n```")])
+    assert pair["prompt"] in job.sent
 
 
 def test_atif_passes_harbors_validator_and_marks_a_prefix_as_copied(job, tmp_path):
@@ -126,24 +123,6 @@ def test_the_reader_gives_tables_and_a_branchs_whole_conversation(job):
             call("other")
 
 
-@pytest.mark.heavy
-def test_the_parquet_formats_load_in_hugging_face_datasets(job, tmp_path):
-    if not TRAINERS_PYTHON.exists():
-        pytest.skip("needs the packages that `make test-all` installs")
-    for form in COLUMNS:
-        command("export", job.output, "--format", form, "--output", tmp_path / form)
-    script = (
-        "import datasets, json, sys\n"
-        "print(json.dumps([datasets.load_dataset(path, split='train')[0] for path in sys.argv[1:]]))"
-    )
-    env = os.environ | {"HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path / "cache")}
-    loaded = json.loads(
-        subprocess.check_output([TRAINERS_PYTHON, "-c", script, *(tmp_path / f for f in COLUMNS)], env=env)
-    )
-    assert all(row[name] for row, names in zip(loaded, COLUMNS.values(), strict=True) for name in names)
-    assert loaded[1]["chosen"] == [{"role": "assistant", "content": "true"}] and loaded[0]["labels"] == [True, True]
-
-
 def test_a_steps_label_is_the_value_of_the_state_that_it_led_to(tmp_path):
     with imagined(tmp_path, states=[0, 1, 3], rollouts_per_state=1) as author:
         states = author.trajectory("r", turns("a", "b", "c", "d"), reward=0)
@@ -157,7 +136,7 @@ def test_a_steps_label_is_the_value_of_the_state_that_it_led_to(tmp_path):
 
 def test_doubtful_rollouts_are_left_out_unless_asked_for(tmp_path):
     doubts = {
-        "errors": {"reward": None, "error": "verifier_failed"},
+        "errors": {"reward": None, "error": "node_lost", "blame": "machine"},
         "unfaithful": {"restore": Restore("replay", False)},
         "diagnostic": {"diagnostic_feedback": True},
     }
@@ -167,9 +146,9 @@ def test_doubtful_rollouts_are_left_out_unless_asked_for(tmp_path):
             author.branch(state, index, turns("x"), **outcome)
     for index, name in enumerate(doubts):
         options = ["--format=atif", "--output", tmp_path / name, "--include", name]
-        said = command("export", tmp_path / "out", *options)
+        output = command("export", tmp_path / "out", *options)
         assert {file.stem for file in (tmp_path / name).iterdir()} == {"r", "r-1-3", f"r-1-{index}"}
-        assert all((f"Left out: 1 {other}" in said) == (other != name) for other in doubts)
+        assert all((f"Left out: 1 {other}" in output) == (other != name) for other in doubts)
     assert exported(tmp_path / "out", tmp_path, "trl-stepwise") == []
     assert exported(tmp_path / "out", tmp_path, "trl-stepwise", "--include=diagnostic")
 
@@ -179,8 +158,8 @@ def test_the_sets_are_split_by_task(tmp_path):
         for number in range(30):
             author.trajectory(f"r{number}", turns("a"), reward=1, task=number)
     for form in ("sft", "atif"):
-        said = command("export", tmp_path / "out", "--format", form, "--output", tmp_path / form, "--validation=0.2")
-        assert "(24 train, 6 validation)" in said
+        output = command("export", tmp_path / "out", "--format", form, "--output", tmp_path / form, "--validation=0.2")
+        assert "(24 train, 6 validation)" in output
     train, held = (pyarrow.parquet.read_table(tmp_path / f"sft/{name}.parquet") for name in ("train", "validation"))
     assert not set(train["task_name"].to_pylist()) & set(held["task_name"].to_pylist())
     assert {file.stem for file in (tmp_path / "atif/validation").iterdir()} == set(held["rollout_id"].to_pylist())

@@ -2,7 +2,6 @@
 
 import pickle
 import sqlite3
-import zlib
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import closing
@@ -21,6 +20,9 @@ from llenvs_ray.dataset.parts import batches
 from llenvs_ray.dataset.tables import SCHEMAS, Row, turn_from
 from llenvs_ray.policies.conversation import Exchange, Style, exchanges
 from llenvs_ray.policies.model.transport import Json
+
+_NO_TOKENS: Row = dict.fromkeys(("prompt_token_ids", "completion_token_ids", "logprobs"))
+_CODEC = pa.Codec("zstd", compression_level=1)
 
 
 @dataclass(frozen=True)
@@ -79,18 +81,26 @@ class Reader:
             turns[row["rollout_id"]].append(turn_from(row))
         return turns
 
-    def histories(self, only: Collection[str] | None = None) -> Iterator[History]:
-        """Of the rollouts with these ids, or of all. Their steps wait in a temporary file."""
+    def histories(self, only: Collection[str] | None = None, *, token_ids: bool = True) -> Iterator[History]:
+        """Of the rollouts with these ids, or of all. Their steps wait in a temporary file.
+
+        Without `token_ids` the turns have neither ids nor logprobs, which take most of the time to read.
+        """
+        columns = None if token_ids else [name for name in SCHEMAS["steps"].names if name not in _NO_TOKENS]
         needed = only and {*only, *(row["parent_rollout_id"] for row in self.rows("rollouts", None, only))}
         try:
             with closing(sqlite3.connect("")) as spool:
-                spool.execute("create table steps (id, step, turn, primary key (id, step) on conflict replace)")
-                spool.executemany("insert into steps values (?, ?, ?)", map(_spooled, self.rows("steps", None, needed)))
+                spool.execute("create table steps (id, step, turn, size, primary key (id, step) on conflict replace)")
+                spool.executemany(
+                    "insert into steps values (?, ?, ?, ?)", map(_spooled, self.rows("steps", columns, needed))
+                )
 
                 @lru_cache(maxsize=16)
                 def turns_of(rollout_id: str, end: int) -> list[Turn]:
-                    query = "select turn from steps where id = ? and step < ? order by step"
-                    return [pickle.loads(zlib.decompress(turn)) for (turn,) in spool.execute(query, (rollout_id, end))]
+                    query = "select turn, size from steps where id = ? and step < ? order by step"
+                    return [
+                        pickle.loads(_CODEC.decompress(*found)) for found in spool.execute(query, (rollout_id, end))
+                    ]
 
                 for row in self.rows("rollouts", None, only):
                     start, end = row["first_step"], row["first_step"] + row["n_steps"]
@@ -106,5 +116,6 @@ class Reader:
         return History(row, turns, instruction, self.manifest.styles[row["kind"]])
 
 
-def _spooled(row: Row) -> tuple[str, int, bytes]:
-    return row["rollout_id"], row["step"], zlib.compress(pickle.dumps(turn_from(row)), 1)
+def _spooled(row: Row) -> tuple[str, int, bytes, int]:
+    pickled = pickle.dumps(turn_from(_NO_TOKENS | row))
+    return row["rollout_id"], row["step"], _CODEC.compress(pickled, asbytes=True), len(pickled)

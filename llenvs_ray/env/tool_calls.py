@@ -103,3 +103,15 @@ def calls_to_text(calls: Iterable[ToolCall]) -> str:
 def calls_in(action: str) -> tuple[ToolCall, ...]:
     listed: list[dict[str, Any]] = json.loads(action)
     return tuple(ToolCall(**call) for call in listed)
+
+
+def as_openai_calls(action: str) -> list[dict[str, Any]]:
+    """The `tool_calls` of a chat message."""
+    return [
+        {
+            "id": call.id,
+            "type": "function",
+            "function": {"name": call.name, "arguments": json.dumps(call.arguments, ensure_ascii=False)},
+        }
+        for call in calls_in(action)
+    ]

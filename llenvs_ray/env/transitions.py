@@ -18,7 +18,7 @@ from llenvs_ray.env.state import (
     State,
     StateMetadata,
 )
-from llenvs_ray.env.tool_calls import calls_in, calls_to_text, tool_definitions
+from llenvs_ray.env.tool_calls import as_openai_calls, calls_in, calls_to_text, tool_definitions
 from llenvs_ray.tasks.task import Task
 
 type Ending = tuple[StopReason, Grade]
@@ -149,14 +149,7 @@ def messages_of(turn: Turn) -> tuple[dict[str, Any], ...]:
     if not turn.tool_results:
         said = (turn.reply or "") if turn.action_type == "tool_calls" else turn.said
         return {"role": "assistant", "content": said}, {"role": "user", "content": turn.shown}
-    calls = [
-        {
-            "id": call.id,
-            "type": "function",
-            "function": {"name": call.name, "arguments": json.dumps(call.arguments, ensure_ascii=False)},
-        }
-        for call in calls_in(turn.action)
-    ]
+    calls = as_openai_calls(turn.action)
     results = [
         {"role": "tool", "tool_call_id": result.call_id, "content": result.output} for result in turn.tool_results
     ]

@@ -39,7 +39,8 @@ def rows(selection: Selection) -> Iterator[Row]:
             "agent": _present(agent | {"extra": style.parser and {"parser": style.parser}}),
             "steps": [_present({"step_id": number, **step}) for number, step in enumerate(steps, 1)],
             "final_metrics": _present(totals | {"total_steps": len(steps)}),
-            "extra": {name: row[name] for name in _ABOUT} | {"mode": mode},
+            "extra": {name: row[name] for name in _ABOUT}
+            | {"mode": mode, "rewards": json.loads(row["rewards"] or "null")},
         }
 
 
@@ -69,6 +70,8 @@ def _steps(history: History, each: Exchange) -> Iterator[Row]:
 def _calls(each: Exchange) -> Iterator[tuple[str, str, dict[str, Any]]]:
     """Keystrokes have the names that Terminus-2 gives them."""
     turn, name = each.turn, f"call_{each.step}"
+    if turn.late:
+        return
     if turn.action_type == "tool_calls":
         yield from ((call.id, call.name, call.arguments) for call in calls_in(turn.action))
     elif turn.action_type == "keystrokes":
@@ -76,7 +79,7 @@ def _calls(each: Exchange) -> Iterator[tuple[str, str, dict[str, Any]]]:
         yield from ((f"{name}_{n}", "bash_command", command) for n, command in enumerate(action["commands"]))
         if action["submit"] or is_confirming(turn):
             yield f"{name}_task_complete", "mark_task_complete", {}
-    elif turn.action_type == "text" and not (turn.invalid_action or turn.late):
+    elif turn.action_type == "text" and not turn.invalid_action:
         yield name, "execute_command", {"command": turn.action}
 
 

@@ -10,11 +10,12 @@ from llenvs_ray.dataset.reader import History
 from llenvs_ray.dataset.tables import Row
 from llenvs_ray.exports.columns import ORIGIN, origin
 from llenvs_ray.exports.selection import Selection
+from llenvs_ray.policies.model.replies import UNPARSABLE
 
 _NO_IDS = "without token ids"
 
 
-def columns(tools: bool) -> dict[str, Any]:
+def columns(selection: Selection) -> dict[str, Any]:
     ids = {name: pa.list_(pa.int64()) for name in ("prompt_ids", "response_ids", "response_mask")}
     scores = {"response_logprobs": pa.list_(pa.float64()), "reward_score": pa.float64()}
     return ids | scores | {"num_turns": pa.int64(), **ORIGIN, "state_id": pa.string()}
@@ -24,7 +25,9 @@ def rows(selection: Selection) -> Iterator[Row]:
     found = False
     for history in selection.histories():
         row = history.row
-        calls = [turn.calls[-1] for turn in history.turns[row["first_step"] :] if turn.calls]
+        own = [turn for step, turn in enumerate(history.turns) if history.chose(step) and turn.calls]
+        # A server that could not read a reply gives no ids for it. Dropping the rollout would hide a policy's failure.
+        calls = [turn.calls[-1] for turn in own if turn.calls[-1].finish_reason != UNPARSABLE]
         has_ids = all(None not in (call.prompt_token_ids, call.completion_token_ids) for call in calls)
         if not selection.leaves_out(None if calls and has_ids else _NO_IDS):
             found, outcome = True, origin(row) | {"reward_score": row["reward"], "state_id": row["state_id"]}

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -18,14 +19,14 @@ from llenvs_ray.dataset.tables import Row
 from llenvs_ray.exports import atif, preference, sft, stepwise, tokens
 from llenvs_ray.exports.selection import Selection
 
-_BATCH_ROWS, _GROUP_BYTES = 32, 32 * 2**20
+_BATCH_ROWS, _GROUP_BYTES = 16, 12 * 2**20
 
 
 @dataclass(frozen=True)
 class Format:
     rows: Callable[[Selection], Iterator[Row]]
-    columns: Callable[[bool], dict[str, Any]] | None = None
-    """Of a Parquet format, with or without tools."""
+    columns: Callable[[Selection], dict[str, Any]] | None = None
+    """The types of its columns, for a format that is Parquet."""
 
 
 FORMATS = {
@@ -54,7 +55,7 @@ def export(selection: Selection, name: str, output: Path, validation: float = 0)
         if not is_file:
             target.mkdir()
         if form.columns:
-            schema = pa.schema(form.columns(manifest.job.environment.params.tool_mode))
+            schema = pa.schema(form.columns(selection))
             files = {split: target if is_file else target / f"{split}.parquet" for split in splits}
             _write_tables(((split_of(row), row) for row in form.rows(selection)), files, schema)
         else:
@@ -75,9 +76,12 @@ def _held_out(tasks: Collection[str], share: float, seed: int) -> set[str]:
 
 
 def _write_tables(rows: Iterable[tuple[str, Row]], files: dict[str, Path], schema: Any) -> None:
+    # Rows repeat the messages of earlier ones. A dictionary as large as a row group stores each of them once.
+    options = {"compression": "zstd", "dictionary_pagesize_limit": _GROUP_BYTES}
+    options["write_statistics"] = [field.name for field in schema if not pa.types.is_nested(field.type)]
     with ExitStack() as stack:
         tables = {
-            split: _Table(stack.enter_context(pq.ParquetWriter(file, schema, compression="zstd")))
+            split: _Table(stack.enter_context(pq.ParquetWriter(file, schema, **options)))
             for split, file in files.items()
         }
         for split, row in rows:
@@ -101,8 +105,18 @@ class _Table:
 
     def flush(self, least_bytes: int) -> None:
         if self._rows:
-            self._batches.append(pa.RecordBatch.from_pylist(self._rows, self._writer.schema))
+            schema = self._writer.schema
+            columns = [_column([row[field.name] for row in self._rows], field.type) for field in schema]
+            self._batches.append(pa.RecordBatch.from_arrays(columns, schema=schema))
             self._bytes, self._rows = self._bytes + self._batches[-1].nbytes, []
         if self._batches and self._bytes >= least_bytes:
             self._writer.write_table(pa.Table.from_batches(self._batches))
             self._batches, self._bytes = [], 0
+
+
+def _column(values: list[Any], kind: Any) -> Any:
+    """A list in a row is Python's, or an Arrow array already."""
+    if not isinstance(values[0], pa.Array):
+        return pa.array(values, kind)
+    offsets = pa.array(accumulate(map(len, values), initial=0), pa.int32())
+    return pa.ListArray.from_arrays(offsets, pa.concat_arrays(values), kind)

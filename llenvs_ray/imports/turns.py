@@ -18,6 +18,7 @@ from llenvs_ray.policies.model.transport import Json
 from llenvs_ray.policies.terminus.handoff import assistant, user
 from llenvs_ray.policies.terminus.installed import parser, prompt
 from llenvs_ray.policies.terminus.policy import as_memory, is_confirming
+from llenvs_ray.policies.terminus.written import as_written
 
 _SHELL_TOOLS = {"bash", "bash_command", "shell", "execute_bash", "execute_command", "exec_command", "run_shell_command"}
 _HARMLESS_ARGUMENTS = {"command", "cmd", "description", "timeout", "timeout_ms", "security_risk"}
@@ -110,7 +111,8 @@ class Transcript:
                 raise NotReplayableError(
                     "has no tool call and a reply that cannot be read, so what it ran is not known"
                 )
-            message = _as_written(form, message, commands, is_done)
+            # Harbor kept only its parts. A model that was shown those would answer in the wrong form.
+            message = as_written(form, message, commands, is_done)
         elif not calls and not _is_exported(step):
             commands, is_done = [(each.keystrokes, each.duration) for each in parsed.commands], parsed.is_task_complete
         action = keys_to_text(commands, submit=is_done and confirming)
@@ -202,15 +204,3 @@ def _parsed(form: str, message: str) -> Any:
         with suppress(ValueError, TypeError, AttributeError, OverflowError, RecursionError):
             return None if (parsed := parser(form).parse_response(message)).error else parsed
     return None
-
-
-def _as_written(form: str, message: str, commands: list[tuple[str, float]], is_done: bool) -> str:
-    """Harbor keeps only the parts of a reply. A model that was shown those would answer in the wrong form."""
-    analysis, _, plan = f"\n{message}".removeprefix("\nAnalysis: ").partition("\nPlan: ")
-    if form == "json":
-        listed = [{"keystrokes": keys, "duration": seconds} for keys, seconds in commands]
-        parts = {"analysis": analysis.strip(), "plan": plan, "commands": listed, "task_complete": is_done}
-        return json.dumps(parts, indent=2, ensure_ascii=False)
-    typed = "".join(f'<keystrokes duration="{seconds}">{keys}</keystrokes>\n' for keys, seconds in commands)
-    body = f"<analysis>{analysis.strip()}</analysis>\n<plan>{plan}</plan>\n<commands>\n{typed}</commands>"
-    return f"<response>\n{body}\n<task_complete>{str(is_done).lower()}</task_complete>\n</response>"

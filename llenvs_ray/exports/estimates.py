@@ -1,0 +1,50 @@
+"""A dataset's values and Q-values as the present rules count them.
+
+Those of format 1 rest on unchecked replays and on rollouts that never acted, and leave out errors of unclear blame.
+They are worked out again from the dataset's rollouts, in memory.
+"""
+
+from collections.abc import Iterator
+
+from llenvs_ray.core.config import Job
+from llenvs_ray.core.records import GIVEN, TAKEN
+from llenvs_ray.dataset.reader import Reader
+from llenvs_ray.dataset.studies import Studies
+from llenvs_ray.dataset.tables import Row, state_from
+
+_NO_TIME_SECONDS = 0.5
+"""A first action that is too late after less thinking than this had no time to begin with."""
+
+
+def estimates(reader: Reader, table: str, *, count_unchecked: bool) -> Iterator[Row]:
+    """The rows of `values` or `q_values`."""
+    if all(row["n_unclear"] is not None for row in reader.rows(table, ("n_unclear",))):
+        yield from reader.rows(table)
+        return
+    studies, idle = Studies(reader.manifest.job), never_acted(reader)
+    for state in sorted(map(state_from, reader.rows("states")), key=lambda state: state.step):
+        studies.add_state(state)
+    for row in reader.rows("rollouts"):
+        if count_unchecked and row["restore_faithful"] is None:
+            row["restore_faithful"] = True
+        studies.add_rollout(row | {"n_steps": 0} if row["rollout_id"] in idle else row)
+    for batch in studies.tables()[table].to_batches():
+        yield from batch.to_pylist()
+
+
+def never_acted(reader: Reader) -> set[str]:
+    """The branches that have one step and a reward, although their policy had no time or no room to act."""
+    job, names = reader.manifest.job, ("rollout_id", "state_id", "n_steps", "error", "stop_reason", "arm")
+    short = [
+        row for row in reader.rows("rollouts", names) if row["state_id"] and row["n_steps"] == 1 and not row["error"]
+    ]
+    forced = (row for row in short if (row["arm"] or "").startswith((GIVEN, TAKEN)))
+    found = {row["rollout_id"] for row in forced if row["stop_reason"] == "context_overflow"}
+    if job.source and (timed_out := {row["rollout_id"] for row in short if row["stop_reason"] == "trajectory_timeout"}):
+        steps = reader.rows("steps", ("rollout_id", "late", "wait_seconds"), timed_out)
+        found |= {row["rollout_id"] for row in steps if _had_no_time(job, row)}
+    return found
+
+
+def _had_no_time(job: Job, step: Row) -> bool:
+    return step["late"] and (not job.environment.params.charges_thinking or step["wait_seconds"] < _NO_TIME_SECONDS)

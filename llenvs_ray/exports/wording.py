@@ -1,0 +1,24 @@
+"""A command that no model wrote, as the reply that a model's prompt asks for."""
+
+import re
+
+from llenvs_ray.core.params import EnvParams
+from llenvs_ray.policies.conversation import Style
+from llenvs_ray.policies.terminus.written import as_written
+
+_TAG_HINT = re.compile(r"<([\w-]+)>\.\.\.</\1>")
+
+
+def as_reply(command: str, style: Style, params: EnvParams) -> str | None:
+    """None where only the user's own extractor knows the form. A policy that has no prompt takes the bare command."""
+    if style.parser:
+        submits = command.strip() == params.submit_keyword
+        return as_written(style.parser, "", [] if submits else [(f"{command}\n", 1.0)], submits)
+    if style.system_prompt is None:
+        return command
+    if params.answer_extractor:
+        hinted = _TAG_HINT.search(style.system_prompt)
+        tag = hinted[1] if hinted else "answer" if params.answer_extractor.endswith("TagBasedExtractor") else None
+        return tag and f"<{tag}>{command}</{tag}>"
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", command))])
+    return f"{fence}bash\n{command}\n{fence}"
