@@ -121,6 +121,16 @@ def test_a_policy_that_stops_every_process_scores_zero(play, mode):
     assert submit_after(play(text_exec_mode=mode), "kill -STOP -1") == (0, "container_destroyed")
 
 
+def test_one_that_stops_them_during_the_tests_does_not_wait_out_the_verifiers_timeout(play, tmp_path):
+    player = play(write_task(tmp_path / "t", RUNS_THE_WORK, toml="[verifier]\ntimeout_sec = 9999"))
+    assert submit_after(player, "echo 'bash -c \"kill -STOP -1\"' >/work.sh") == (0, "grading_broken")
+
+
+def test_a_policy_that_makes_every_new_shell_hang_scores_zero(play):
+    player = play(exec_timeout=9999)
+    assert submit_after(player, "rm /etc/passwd; mkfifo /etc/passwd", "true") == (0, "container_destroyed")
+
+
 def test_so_does_one_that_lets_no_new_shell_start(play):
     command = "rm /etc/passwd; mkdir /etc/passwd; chmod -R 000 /usr/bin; kill -9 -1"
     assert submit_after(play(), command) == (0, "container_destroyed")

@@ -2,10 +2,12 @@
 
 import asyncio
 import tempfile
-from contextlib import AbstractAsyncContextManager, nullcontext
+from contextlib import AbstractAsyncContextManager, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
+
+from harbor.models.task.task import Task as HarborTask
 
 from llenvs_ray.core import blame
 from llenvs_ray.core.errors import (
@@ -19,9 +21,11 @@ from llenvs_ray.core.records import GradedOn
 from llenvs_ray.env import artifacts
 from llenvs_ray.env.hiding import out_of_sight
 from llenvs_ray.env.verifier import verify
+from llenvs_ray.runtimes import procfs
 from llenvs_ray.shell.channel import ChannelClosedError
 from llenvs_ray.shell.sandbox import Sandbox
 from llenvs_ray.shell.stage import Stage
+from llenvs_ray.tasks.parts import Part
 
 
 @dataclass(frozen=True)
@@ -90,13 +94,31 @@ async def _grade(sandbox: Sandbox, number: int, tests: bool, goes_on: bool, keep
                 if keep_in:
                     await asyncio.to_thread(artifacts.keep, found, keep_in / (part.name or ""))
                 if not judge:
-                    return Verdict(*await verify(graded, task, part), graded_on) if tests else Verdict()
+                    return Verdict(*await _verify_unless_stopped(graded, task, part), graded_on) if tests else Verdict()
             graded_on = "frozen" if graded_on == "frozen" else "separate"
             if not goes_on:
                 await sandbox.close()
             return Verdict(*await _ask_judge(judge, sandbox.stage, number, found), graded_on)
         except VerifierError as error:
             return Verdict(output=error.output, graded_on=graded_on, error=error)
+
+
+async def _verify_unless_stopped(sandbox: Sandbox, task: HarborTask, part: Part) -> tuple[dict[str, float], str]:
+    """Where the policy has every process stopped during the tests, their timeout is not waited out."""
+    verifying = asyncio.ensure_future(verify(sandbox, task, part))
+    watcher = procfs.StopWatcher(sandbox.container.on_host)
+    try:
+        while not (await asyncio.wait([verifying], timeout=1))[0]:
+            if await watcher.stays_stopped():
+                break
+        else:
+            return verifying.result()
+    finally:
+        if verifying.cancel():
+            await asyncio.gather(verifying, return_exceptions=True)
+    with suppress(ContainerDestroyedError):
+        await sandbox.reconnect()  # Raises if the container was stopped from outside, which earns a retry.
+    raise VerifierError(f"The processes in the container of {task.name} were stopped while it was graded.")
 
 
 async def _ask_judge(
@@ -108,6 +130,6 @@ async def _ask_judge(
             await artifacts.hand_over(found, sandbox)
         except (OSError, ContainerDestroyedError) as error:
             raise VerifierError(f"The verifier of {stage.task.key.name} lacks an artifact: {error}.") from error
-        return await verify(sandbox, stage.task.harbor, stage.task.parts[number])
+        return await _verify_unless_stopped(sandbox, stage.task.harbor, stage.task.parts[number])
     finally:
         await sandbox.close()

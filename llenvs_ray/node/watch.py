@@ -9,7 +9,7 @@ from llenvs_ray.core.suspension import suspended_since, suspended_so_far
 from llenvs_ray.node.disk import disk_levels, is_full
 from llenvs_ray.node.memory import MemoryGroup
 from llenvs_ray.node.monitor import Account, monitor_of
-from llenvs_ray.runtimes.base import Container, Runtime
+from llenvs_ray.runtimes.base import Container, OnHost, Runtime
 from llenvs_ray.tasks.task import Task
 
 _ALLOWED_MB, _ALLOWED_INODES = 1024, 100_000
@@ -46,7 +46,7 @@ class Watch:
 
     def add(self, container: Container, memory_mb: int | None) -> None:
         self._monitor.open(self._account)
-        name, pid = container.on_host or (None, 0)
+        name, pid, _ = container.on_host or OnHost("")
         self._account.containers[container] = MemoryGroup(pid, memory_mb)
         self._account.names = self._account.names | {name} if name else self._account.names
 

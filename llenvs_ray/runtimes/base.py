@@ -84,6 +84,8 @@ class OnHost(NamedTuple):
     """Its folders in `Runtime.disk_usage` start with this."""
     pid: int = 0
     """The id of its first process on this machine. It is 0 where the kernel does not show its processes apart."""
+    stats_command: Sequence[str] = ()
+    """Where it has a kernel of its own, a command for this machine that prints each process's `/proc/PID/stat`."""
 
 
 class Entrance(NamedTuple):

@@ -1,5 +1,6 @@
 """What the kernel says about a container's processes. It is read from outside, so it works whatever they have done."""
 
+import asyncio
 import os
 import re
 from collections.abc import Iterator
@@ -7,22 +8,46 @@ from contextlib import suppress
 from pathlib import Path
 
 from llenvs_ray.core.blame import Stopped
+from llenvs_ray.core.errors import LlenvsError
+from llenvs_ray.runtimes import programs
+from llenvs_ray.runtimes.base import OnHost
 
 _CGROUPS = Path("/sys/fs/cgroup")
 _CHANNEL_NAME = "llenvs-ray"
 _STAT = re.compile(r"\d+ \((?P<name>.*)\) (?P<state>\S) \d+ (?P<group>\d+) ", re.DOTALL)
 _BLOCK_BYTES = 512
+_STATS_SECONDS, _LOOKS_PER_COMMAND = 10, 8
 
 
-def stopped(first_pid: int) -> Stopped | None:
+async def stopped(on_host: OnHost | None) -> Stopped | None:
     """Whether the container was stopped as a whole, or a process that serves its channel was."""
-    if not first_pid:
-        return None
-    if (first := _STAT.match(text_of(f"/proc/{first_pid}/stat"))) and (first["state"] == "T" or _is_frozen(first_pid)):
-        return "container"
-    found = [match for folder in _processes(first_pid) if (match := _STAT.match(text_of(f"{folder}/stat")))]
+    stats: list[str] = []
+    if on_host and (pid := on_host.pid):
+        if (first := _STAT.match(text_of(f"/proc/{pid}/stat"))) and (first["state"] == "T" or _is_frozen(pid)):
+            return "container"
+        stats = [text_of(f"{folder}/stat") for folder in _processes(pid)]
+    elif on_host and on_host.stats_command:
+        with suppress(LlenvsError):
+            stats = (await asyncio.to_thread(programs.run, on_host.stats_command, _STATS_SECONDS)).stdout.splitlines()
+    found = list(filter(None, map(_STAT.match, stats)))
     groups = {each["group"] for each in found if each["name"] == _CHANNEL_NAME}
     return "channel" if any(each["state"] == "T" and each["group"] in groups for each in found) else None
+
+
+class StopWatcher:
+    """Looks, once a second while the engine waits for a container, whether that wait is in vain."""
+
+    def __init__(self, on_host: OnHost | None) -> None:
+        self._on_host, self._looks, self._was_stopped = on_host, 0, False
+
+    async def stays_stopped(self) -> bool:
+        """Once is not enough, because the channel itself stops a command's processes before it kills them."""
+        self._looks += 1
+        is_costly = self._on_host and self._on_host.stats_command
+        if is_costly and not self._was_stopped and self._looks % _LOOKS_PER_COMMAND:
+            return False
+        before, self._was_stopped = self._was_stopped, bool(await stopped(self._on_host))
+        return before and self._was_stopped
 
 
 def memory_held(first_pid: int) -> int:

@@ -14,7 +14,7 @@ from typing import IO, BinaryIO, Literal, Self
 from llenvs_ray.core.errors import ContainerDestroyedError, RolloutError
 from llenvs_ray.core.files import script_text, tar_of
 from llenvs_ray.runtimes import procfs
-from llenvs_ray.runtimes.base import Container, Pipe, users_script
+from llenvs_ray.runtimes.base import Container, OnHost, Pipe, users_script
 from llenvs_ray.shell.output import MAX_CHARS, Clip
 
 ENGINE_DIR = "/dev/.llenvs"
@@ -111,14 +111,14 @@ class _Spool(Clip):
 
 
 class Channel:
-    def __init__(self, pipe: Pipe, first_pid: int = 0) -> None:
-        self._pipe, self._first_pid, self._is_closed = pipe, first_pid, False
+    def __init__(self, pipe: Pipe, on_host: OnHost | None = None) -> None:
+        self._pipe, self._on_host, self._is_closed = pipe, on_host, False
         self._replies: dict[int, Reply] = {}
         self._reader = asyncio.create_task(self._read())
 
     @classmethod
     async def open(cls, container: Container) -> Self:
-        channel = cls(await container.attach(_BOOTSTRAP), container.on_host.pid if container.on_host else 0)
+        channel = cls(await container.attach(_BOOTSTRAP), container.on_host)
         try:
             await channel._write(_greeting())
             status, missing = await channel.call("hello")
@@ -208,10 +208,10 @@ class Channel:
 
     async def _answer(self, reply: Reply, work_seconds: float = 0) -> str:
         """The wait is counted in looks, so that time in which this process was suspended is no part of it."""
-        looks = looks_stopped = 0
+        looks, watcher = 0, procfs.StopWatcher(self._on_host)
         while (word := await reply.status(_LOOK_SECONDS)) is None:
-            looks, looks_stopped = looks + 1, looks_stopped + 1 if procfs.stopped(self._first_pid) else 0
-            if looks_stopped > 1 or looks * _LOOK_SECONDS >= work_seconds + _REQUEST_TIMEOUT:
+            looks += 1
+            if await watcher.stays_stopped() or looks * _LOOK_SECONDS >= work_seconds + _REQUEST_TIMEOUT:
                 self.close()
                 raise ChannelClosedError(f"The container gave no answer in {looks * _LOOK_SECONDS} s.")
         return word

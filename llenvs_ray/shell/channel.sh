@@ -49,6 +49,7 @@ intact() { has_room && has_essentials; }
 has_essentials() {
     local path
     [[ ! $pane_relay_pid || -e ${BASH_CMDS[tmux]} ]] || return
+    [[ ! -p /etc/passwd && ! -c /etc/passwd ]] || return  # Every new shell would hang as it reads this.
     for path in "${essentials[@]}"; do
         if [[ ! -e $path ]]; then
             bash -c '"$0"' "$cat" </dev/null

@@ -150,7 +150,7 @@ class Sandbox:
     async def _raise_if_explained(self, error: Exception | None, *, control_answers: bool = False) -> None:
         """Raise why the container is silent, unless that is unclear."""
         fate = await self.container.fate() if error else "running"
-        stopped = procfs.stopped(on_host.pid) if (on_host := self.container.on_host) else None
+        stopped = await procfs.stopped(self.container.on_host)
         match blame.for_silence(fate, stopped, control_answers=control_answers):
             case "machine":
                 raise ContainerLostError("The container was stopped or removed from outside.") from error

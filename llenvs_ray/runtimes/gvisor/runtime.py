@@ -26,6 +26,7 @@ from llenvs_ray.runtimes.programs import ulimits, which
 from llenvs_ray.runtimes.sessions import SOCKETS
 
 NO_LAYERS = "gVisor has exact snapshots only"
+_PRINT_STATS = 'for file in /proc/[0-9]*/stat; do read -r line <"$file" && echo "$line"; done'
 
 
 def why_no_runsc() -> str | None:
@@ -56,7 +57,7 @@ class GvisorContainer:
 
     @property
     def on_host(self) -> OnHost:
-        return OnHost(self._name)
+        return OnHost(self._name, 0, self.terminal(("bash", "-c", _PRINT_STATS), tty=False))
 
     async def attach(self, argv: Sequence[str]) -> Pipe:
         self._attaches += 1
