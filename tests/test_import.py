@@ -9,7 +9,7 @@ import pytest
 from imagined import imagined, turns
 from model_server import steps_taken
 from support import CLI, JobRun, passes_if, scripted, write_files, write_task
-from test_exports import atif_files, command
+from test_exports import atif_files, command, exported
 from test_terminus import keys, terminus, texts
 
 from llenvs_ray import DatasetReader
@@ -88,7 +88,9 @@ def test_a_job_replays_each_import_once_and_leaves_out_one_that_gets_another_rew
         ),
         "other.json": document(asked(), acted(command="true"), extra={"reward": 0.75}),
     }
-    task = write_task(tmp_path / "t", passes_if("[ -f /a ]"))
+    test = """[ -f /a ]; missing=$?
+echo "{\\"reward\\": $((1 - missing)), \\"missing\\": $missing}" >/logs/verifier/reward.json"""
+    task = write_task(tmp_path / "t", test)
     said = command("import", write_files(tmp_path / "in", files), "--output", tmp_path / "first", "--tasks", task)
     assert "only up to its state 2: step 4 calls 'Edit'" in said
     job = JobRun(tmp_path, task, scripted("cat /token"), branch={"from": "first", "rollouts_per_state": 1})
@@ -111,6 +113,13 @@ def test_a_job_replays_each_import_once_and_leaves_out_one_that_gets_another_rew
 
     again = job.run()
     assert left_out in again and "to replay" not in again and job.table("states") == states
+
+    (folder := tmp_path / "third").mkdir()
+    branch = {"from": str(job.output), "rollouts_per_state": 1, "states": [2], "trajectories": "failed"}
+    other = JobRun(folder, task, scripted(), branch=branch)
+    assert "to replay" not in other.run("environment.reward_key=missing")
+    assert [row["reward"] for row in other.table("rollouts")] == [0, 0]
+    assert exported(other.output, folder, "sft") == []
 
 
 def test_a_replay_that_leaves_a_branched_state_no_time_is_refused_and_not_stored(tmp_path):

@@ -43,12 +43,12 @@ def test_a_real_model_collects_and_branches(tmp_path, policy):
         assert prompts == [prompts[0]] * 3
 
 
-def test_a_real_overflow_is_graded_and_a_wrong_name_stops_the_job(tmp_path, policy):
+def test_a_real_overflow_before_the_first_action_is_no_sample_and_a_wrong_name_stops_the_job(tmp_path, policy):
     branch = {"states": [1], "rollouts_per_state": 1, "policy": policy}
     job = JobRun(tmp_path, write_task(tmp_path / "t"), {"type": "scripted", "commands": ["seq 5000"]}, branch=branch)
-    job.run()
+    job.run(expect=1)
     (row,) = job.table("rollouts", kind="branch")
-    assert (row["stop_reason"], row["reward"]) == ("context_overflow", 1)
+    assert (row["error"], row["reward"]) == ("never_acted", None)
     assert "Check `model`" in " ".join(
         job.run(f"output={tmp_path / 'wrong'}", "branch.policy.model=x", expect=2).split()
     )

@@ -1,6 +1,7 @@
 """What `branch.from` makes of a dataset that was graded or timed otherwise. No container starts."""
 
 import json
+import shutil
 from dataclasses import replace
 
 import pytest
@@ -72,10 +73,20 @@ def test_a_dataset_that_holds_the_rewards_of_two_keys_is_not_resumed(jobs):
         jobs.branch(key="tests")
 
 
+def test_a_dataset_that_branched_an_import_without_replaying_it_is_not_resumed(jobs):
+    jobs.collect({"r": ([replace(turn, imported=True) for turn in turns("a", "b")], {})})
+    assert jobs.branch() == []
+    for table in ("states", "steps", "rollouts"):
+        shutil.copytree(jobs.folder / "first" / table, jobs.folder / "second" / table, dirs_exist_ok=True)
+    with pytest.raises(JobError, match="never replayed"):
+        jobs.branch()
+
+
 def test_another_grader_is_refused(jobs, tmp_path):
     jobs.collect({"r": (turns("a"), {"stop_reason": "max_steps"})}, verify_on_truncation=False)
     (script := tmp_path / "setup.sh").write_text("true")
-    for key, value in {"verify_factory": "a:b", "verify_on_truncation": True, "setup_script": script}.items():
+    changes = {"verify_factory": "a:b", "verify_on_truncation": True, "setup_script": script, "show_tests": ["t"]}
+    for key, value in changes.items():
         with pytest.raises(JobError, match=key):
             jobs.branch(**{"verify_on_truncation": False, key: value})
     assert not (tmp_path / "second").exists() and jobs.branch(verify_on_truncation=False) == [("r", 0)]

@@ -56,7 +56,6 @@ class Source:
 
     def copy_to(self, target: Folder, states: Collection[SavedState], rollouts: Collection[str]) -> None:
         """What `target` does not have yet, in the order that a run stores it. Imports come in by their replay."""
-        self._check_keys_in(target, rollouts)
         known = {state.state_id for state in states}
         waiting = self._imported - {state.rollout_id for state in states}
         own = [state for name, found in self._states.items() if name not in waiting for state in found]
@@ -119,6 +118,12 @@ class Source:
         old, new = (each.model_dump(mode="json", include=set(graders)) for each in (before, params))
         if changed := next((key for key in graders if old[key] != new[key]), None):
             return f"it was graded with `{changed}: {json.dumps(old[changed])}`. Give this job the same"
+        if "show_tests" in before.model_fields_set:  # Format 1 has no such setting.
+            tasks = (self._tasks[self._states[name][0].task] for name in sorted(played))
+            if task := next(
+                (t for t in tasks if before.shows_tests_of(*t.names) != params.shows_tests_of(*t.names)), None
+            ):
+                return f"task {task.key.name} was graded with another `show_tests`. Give this job the same"
         graded = [rekeyed_rollout(row, self._key) for row in ends if row["rewards"]]
         if graded and all(row["error"] for row in graded):
             return f"{graded[0]['error_message']} Name one of them in `environment.reward_key`"
@@ -133,13 +138,6 @@ class Source:
             if why := why_out_of_budget(self._job, task, states, [] if name in self._imported else turns, end):
                 return why
         return None
-
-    def _check_keys_in(self, target: Folder, rollouts: Collection[str]) -> None:
-        """A job of format 1 copied its source's rewards as they were, whatever its own key."""
-        for row in target.read("rollouts", only=rollouts) if rollouts else ():
-            if rekeyed_rollout(row, self._key)["reward"] != row["reward"]:
-                problem = "holds trajectories with the rewards of another `reward_key` than its branches'"
-                raise JobError(f"{target.path} {problem}. Choose another `output`.")
 
     def _copy_snapshots(self, target: Folder, states: list[SavedState]) -> None:
         store, files = SnapshotStore(self._folder.snapshots), set[Path]()
@@ -157,6 +155,19 @@ class Source:
                     except OSError:  # Another filesystem, or another user's file.
                         shutil.copyfile(file, copy)
                     publish(copy, folder / file.name)
+
+
+def check_copies(job: Job, target: Folder, states: Collection[SavedState], rollouts: Collection[str]) -> None:
+    """Refuses to resume a job of format 1 that copied its trajectories as they were, and so got them wrong."""
+    unchecked = {state.rollout_id for state in states if state.step == 0 and not state.mark.fingerprint}
+    ends, key = target.read("rollouts", only=rollouts), job.environment.reward_key
+    if unchecked and any(row["imported"] for row in target.read("steps", ("imported",), only=unchecked)):
+        problem = "imported trajectories that were never replayed and checked"
+    elif any(rekeyed_rollout(row, key)["reward"] != row["reward"] for row in ends):
+        problem = "trajectories with the rewards of another `reward_key` than its branches'"
+    else:
+        return
+    raise JobError(f"{target.path} holds {problem}. Run the job with another `output`.")
 
 
 def why_out_of_budget(

@@ -14,7 +14,7 @@ from llenvs_ray.core.errors import JobError, UnfaithfulRestoreError
 from llenvs_ray.core.records import Rollout, SavedState, TaskKey, Turn
 from llenvs_ray.dataset import manifest, tables
 from llenvs_ray.dataset.folder import REPLAYS, SCREENING, STATUS, UNSTARTED, USAGE, Folder
-from llenvs_ray.dataset.source import Source
+from llenvs_ray.dataset.source import Source, check_copies
 from llenvs_ray.dataset.studies import Studies
 from llenvs_ray.dataset.tables import Gathered, Row
 from llenvs_ray.policies.conversation import Style
@@ -57,6 +57,7 @@ class Dataset:
             self._check_continues(catalog, stored)
         self.resumed = bool(self.n_rollouts or self.earlier_states)
         if job.source:
+            check_copies(job, folder, self.earlier_states, self.earlier_collections)
             collected = (source.manifest if source else manifest.read_manifest(folder.path)).styles["collect"]
         else:
             collected = Style.of(job.policy, job.environment.params)
