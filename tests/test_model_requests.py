@@ -346,6 +346,23 @@ async def test_a_fault_that_follows_one_conversation_is_of_unclear_blame(view, m
     assert (await policy.act(view)).action == "pwd"
 
 
+async def test_requests_that_fail_each_other_take_turns(view, model_server):
+    count, room, together = itertools.count(), threading.Lock(), threading.Barrier(4)
+
+    def respond(request):
+        if next(count) < 8:
+            together.wait(30)
+        elif room.acquire(blocking=False):
+            time.sleep(0.05)
+            room.release()
+            return "pwd"
+        return error(500, "Context size has been exceeded.")
+
+    model_server.respond, policy = respond, policy_of(model_server, max_retries=2)
+    decisions = await asyncio.gather(*(policy.act(view) for _ in range(4)))
+    assert [decision.action for decision in decisions] == ["pwd"] * 4
+
+
 async def test_a_reply_that_is_not_whole_runs_nothing_and_is_not_sampled_again(player, model_server):
     make, view = player
     policy, spent = make(max_tokens=9), []

@@ -8,7 +8,7 @@ import math
 import random
 import time
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass, field, replace
 
 import anyio
@@ -45,6 +45,7 @@ class _Tries:
     failures: list[str] = field(default_factory=list)
     retries: int = 0
     first_absence: float = math.inf
+    goes_alone: bool = False
     server_works: bool = False
     """It answered a greeting between two tries."""
 
@@ -55,6 +56,8 @@ class ModelClient:
         self._transport = open_transport(config, keys.sent)
         self.endpoints = [Endpoint(url, config, self._transport, keys) for url in config.base_url or [""]]
         self._slots = anyio.CapacityLimiter(concurrency or math.inf)
+        self._alone = asyncio.Lock()
+        """Requests that keep getting a 500 take turns. A server with one cache for all fails those that collide."""
         self._outage_began = math.inf
 
     async def complete(
@@ -65,25 +68,26 @@ class ModelClient:
         tries = _Tries()
         while True:
             endpoint = self._endpoint(view.family)
-            with view.clock.paused():
-                await self._slots.acquire()
-            began = time.monotonic()
-            try:
-                reply = await endpoint.ask(request, view.turns)
-                view.spend(reply.tokens)
-                endpoint.check_token_ids(reply)
-                break
-            except Failure as failure:
-                diagnosis = endpoint.diagnose(failure, request)
-                if diagnosis.cause == "unparsable":  # The model sampled it, so another try would be a second chance.
-                    tries.failures.append(endpoint.describe(failure))
-                    reply = Reply("", (), ModelCall(finish_reason=UNPARSABLE))
-                    break
-                view.clock.refund(time.monotonic() - began)
+            async with AsyncExitStack() as held:
                 with view.clock.paused():
-                    pause = await self._pause_after(view, endpoint, request, failure, diagnosis, tries)
-            finally:
-                self._slots.release()
+                    for queue in (self._alone, self._slots) if tries.goes_alone else (self._slots,):
+                        await held.enter_async_context(queue)
+                began = time.monotonic()
+                try:
+                    reply = await endpoint.ask(request, view.turns)
+                    view.spend(reply.tokens)
+                    endpoint.check_token_ids(reply)
+                    break
+                except Failure as failure:
+                    diagnosis = endpoint.diagnose(failure, request)
+                    if diagnosis.cause == "unparsable":  # The model sampled it, so a new try would be a second chance.
+                        tries.failures.append(endpoint.describe(failure))
+                        reply = Reply("", (), ModelCall(finish_reason=UNPARSABLE))
+                        break
+                    view.clock.refund(time.monotonic() - began)
+                    with view.clock.paused():
+                        pause = await self._pause_after(view, endpoint, request, failure, diagnosis, tries)
+                    tries.goes_alone = failure.status == 500 and tries.retries >= _LASTING_RETRIES
             with view.clock.paused():
                 await asyncio.sleep(pause)
         endpoint.absent_at, self._outage_began = -math.inf, math.inf

@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Annotated, Any
 
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import BaseModel, Field, StrictInt, ValidationError
 
 from llenvs_ray.core.records import ModelCall, Turn
 from llenvs_ray.env.state import ToolCall
@@ -36,8 +36,10 @@ _FINISH_REASONS = {
 _NEVER_FINISHED = re.compile(r"abort|error|cancel|insufficient_system_resource")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _MAX_DEPTH = 50
-_Count = Annotated[int, Field(ge=0, lt=2**31)]
-_Ids = list[Annotated[_Count, Field(strict=True)]] | None
+_MAX_NUMBER = 2**31
+"""No count of tokens and no token id is so large, and sums of smaller ones fit into a dataset's columns."""
+_Count = Annotated[int, Field(ge=0, lt=_MAX_NUMBER)]
+_Ids = list[StrictInt] | None
 _FinishReason = Annotated[str, Field(pattern="^[ -~]{0,200}$")] | None
 
 
@@ -131,6 +133,9 @@ def read_reply(answer: Any, turns: Sequence[Turn], max_tokens: int | None, redac
     )
     if prompt := completion.prompt_token_ids or choice.prompt_token_ids:
         call = with_prompt(call, prompt, context_after(turns))
+    for stored in filter(None, (call.prompt_token_ids, ids)):  # The rest of the prompt was checked at earlier steps.
+        if min(stored) < 0 or max(stored) >= _MAX_NUMBER:
+            raise Failure(CUT, "its reply has a token id that is out of range")
     carried = extras(fields, STANDARD_MESSAGE_FIELDS)
     if finish_reason in _FINISH_REASONS:  # A signature is only valid beside the calls that it was given with.
         return Reply(text or refusal, (), call, {k: v for k, v in carried.items() if isinstance(v, str)})
