@@ -24,7 +24,8 @@ from pathlib import Path
 
 CLIENT = [sys.executable, "-I", "-S", str(Path(__file__).with_name("fork_client.py"))]
 _IMPORTED_LATE = [
-    *("pyarrow.acero", "pyarrow.dataset", "pyarrow.json", "pydantic.v1", "httpcore", "starlette.datastructures"),
+    *("pyarrow.acero", "pyarrow.dataset", "pyarrow.json", "pydantic.v1", "starlette.datastructures"),
+    *("httpcore", "anyio._backends._asyncio"),
     *("harbor.agents.factory", "harbor.environments.factory", "harbor.registry.client.factory"),
 ]
 _READ_ON_IMPORT = ["PATH", "HOME", "PYTHONPROFILEIMPORTTIME"]

@@ -13,7 +13,7 @@ from http.server import HTTPServer
 
 import pytest
 from model_server import Handler, steps_taken
-from support import BASE, PASS, JobRun, cli, own_store, passes_if, podman, scripted, write_files, write_task
+from support import PASS, JobRun, cli, own_store, passes_if, podman, scripted, write_files, write_task
 
 from llenvs_ray import LlenvsError
 from llenvs_ray.tasks.dockerfile import base_images, with_arguments
@@ -50,11 +50,15 @@ def test_a_node_with_an_empty_store_and_no_registry_runs_what_was_prepared(tmp_p
 
 def test_a_short_name_in_a_dockerfile_means_docker_hub(tmp_path):
     name, real = f"someone/tools:{uuid.uuid4().hex}", shutil.which("podman")
-    hub = f'#!/bin/sh\ncase "$*" in *" pull "*) shift $(($# - 1)); set -- tag {BASE} "$1" ;; esac\nexec {real} "$@"\n'
+    # `prepare` exports the image, which is quick for a small one.
+    subprocess.run(["tar", "-c", "-f", "small.tar", "name"], cwd=write_files(tmp_path, {"name": name}), check=True)
+    small = podman("import", "--quiet", tmp_path / "small.tar").strip().removeprefix("sha256:")
+    hub = f'#!/bin/sh\ncase "$*" in *" pull "*) shift $(($# - 1)); set -- tag {small} "$1" ;; esac\nexec {real} "$@"\n'
     (write_files(tmp_path, {"bin/podman": hub}) / "bin/podman").chmod(0o755)
     task = write_task(tmp_path / "t", dockerfile="", files={"environment/Dockerfile": f"FROM {name}\n"})
     cli("prepare", JobRun(tmp_path, task, scripted()).path, env={"PATH": f"{tmp_path}/bin:{os.environ['PATH']}"})
-    podman("untag", BASE, f"docker.io/{name}")
+    podman("untag", small, f"docker.io/{name}")
+    podman("rmi", "--force", small)
 
 
 def test_the_bases_of_a_dockerfile_are_no_stages_variables_or_scripts():

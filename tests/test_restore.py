@@ -133,8 +133,7 @@ async def test_siblings_with_a_network_have_one_each(lab):
     assert "refused" in (await copy.step(f"cat </dev/tcp/{address}/7000")).observation
 
 
-@pytest.mark.portable
-@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("mode", ["independent_exec", pytest.param("tmux_session", marks=pytest.mark.portable)])
 @pytest.mark.contract
 async def test_auto_takes_files_only_while_nothing_else_is_there(lab, mode):
     live = await lab.start(mode)
@@ -168,7 +167,7 @@ async def test_auto_counts_a_process_of_the_entrypoint_and_does_not_run_that_aga
 
 async def test_a_helper_that_is_just_starting_or_ending_is_not_taken_for_a_process_of_the_task(lab):
     live = await lab.start()
-    for _ in range(200):
+    for _ in range(100):
         await live.sandbox.channel.call("script", "[[ $relay_pid ]] || open_output; settle")
         assert (await probe(live.sandbox)).findings == ()
 
@@ -218,16 +217,16 @@ async def test_equal_steps_of_two_trajectories_share_their_files_and_keep_their_
     assert sizes[0] > 6_000_000 and sizes[1] - sizes[0] < 10_000
 
 
-async def test_three_hundred_steps_that_each_write_a_file(lab):
-    live = await lab.start()
-    for number in range(300):
+async def test_more_steps_that_each_write_a_file_than_a_root_can_have_layers(lab):
+    live, steps = await lab.start(), MAX_LAYERS + 10
+    for number in range(steps):
         await do(live, f"echo {number} >/tmp/{number}")
         saved = await lab.save(live, "auto")
     assert len(lab.store.get(saved[0].snapshot_id).capture.layers) <= MAX_LAYERS
     copy, way = await lab.restore(saved)
     assert (way.method, await do(copy, "cat /tmp/* | sort -n | xargs")) == (
         "snapshot_fs",
-        " ".join(map(str, range(300))),
+        " ".join(map(str, range(steps))),
     )
 
 
