@@ -103,14 +103,18 @@ def serve(listener):
 
 def _report(client, pid):
     """Tells the client how the script's process ended, and kills that process if the client goes first."""
-    try:
+
+    def kill_on_hangup():
         (poll := select.poll()).register(client, select.POLLRDHUP)
-        poll.register(os.pidfd_open(pid), select.POLLIN)
-        if client.fileno() in dict(poll.poll()):
+        poll.poll()
+        with suppress(ProcessLookupError):
             os.kill(pid, signal.SIGKILL)
-        client.sendall(b"%d\n" % os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
-    finally:
-        os._exit(0)
+
+    threading.Thread(target=kill_on_hangup).start()
+    status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+    with suppress(ConnectionError):
+        client.sendall(b"%d\n" % status)
+    os._exit(0)
 
 
 def _take_over(client):

@@ -81,6 +81,12 @@ def test_the_same_shell_and_grading_as_on_our_runtime(play, tmp_path, env_factor
     assert run.step("SUBMIT").rewards.total == 1
 
 
+@pytest.mark.usefixtures("podman_compose")
+def test_a_policy_that_deletes_bash_scores_zero(play, tmp_path):
+    result = play(open_task(tmp_path / "t"), **KIND).step("rm /usr/bin/bash")
+    assert (result.info["stop_reason"], result.rewards.total) == ("container_destroyed", 0)
+
+
 def test_preloaded_tasks_with_both_factories(tmp_path, env_factory):
     graded = []
 
@@ -98,22 +104,20 @@ def test_preloaded_tasks_with_both_factories(tmp_path, env_factory):
             env.reset(options={"task_index": 1})
 
 
-def test_a_job_restores_by_replay_scores_a_deleted_bash_zero_and_refuses_a_gpu_by_name(tmp_path, provider):
+def test_a_job_restores_by_replay_and_refuses_a_gpu_by_name(tmp_path, provider):
     params, sidecar, test = {"env_factory": "own_agents:harbor_environment"}, {}, "[ -f '/a b' ]"
     if provider == "compose":
         params, sidecar, test = KIND, SIDECAR, f"{test} && curl -s --retry 9 --retry-connrefused web"
     tasks = [open_task(tmp_path / "t", passes_if(test), "env = {GIVEN = 'a b'}", files=sidecar)]
     tasks.append(open_task(tmp_path / "heavy", environment="gpus = 1"))
-    vandal = scripted("ls '/a b' && rm /usr/bin/bash")
-    branch = {"states": [1], "rollouts_per_state": 1, "policy": vandal, "count_unfaithful": True}
+    branch = {"states": [1], "rollouts_per_state": 1, "policy": scripted(), "count_unfaithful": True}
     job = JobRun(tmp_path, tasks, scripted('touch "/$GIVEN"'), params, branch=branch)
     job.has_own_ray = provider == "compose"
     assert "cannot work here" in job.run("branch.restore=snapshot_fs", expect=2, env=IMPORTABLE)
     text = job.run(expect=1, env=IMPORTABLE)
     assert "every state is restored by replay" in text and "GPU" in text
     found = {(row["task_name"], row["reward"], row["restore_method"], row["error"]) for row in job.table("rollouts")}
-    assert found == {("t", 1, None, None), ("t", 0, "replay", None), ("heavy", None, None, "task_invalid")}
-    assert job.table("rollouts", kind="branch")[0]["stop_reason"] == "container_destroyed"
+    assert found == {("t", 1, None, None), ("t", 1, "replay", None), ("heavy", None, None, "task_invalid")}
     assert job.leftovers() == []
 
 
