@@ -2,13 +2,12 @@
 
 import os
 import shlex
-import subprocess
 from pathlib import Path
 
 from llenvs_ray.core.errors import JobError
 from llenvs_ray.core.files import new_output
 from llenvs_ray.runtimes.podman.command import BASE_IMAGE, podman
-from llenvs_ray.runtimes.programs import ENV, which
+from llenvs_ray.runtimes.programs import run, which
 
 _EXAMPLE = Path(__file__).parent.parent / "example"
 _PUBLIC_IMAGE = "docker.io/library/debian:bookworm-slim"
@@ -36,4 +35,4 @@ def write_example(folder: Path) -> str:
 
 def _has_image(name: str) -> bool:
     command = podman("image", "exists", name)
-    return bool(which("podman")) and subprocess.run(command, env=ENV, capture_output=True).returncode == 0
+    return bool(which("podman")) and run(command).returncode == 0

@@ -12,6 +12,7 @@ from llenvs_ray.core.config import Job
 from llenvs_ray.core.errors import JobError, MachineError
 from llenvs_ray.core.files import script_text
 from llenvs_ray.core.policy_config import ModelConfig
+from llenvs_ray.runtimes.deadlines import SHORT_SECONDS
 
 _TIME = re.compile(r"(?:(\d+)-)?(\d+)(?::(\d+))?(?::(\d+))?", re.ASCII)
 _SIGNAL_LEAD = 60
@@ -56,7 +57,9 @@ def script_for(job: Job, file: Path, overrides: Sequence[str], nodes: int, time:
 
 def submit(script: str) -> str:
     try:
-        done = subprocess.run(["sbatch"], input=script, capture_output=True, text=True)
+        done = subprocess.run(["sbatch"], input=script, capture_output=True, text=True, timeout=10 * SHORT_SECONDS)
+    except subprocess.TimeoutExpired:
+        raise MachineError("sbatch does not answer. Look in `squeue` whether the job was taken.") from None
     except FileNotFoundError:
         raise MachineError("sbatch is not on PATH. Leave out --submit to see the script.") from None
     if done.returncode:

@@ -38,7 +38,7 @@ hello() {
     cd $ENGINE_DIR || return
     [[ -s surroundings ]] || print_surroundings >surroundings
     # shellcheck disable=SC2034  # The probe compares them.
-    read -r -d '' first_limits </proc/$$/limits
+    mapfile first_limits </proc/$$/limits
     exec {watchdog}> >(watch)
     find_limits
 }

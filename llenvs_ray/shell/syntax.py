@@ -11,8 +11,10 @@ _CHECK = ("bash", "-O", "extglob", "-n")
 _MAY_OPEN = re.compile(r"""['"`\\({\[&|#]|<<|\b(if|for|while|until|case|select|function|coproc)\b""")
 _INCOMPLETE = re.compile(r"unexpected EOF|unexpected end of file|delimited by end-of-file \(wanted `(?P<end>.*)'\)")
 _PLAIN_PROGRAMS = (
-    ": [ cat cd chmod cp cut date df diff du echo export false file find git grep head ln ls mkdir mv printf ps pwd rm "
-    "rmdir sed seq sleep sort stat tail tar tee test touch tr true uniq wc which"
+    ": [ awk base64 basename cat cd chmod chown cmp cp curl cut date df diff dirname du echo export false file find "
+    "free git grep gzip head hostname id jq kill ln ls md5sum mkdir mv nl od pgrep pkill printf ps pwd readlink "
+    "realpath rg rm rmdir sed seq sha256sum sleep sort stat tail tar tee test touch tr tree true type uname uniq unset "
+    "unzip wait wc wget which whoami xxd"
 )
 _PLAIN_NAMES = "|".join(map(re.escape, _PLAIN_PROGRAMS.split()))
 _PLAIN_COMMAND = re.compile(rf"\s*(\w+=[\w./:-]*(\s+|$))*((/usr)?(/bin/)?({_PLAIN_NAMES})(\s.*)?)?")

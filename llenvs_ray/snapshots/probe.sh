@@ -22,14 +22,15 @@ is_engine_shell() {
 
 # Whether the process in $folder is alive and the task's. For the pane's shell, it prints what that holds.
 is_of_task() {
-    line=''
-    { read -r -d '' line <"$folder/stat"; } 2>/dev/null
+    rows=()
+    { mapfile -t rows <"$folder/stat"; } 2>/dev/null  # A name can hold a newline, and `read -d` takes a byte at a time.
+    line=${rows[*]}
     [[ $line ]] || return 1
     state=${line##*) } name=${line#*(} parent=${state#* }
     name=${name%)*} group=${parent#* } parent=${parent%% *} group=${group%% *}
     # A zombie with threads is a process whose first thread has ended.
     [[ $state == Z* ]] && argv=("$folder"/task/*) && ((${#argv[@]} <= 1)) && return 1
-    [[ $folder == "/proc/$$" ]] && return 1
+    [[ $folder == "/proc/$$" || $group == "$$" ]] && return 1  # Commands run in groups of their own.
     if [[ $folder == "/proc/$shell_pid" && $name == bash ]]; then
         # The prompt hook has descriptors of its own, and may not have returned yet.
         for ((tries = 0; tries < 5000; tries++)); do
@@ -39,9 +40,9 @@ is_of_task() {
         for file in "$folder"/fd/*; do
             case ${file##*/} in 0 | 1 | 2 | 255 | '*') ;; *) echo "descriptor ${file##*/}" && may_hold_sockets=1 ;; esac
         done
-        read -r -d '' own <"$folder/limits"
-        read -r -d '' theirs <"/proc/$parent/limits"
-        [[ $own == "$theirs" ]] || echo 'shell ulimit'
+        mapfile limits <"$folder/limits"
+        mapfile rows <"/proc/$parent/limits"
+        [[ ${limits[*]} == "${rows[*]}" ]] || echo 'shell ulimit'
         [[ -e shell/binds ]] && echo 'shell key bindings'
         return 1
     fi
@@ -69,11 +70,11 @@ for folder in /proc/[0-9]*; do
         [[ $name == llenvs-ray && $line != llenvs-ray ]] && continue
         ((${#argv[@]})) && { read -r -d '' _ <"$folder/cmdline"; } 2>/dev/null && break
     done
-    printf 'process %s\n' "${name//$'\n'/ }" && may_hold_sockets=1
+    printf 'process %s\n' "$name" && may_hold_sockets=1
 done
 
-read -r -d '' own </proc/$$/limits
-[[ $own == "$first_limits" ]] || echo 'engine limits'
+mapfile limits </proc/$$/limits
+[[ ${limits[*]} == "${first_limits[*]}" ]] || echo 'engine limits'
 for file in /dev/{null,zero,full,random,urandom,tty}; do
     [[ -e $file && ! -c $file ]] && echo "tmpfs $file"
 done

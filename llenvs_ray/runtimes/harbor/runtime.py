@@ -186,7 +186,7 @@ def _delete_project(name: str) -> None:
     """The volumes and images that podman-compose made under that name. Podman runs with Harbor's settings, not ours."""
 
     def podman(*arguments: str) -> list[str]:
-        return subprocess.run(["podman", *arguments], capture_output=True, text=True, check=True).stdout.split()
+        return subprocess.check_output(["podman", *arguments], stderr=subprocess.PIPE, text=True, timeout=120).split()
 
     podman("volume", "prune", "--force", f"--filter=label=com.docker.compose.project={name}")
     # A listing fails if one of its images is removed meanwhile, as those of other rollouts are.

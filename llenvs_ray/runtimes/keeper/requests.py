@@ -2,6 +2,7 @@
 
 import queue
 import time
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
@@ -9,7 +10,7 @@ from llenvs_ray.core.blobs import Blobs
 from llenvs_ray.core.errors import RuntimeCallError
 from llenvs_ray.runtimes.apptainer.launches import Launches
 from llenvs_ray.runtimes.apptainer.sif import build_sif
-from llenvs_ray.runtimes.deadlines import LONG_SECONDS
+from llenvs_ray.runtimes.deadlines import LONG_SECONDS, StalledError
 from llenvs_ray.runtimes.gvisor.sandboxes import Sandboxes
 from llenvs_ray.runtimes.isolation.service import IsolationService
 from llenvs_ray.runtimes.isolation.settings import Confinement
@@ -97,7 +98,8 @@ class Keeper:
 
     def reap(self, prefix: str) -> None:
         if self._settings.podman:
-            sweep.remove_containers(self._settings.podman, self._session, prefix)
+            with suppress(StalledError):  # They are removed with the session.
+                sweep.remove_containers(self._settings.podman, self._session, prefix)
         for name in self._roots.names():
             if name.startswith(prefix):
                 self._sandboxes.stop(name)

@@ -2,9 +2,9 @@
 # Puts a script in __llenvs_settings that gives a new shell this one's terminal settings, disabled builtins,
 # completions and history. Only here, before readline takes the terminal, do its real settings show.
 {
-    builtin printf '(command -p stty %q' "$(builtin command -p stty -g)"
+    builtin printf '(/bin/stty %q' "$(/bin/stty -g)"
     [[ "${LINES-50} ${COLUMNS-200}" == '50 200' ]] || {
-        __llenvs_name=$(builtin command -p stty size)
+        __llenvs_name=$(/bin/stty size)
         builtin printf ' rows %q cols %q' "${__llenvs_name% *}" "${__llenvs_name#* }"
     }
     builtin printf ')\n'
