@@ -542,6 +542,14 @@ async def test_terminus_does_not_type_a_draft_from_its_thinking(view, model_serv
     assert [command["keystrokes"] for command in action["commands"]] == ["ls"]
 
 
+async def test_half_a_character_in_a_reply_of_terminus_does_not_break_the_next_request(view, model_server):
+    model_server.script(json.dumps({"analysis": "", "plan": "", "commands": [{"keystrokes": "ls", "\ud800": 1}]}))
+    view = replace(view, turns=[replace(view.turns[0], memory=as_memory({}, [{"role": "user", "content": "Go"}]))])
+    policy = policy_of(model_server, type="terminus-2")
+    await policy.act(await then(policy, view))
+    assert "Unknown fields: ?" in model_server.requests[-1]["messages"][-1]["content"]
+
+
 async def test_signed_thinking_goes_back_to_another_provider(view, model_server):
     thinking = {"type": "thinking", "thinking": "Hm.", "signature": "s"}
     reply = {"id": "1", "type": "message", "role": "assistant", "model": "m", "stop_reason": "tool_use"}

@@ -177,6 +177,17 @@ async def test_a_full_context_is_handed_over_and_a_branch_goes_on_with_the_new_o
     assert episode.stop_reason == "submitted" and keys("touch /a\n") not in parent
 
 
+async def test_a_count_that_cannot_be_true_is_not_taken_from_harbors_own_terminus(
+    task, runtime, model_server, monkeypatch
+):
+    monkeypatch.setenv("OPENAI_API_KEY", "sk-0123456789")
+    model_server.script(completion(keys(done=True), tokens=(2**70, 5)))
+    kwargs = {"api_base": model_server.url, "record_terminal_session": False}
+    async with playing(runtime, task) as episode:
+        await finish(episode, {"type": "harbor", "agent": "terminus-2", "model": "openai/m", "kwargs": kwargs})
+    assert [(call.prompt_tokens, call.completion_tokens) for call in episode.turns[0].calls] == [(None, 10)]
+
+
 async def test_only_a_real_overflow_with_no_handoff_left_ends_the_episode(task, runtime, model_server):
     model_server.respond, policy = handing_over(["ACTION"]), terminus(model_server)
     async with playing(runtime, task) as episode:

@@ -24,6 +24,7 @@ from llenvs_ray.env.extraction import storable
 from llenvs_ray.env.harbor_view import SandboxEnvironment
 from llenvs_ray.env.transitions import conversation_at, part_at
 from llenvs_ray.policies.base import View
+from llenvs_ray.policies.model.replies import MAX_NUMBER
 from llenvs_ray.tasks.variables import redacted
 
 _SETUP_SECONDS = 360
@@ -100,7 +101,7 @@ class HarborAgentPolicy:
             ending = "trajectory_timeout" if limit.expired() else self._ending(error, said)
         finally:
             await self._gather(view, part, context)
-        call = ModelCall(prompt_tokens=context.n_input_tokens, completion_tokens=context.n_output_tokens)
+        call = _counted(context)
         return replace(turn, observation=said, calls=(call,) if call != ModelCall() else ()), ending
 
     async def _gather(self, view: View, part: int, context: AgentContext) -> None:
@@ -114,7 +115,8 @@ class HarborAgentPolicy:
         if context.is_empty():
             with suppress(Exception):  # Its logs can be cut short, or be anything that the model wrote.
                 await asyncio.to_thread(self._agent.populate_context_post_run, context)
-        view.spend((context.n_input_tokens or 0) + (context.n_output_tokens or 0))
+        call = _counted(context)
+        view.spend((call.prompt_tokens or 0) + (call.completion_tokens or 0))
         if view.artifacts:
             target = view.artifacts / (view.task.parts[part].name or "")
             await asyncio.to_thread(artifacts.keep, [artifacts.Artifact(_LOGS, _LOGS[1:], logs)], target)
@@ -139,6 +141,13 @@ class HarborAgentPolicy:
     def _describe(self, error: Exception) -> str:
         said = redacted(f"{type(error).__name__}: {error}")
         return storable(f"The agent {self._config.agent} raised {said[:2000]}")
+
+
+def _counted(context: AgentContext) -> ModelCall:
+    """An agent passes on whatever its server or its logs say. A count that cannot be true is left out."""
+    counts = context.n_input_tokens, context.n_output_tokens
+    prompt, completion = (n if type(n) is int and 0 <= n < MAX_NUMBER else None for n in counts)
+    return ModelCall(prompt_tokens=prompt, completion_tokens=completion)
 
 
 def _as_harbors(config: HarborAgentConfig) -> AgentConfig:

@@ -36,9 +36,9 @@ _FINISH_REASONS = {
 _NEVER_FINISHED = re.compile(r"abort|error|cancel|insufficient_system_resource")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _MAX_DEPTH = 50
-_MAX_NUMBER = 2**31
+MAX_NUMBER = 2**31
 """No count of tokens and no token id is so large, and sums of smaller ones fit into a dataset's columns."""
-_Count = Annotated[int, Field(ge=0, lt=_MAX_NUMBER)]
+_Count = Annotated[int, Field(ge=0, lt=MAX_NUMBER)]
 _Ids = list[StrictInt] | None
 _FinishReason = Annotated[str, Field(pattern="^[ -~]{0,200}$")] | None
 
@@ -134,7 +134,7 @@ def read_reply(answer: Any, turns: Sequence[Turn], max_tokens: int | None, redac
     if prompt := completion.prompt_token_ids or choice.prompt_token_ids:
         call = with_prompt(call, prompt, context_after(turns))
     for stored in filter(None, (call.prompt_token_ids, ids)):  # The rest of the prompt was checked at earlier steps.
-        if min(stored) < 0 or max(stored) >= _MAX_NUMBER:
+        if min(stored) < 0 or max(stored) >= MAX_NUMBER:
             raise Failure(CUT, "its reply has a token id that is out of range")
     carried = extras(fields, STANDARD_MESSAGE_FIELDS)
     if finish_reason in _FINISH_REASONS:  # A signature is only valid beside the calls that it was given with.

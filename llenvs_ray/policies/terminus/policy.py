@@ -14,6 +14,7 @@ from llenvs_ray.core.errors import ContextOverflowError
 from llenvs_ray.core.policy_config import TerminusConfig
 from llenvs_ray.core.records import Turn
 from llenvs_ray.env.decision import Decision
+from llenvs_ray.env.extraction import storable
 from llenvs_ray.env.keystrokes import keys_to_text
 from llenvs_ray.env.transitions import conversation_at
 from llenvs_ray.policies.base import View, no_action, recall
@@ -105,7 +106,7 @@ class TerminusPolicy:
         decision = Decision(action, reply.text, literal=True, keystrokes=True)
         if parsed.is_task_complete:
             return decision, {} if confirming else {"confirming": True}
-        return decision, {"warning": parsed.warning} if parsed.warning else {}
+        return decision, {"warning": storable(parsed.warning)} if parsed.warning else {}
 
 
 def said_in(turn: Turn) -> Json:
