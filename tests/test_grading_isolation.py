@@ -3,8 +3,11 @@
 import json
 
 import pytest
-from support import BASE, PASS, passes_if, write_task
+from lab import do
+from support import BASE, PASS, JobRun, passes_if, scripted, write_task
 
+from llenvs_ray.env.verifier import verify
+from llenvs_ray.shell.original_tests import shared_record
 from llenvs_ray.shell.stage import Stage
 
 pytestmark = pytest.mark.usefixtures("one_session")
@@ -158,3 +161,23 @@ def test_a_grading_in_place_reaches_the_policys_server_and_leaves_its_files(play
     after = """readlink /tests; ls -d /tests* /tests/* /logs/verifier/*
 pgrep -c sleep; grep -cE ' /(logs|tests)' /proc/mounts"""
     assert player(after).split() == ["/own", "/logs/verifier/note", "/tests", "/tests/mine", "0", "0"]
+
+
+async def test_a_copy_on_a_node_that_never_started_its_task_gets_the_original_tests(lab):
+    live = await lab.start(
+        test=f"cd /tests; ls; cat own; {PASS}", dockerfile="RUN mkdir /tests; echo image >/tests/own"
+    )
+    await do(live, "echo edited >/tests/own; touch /tests/conftest.py")
+    copy = await lab.copy(live, "snapshot_fs")
+    shared_record(lab.stage).unlink()
+    task = lab.stage.task
+    assert await verify(copy.sandbox, task.harbor, task.parts[0]) == ({"reward": 1}, "own\ntest.sh\nimage\n")
+
+
+def test_validate_names_a_task_whose_server_must_read_the_tests(tmp_path):
+    serve = "(until [ -e /asked ]; do sleep .05; done; cat /tests/data >/answer; touch /answered) &>/dev/null &"
+    ask = "touch /asked; while [[ -e /serving && ! -e /answered ]]; do sleep .05; done"
+    test, files = f"{ask}\n{passes_if('[ -s /answer ]')}", {"tests/data": "42"}
+    task = write_task(tmp_path / "served", test, solution=f"touch /serving; {serve}", files=files)
+    text = JobRun(tmp_path, task, scripted()).run("--only=tasks", command="validate", expect=1)
+    assert "oracle_fails" in text and "Add served to `show_tests`" in text
