@@ -16,6 +16,7 @@ from llenvs_ray.scheduler.lineup import MAX_ATTEMPTS, MAX_DISTURBANCES, MAX_SHOR
         ("exited", None, False, "policy"),
         ("broken", None, False, "policy"),
         ("running", "channel", False, "policy"),
+        ("running", "crowded_out", False, "policy"),
         ("running", None, True, "policy"),
         ("running", None, False, "unclear"),
     ],

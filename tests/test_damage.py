@@ -13,6 +13,7 @@ from support import PASS, JobRun, first_processes, passes_if, scripted, write_ta
 from llenvs_ray import LlenvsError
 from llenvs_ray.core.errors import StartError
 from llenvs_ray.env import controls, trial
+from llenvs_ray.runtimes.procfs import cgroup_of
 from llenvs_ray.shell.sandbox import Sandbox
 
 pytestmark = pytest.mark.usefixtures("one_session")
@@ -134,6 +135,15 @@ def test_a_policy_that_makes_every_new_shell_hang_scores_zero(play):
 def test_so_does_one_that_lets_no_new_shell_start(play):
     command = "rm /etc/passwd; mkdir /etc/passwd; chmod -R 000 /usr/bin; kill -9 -1"
     assert submit_after(play(), command) == (0, "container_destroyed")
+
+
+@pytest.mark.root
+def test_a_command_that_keeps_its_container_crowded_scores_zero_without_waiting_for_its_timeout(play):
+    """A fork bomb does that too, at a far higher cost. The limit on processes is lowered for the same reason."""
+    before, player = first_processes(os.getpid()), play(exec_timeout=9999)
+    (first,) = (pid for name, pid in first_processes(os.getpid()).items() if name not in before)
+    (cgroup_of(first, "pids") / "pids.max").write_text("560")
+    assert submit_after(player, "for n in {1..520}; do sleep 9999 & done; wait") == (0, "container_destroyed")
 
 
 def test_a_stopped_tmux_is_woken(play):

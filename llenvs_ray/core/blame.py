@@ -15,8 +15,9 @@ from typing import Literal, NamedTuple
 type Blame = Literal["policy", "machine", "unclear"]
 type Fate = Literal["running", "broken", "exited", "lost"]
 """`broken` runs but can start nothing, `exited` ended from within, and `lost` was stopped or removed from outside."""
-type Stopped = Literal["container", "channel"]
-"""What is stopped by a signal or frozen: the container with its first process, or only the engine's process in it."""
+type Stopped = Literal["container", "channel", "crowded_out"]
+"""Why the engine's process in a container cannot run: the whole container is stopped or frozen, a signal has stopped
+that process alone, or a crowd of processes has used up the container's limits."""
 
 _MOST = 0.75
 _FAIR_USE = 1 / 8

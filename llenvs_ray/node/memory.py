@@ -6,9 +6,8 @@ from functools import cache, lru_cache
 from pathlib import Path
 
 from llenvs_ray.node.disk import Level
-from llenvs_ray.runtimes.procfs import cgroup_of, count_in, text_of
+from llenvs_ray.runtimes.procfs import cgroup_of, count_in, memory_limit, memory_used, number_in, text_of
 
-_NO_LIMIT = 2**60
 _NEAR = 0.98
 _MACHINE_COUNTER = Path("/proc/vmstat")
 
@@ -19,7 +18,7 @@ class MemoryGroup:
     def __init__(self, pid: int, limit_mb: int | None) -> None:
         own = _cgroup_of_process(os.getpid())
         self._folder = folder = cgroup_of(pid, "memory") if pid else own
-        self._own_limit = limit_mb * 2**20 if folder and limit_mb and _limit(folder) == limit_mb * 2**20 else None
+        self._own_limit = limit_mb * 2**20 if folder and limit_mb and memory_limit(folder) == limit_mb * 2**20 else None
         counters = [folder / "memory.events", folder / "memory.oom_control"] if folder else []
         self._counter = next(filter(os.path.exists, counters), _MACHINE_COUNTER)  # The root of cgroups v2 has none.
         self._kills = self._count_kills()
@@ -33,7 +32,7 @@ class MemoryGroup:
     def has_hit_own_limit(self) -> bool:
         if not (self._folder and self._own_limit):
             return False
-        peak = _number(self._folder / "memory.max_usage_in_bytes")
+        peak = number_in(self._folder / "memory.max_usage_in_bytes")
         return peak >= _NEAR * self._own_limit or count_in(text_of(self._folder / "memory.events"), "oom ") > 0
 
     def _count_kills(self) -> int:
@@ -50,11 +49,8 @@ def memory_level(cgroups: Iterable[Path]) -> Level:
     info = text_of("/proc/meminfo")
     levels = [Level(1024 * count_in(info, "MemAvailable:"), 1024 * count_in(info, "MemTotal:"))]
     for folder in cgroups:
-        if limit := _limit(folder):
-            stat, is_v1 = text_of(folder / "memory.stat"), folder.is_relative_to("/sys/fs/cgroup/memory")
-            cache = sum(count_in(stat, f"{'total_' * is_v1}{kind}active_file ") for kind in ("", "in"))
-            used = _number(folder / ("memory.usage_in_bytes" if is_v1 else "memory.current"))
-            levels.append(Level(max(limit - used + cache, 0), limit))
+        if limit := memory_limit(folder):
+            levels.append(Level(max(limit - memory_used(folder), 0), limit))
     return min(levels)
 
 
@@ -65,13 +61,4 @@ def _cgroup_of_process(pid: int) -> Path | None:
 
 @lru_cache(64)
 def _limited_from(folder: Path) -> tuple[Path, ...]:
-    return tuple(each for each in (folder, *folder.parents) if _limit(each))
-
-
-def _limit(folder: Path) -> int | None:
-    limit = _number(folder / "memory.max") or _number(folder / "memory.limit_in_bytes")
-    return limit if 0 < limit < _NO_LIMIT else None
-
-
-def _number(file: Path) -> int:
-    return int(text) if (text := text_of(file).strip()).isdigit() else 0
+    return tuple(each for each in (folder, *folder.parents) if memory_limit(each))

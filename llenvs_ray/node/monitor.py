@@ -101,11 +101,12 @@ class Monitor:
             self._is_judging = bool(short) or kills != self._kills
             if kills != self._kills:
                 self._judge_kills(accounts)
+                self._kills = kills
             for resource, level in levels.items():
                 self._follow(resource, level, accounts)
             for resource in short:
                 self._judge_disk(resource, accounts)
-            self._kills, self._is_judging = kills, False
+            self._is_judging = False
         pause = min(level.free / _FASTEST_USE[resource] for resource, level in levels.items())
         return min(max(pause, _PAUSE_SECONDS[0]), _PAUSE_SECONDS[1]) if self.scratch.exists() else None
 
@@ -121,13 +122,14 @@ class Monitor:
     def _follow(self, resource: Resource, level: Level, accounts: list[Account]) -> None:
         gauge, is_short = self._gauges[resource], level.free < RESERVE[resource]
         gauge.most_free, gauge.recent_free = max(gauge.most_free, level.free), max(gauge.recent_free, level.free)
-        if not is_short and _has_recovered(resource, gauge.measured_at, level.free):
+        if not is_short and _has_recovered(resource, gauge.measured_at, level):
             gauge.shares = {}
         if not gauge.was_short and (is_short or level.free < gauge.recent_free / 2):
             gauge.recent_free = level.free
             with suppress(LlenvsError, TimeoutError):  # A rollout that was not measured is not the cause.
                 shares = self._measure(resource, level, accounts)
-                if not _has_recovered(resource, level.free, self._levels().get(resource, level).free):
+                is_late = _has_recovered(resource, level.free, self._levels().get(resource, level))
+                if not (is_late or (resource == "memory" and kills_on_machine() != self._kills)):
                     gauge.shares, gauge.measured_at = shares, level.free
         gauge.was_short = is_short
 
@@ -172,8 +174,9 @@ def monitor_of(runtime: Runtime) -> Monitor:
     return _monitors.get(scratch) or _monitors.setdefault(scratch, Monitor(runtime))
 
 
-def _has_recovered(resource: Resource, before: int, now: int) -> bool:
-    return now > 2 * before + RESERVE[resource]
+def _has_recovered(resource: Resource, before: int, now: Level) -> bool:
+    """Whether what took the room has let go of it. The last of a node's memory comes and goes with the file cache."""
+    return now.free > 2 * before + (now.capacity // 10 if resource == "memory" else RESERVE[resource])
 
 
 def _pids(account: Account) -> list[int]:

@@ -15,16 +15,19 @@ from llenvs_ray.runtimes.base import OnHost
 _CGROUPS = Path("/sys/fs/cgroup")
 _CHANNEL_NAME = "llenvs-ray"
 _STAT = re.compile(r"\d+ \((?P<name>.*)\) (?P<state>\S) \d+ (?P<group>\d+) ", re.DOTALL)
-_BLOCK_BYTES = 512
+_BLOCK_BYTES, _NO_LIMIT = 512, 2**60
+_CROWD, _CROWDED_LOOKS, _NEARLY_ALL = 500, 5, 0.9
 _STATS_SECONDS, _LOOKS_PER_COMMAND = 10, 8
 
 
 async def stopped(on_host: OnHost | None) -> Stopped | None:
-    """Whether the container was stopped as a whole, or a process that serves its channel was."""
+    """Whether the container was stopped as a whole, or a process that serves its channel cannot run."""
     stats: list[str] = []
     if on_host and (pid := on_host.pid):
         if (first := _STAT.match(text_of(f"/proc/{pid}/stat"))) and (first["state"] == "T" or _is_frozen(pid)):
             return "container"
+        if _is_crowded(pid):
+            return "crowded_out"
         stats = [text_of(f"{folder}/stat") for folder in _processes(pid)]
     elif on_host and on_host.stats_command:
         with suppress(LlenvsError):
@@ -38,16 +41,17 @@ class StopWatcher:
     """Looks, once a second while the engine waits for a container, whether that wait is in vain."""
 
     def __init__(self, on_host: OnHost | None) -> None:
-        self._on_host, self._looks, self._was_stopped = on_host, 0, False
+        self._on_host, self._looks, self._looks_stopped = on_host, 0, 0
 
     async def stays_stopped(self) -> bool:
         """Once is not enough, because the channel itself stops a command's processes before it kills them."""
         self._looks += 1
         is_costly = self._on_host and self._on_host.stats_command
-        if is_costly and not self._was_stopped and self._looks % _LOOKS_PER_COMMAND:
+        if is_costly and not self._looks_stopped and self._looks % _LOOKS_PER_COMMAND:
             return False
-        before, self._was_stopped = self._was_stopped, bool(await stopped(self._on_host))
-        return before and self._was_stopped
+        found = await stopped(self._on_host)
+        self._looks_stopped = self._looks_stopped + 1 if found else 0
+        return self._looks_stopped >= (_CROWDED_LOOKS if found == "crowded_out" else 2)
 
 
 def memory_held(first_pid: int) -> int:
@@ -92,6 +96,34 @@ def count_in(text: str, name: str) -> int:
     """The number on the line that starts with `name`, or 0."""
     _, found, rest = f"\n{text}".partition(f"\n{name}")
     return int(rest.split(maxsplit=1)[0]) if found else 0
+
+
+def number_in(file: Path) -> int:
+    """The number that a cgroup's file holds, or 0 if it is missing or says `max`."""
+    return int(text) if (text := text_of(file).strip()).isdigit() else 0
+
+
+def memory_limit(cgroup: Path) -> int | None:
+    limit = number_in(cgroup / "memory.max") or number_in(cgroup / "memory.limit_in_bytes")
+    return limit if 0 < limit < _NO_LIMIT else None
+
+
+def memory_used(cgroup: Path) -> int:
+    """Without the file cache, which the kernel frees when it must."""
+    stat, is_v1 = text_of(cgroup / "memory.stat"), cgroup.is_relative_to(_CGROUPS / "memory")
+    cache = sum(count_in(stat, f"{'total_' * is_v1}{kind}active_file ") for kind in ("", "in"))
+    return number_in(cgroup / ("memory.usage_in_bytes" if is_v1 else "memory.current")) - cache
+
+
+def _is_crowded(pid: int) -> bool:
+    """Whether hundreds of processes hold nearly all the memory or processes that the container may have."""
+    if (count := sum(1 for _ in _processes(pid))) < _CROWD:
+        return False
+    pids, memory = cgroup_of(pid, "pids"), cgroup_of(pid, "memory")
+    if pids and 0 < _NEARLY_ALL * number_in(pids / "pids.max") <= count:
+        return True
+    is_own = memory != cgroup_of(os.getpid(), "memory")
+    return bool(memory and is_own and (limit := memory_limit(memory)) and memory_used(memory) >= _NEARLY_ALL * limit)
 
 
 def _is_frozen(pid: int) -> bool:

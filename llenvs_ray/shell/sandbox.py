@@ -36,7 +36,12 @@ _SHELLS: dict[str, type[IndependentShell | TmuxShell]] = {
     "independent_exec": IndependentShell,
     "tmux_session": TmuxShell,
 }
-_FATES = {"exited": "the container's first process exited", "broken": "no process can start in it"}
+_CAUSES = {
+    "exited": "the container's first process exited",
+    "broken": "no process can start in it",
+    "channel": "a command stopped the engine's process in it",
+    "crowded_out": "a crowd of processes has used up its limits",
+}
 _NO_CONNECTION = (ChannelClosedError, ContainerUnreachableError, RuntimeCallError, TaskError)
 
 
@@ -155,8 +160,8 @@ class Sandbox:
             case "machine":
                 raise ContainerLostError("The container was stopped or removed from outside.") from error
             case "policy":
-                cause = "a command stopped the engine's process in it" if stopped else f"it answers no more. {error}"
-                raise ContainerDestroyedError(_FATES.get(fate, cause.rstrip("."))) from error
+                cause = _CAUSES.get(stopped or fate) or f"it answers no more. {error}".rstrip(".")
+                raise ContainerDestroyedError(cause) from error
 
     async def _await_explanation(self, error: Exception) -> None:
         for _ in range(10):  # The runtime learns of an exit a moment after the channel does.
