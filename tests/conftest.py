@@ -1,11 +1,12 @@
 import asyncio
 import faulthandler
 import os
+import subprocess
 import sys
 import tempfile
 import threading
 from collections import Counter
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 
 import pytest
 from hypothesis import settings
@@ -93,7 +94,10 @@ def jobs_share_a_ray(request, monkeypatch):
     monkeypatch.setattr(JobRun, "has_own_ray", bool(request.node.get_closest_marker("own_ray")))
     yield
     while JobRun.started:  # Those of a test that failed.
-        JobRun.started.pop().kill()
+        (process := JobRun.started.pop()).terminate()  # Only the job itself can stop Harbor's environments.
+        with suppress(subprocess.TimeoutExpired):
+            process.wait(30)
+        process.kill()
 
 
 @pytest.fixture

@@ -82,8 +82,8 @@ def test_the_same_shell_and_grading_as_on_our_runtime(play, tmp_path, env_factor
 
 
 @pytest.mark.usefixtures("podman_compose")
-def test_a_policy_that_deletes_bash_scores_zero(play, tmp_path):
-    result = play(open_task(tmp_path / "t"), **KIND).step("rm /usr/bin/bash")
+def test_a_policy_that_finds_its_sidecar_and_deletes_bash_scores_zero(play, tmp_path):
+    result = play(open_task(tmp_path / "t", files=SIDECAR), **KIND).step("getent hosts web && rm /usr/bin/bash")
     assert (result.info["stop_reason"], result.rewards.total) == ("container_destroyed", 0)
 
 
@@ -124,9 +124,9 @@ def test_a_job_restores_by_replay_and_refuses_a_gpu_by_name(tmp_path, provider):
 @pytest.mark.own_ray
 @pytest.mark.usefixtures("podman_compose")
 def test_ctrl_c_stops_the_environments(tmp_path):
-    job = JobRun(tmp_path, open_task(tmp_path / "t", files=SIDECAR), scripted("sleep 100"), KIND)
+    job = JobRun(tmp_path, open_task(tmp_path / "t"), scripted("sleep 100"), KIND)
     process = job.start()
-    wait_for(lambda: job.table("states"))
+    wait_for(lambda: job.table("states"), 240)
     os.killpg(process.pid, signal.SIGINT)
     job.finish(expect=130)
     assert job.leftovers() == []

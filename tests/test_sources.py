@@ -130,14 +130,20 @@ def test_a_quota_holds_many_trajectories_when_only_needed_snapshots_are_kept(tmp
     assert list((job.output / "snapshots").iterdir()) == []
 
 
-def test_the_value_of_step_0_agrees_with_fresh_runs_of_a_noisy_policy(tmp_path):
+def test_a_branch_from_step_0_is_a_fresh_run_of_a_noisy_policy(tmp_path):
     """Each of 8 commands is worth an eighth, and is played with probability one half."""
     solution = "\n".join(f"touch /tmp/{number}.done" for number in range(8))
     test = "ls /tmp/*.done | wc -l | awk '{print $1 / 8}' >/logs/verifier/reward.txt"
-    sections = {"collect": {"trajectories_per_task": 8}, "branch": {"states": [0], "rollouts_per_state": 1}}
+    sections = {"collect": {"trajectories_per_task": 3}, "branch": {"states": [0], "rollouts_per_state": 1}}
     task = write_task(tmp_path / "t", test, solution=solution)
     job = JobRun(tmp_path, task, {"type": "oracle", "noise": 0.5}, TMUX, **sections)
     job.run()
-    fresh, values = [row["reward"] for row in job.table("rollouts", kind="collect")], job.table("values")
-    standard_error = (2 * 0.25 / 8 / 8) ** 0.5
-    assert len(set(fresh)) > 2 and abs(sum(fresh) - sum(row["value"] for row in values)) / 8 < 2.5 * standard_error
+    draws = set()
+    for row in job.table("rollouts"):
+        *actions, _ = (step["action"] for step in job.table("steps", rollout_id=row["rollout_id"]))
+        played = [action == command for action, command in zip(actions, solution.split("\n"), strict=True)]
+        assert row["reward"] == sum(played) / 8 == 1 - actions.count(": skipped") / 8
+        draws.add(tuple(played))
+    assert len(draws) > 3, "the branches repeat the draws of their trajectories"
+    rewards = {row["state_id"]: row["reward"] for row in job.table("rollouts", kind="branch")}
+    assert {row["state_id"]: row["value"] for row in job.table("values")} == rewards and len(rewards) == 3
