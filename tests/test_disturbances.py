@@ -71,8 +71,8 @@ def test_the_bystander_of_a_passing_shortage_is_played_again_and_its_cause_is_sc
         "bystander": f"{waits.format('before')}; echo 1 >/answer; {waits.format('after')}",
     }
     tasks = [write_task(tmp_path / name, SOLVED, solution=solution) for name, solution in solutions.items()]
-    job = JobRun(tmp_path, tasks, {"type": "oracle"}, cluster={"max_containers": 2})
     with own_scratch(tmp_path / "disk") as scratch:
+        job = JobRun(tmp_path / "disk", tasks, {"type": "oracle"}, cluster={"max_containers": 2})
         job.start(env=scratch)
         wait_for(lambda: host_root(job, "before"))
         for marker in ("early", "before", "full", "after", "before", "after"):
@@ -80,13 +80,13 @@ def test_the_bystander_of_a_passing_shortage_is_played_again_and_its_cause_is_sc
                 wait_for(lambda: host_root(job, "full") or job.table("rollouts"))
             if marker == "full":
                 wait_for(lambda: host_root(job, "after"))
-                time.sleep(0.5)  # A shortage must last for the monitor's longest pause to be seen for certain.
+                time.sleep(2.5)  # The driver would write its status to the full disk within this time.
             (wait_for(partial(host_root, job, marker)) / marker).unlink()
         job.finish()
-    found = {row["task_name"]: (row["reward"], row["attempts"]) for row in job.table("rollouts")}
-    assert found == {"filler": (1, 1), "bystander": (1, 2)}
-    (bystander,) = job.table("rollouts", task_name="bystander")
-    assert [row["observation"] for row in job.table("steps", rollout_id=bystander["rollout_id"])] == [SILENT, ""]
+        found = {row["task_name"]: (row["reward"], row["attempts"]) for row in job.table("rollouts")}
+        assert found == {"filler": (1, 1), "bystander": (1, 2)}
+        (bystander,) = job.table("rollouts", task_name="bystander")
+        assert [row["observation"] for row in job.table("steps", rollout_id=bystander["rollout_id"])] == [SILENT, ""]
 
 
 @pytest.mark.root

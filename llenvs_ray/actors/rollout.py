@@ -51,8 +51,7 @@ class Attempt:
         finally:
             if self._episode:
                 await self._episode.sandbox.close()
-        if finished.rollout.error:
-            await await_room(work.stage.runtime)
+        await await_room(work.stage.runtime)  # The driver may store the result on the disk that this rollout filled.
         return Finished(self._completed(finished.rollout, time.monotonic() - began), finished.retry)
 
     async def _play_watched(self) -> Finished:

@@ -9,7 +9,7 @@ from llenvs_ray.core.suspension import suspended_since, suspended_so_far
 from llenvs_ray.node.disk import disk_levels, is_full
 from llenvs_ray.node.memory import MemoryGroup
 from llenvs_ray.node.monitor import Account, monitor_of
-from llenvs_ray.runtimes.base import Container, OnHost, Runtime
+from llenvs_ray.runtimes.base import Container, Runtime
 from llenvs_ray.tasks.task import Task
 
 _ALLOWED_MB, _ALLOWED_INODES = 1024, 100_000
@@ -45,14 +45,15 @@ class Watch:
             self._monitor.close(self._account)
 
     def add(self, container: Container, memory_mb: int | None) -> None:
-        self._monitor.open(self._account)
-        name, pid, _ = container.on_host or OnHost("")
-        self._account.containers[container] = MemoryGroup(pid, memory_mb)
-        self._account.names = self._account.names | {name} if name else self._account.names
+        if on_host := container.on_host:
+            self._account.containers[container] = MemoryGroup(on_host.pid, memory_mb)
+            self._account.names = self._account.names | {on_host.name}  # The monitor may be reading the old set.
+            self._monitor.open(self._account)
 
     async def remove(self, container: Container) -> None:
         """Call this while the container's cgroup is still there."""
-        await self._monitor.catch_up(kills=True)
+        if container in self._account.containers:
+            await self._monitor.catch_up(kills=True)
         if self._account.containers.pop(container, None):
             self._monitor.close(self._account)
 
@@ -60,7 +61,7 @@ class Watch:
         """Raise if the rollout was disturbed. Without `kills` this costs less, and may miss the latest OOM kill."""
         if seconds := await suspended_since(self._suspended):
             raise SuspendedError(f"The engine was suspended for {seconds:.0f} s, so time limits may have run out.")
-        await self._monitor.catch_up(kills=kills)
+        await self._monitor.catch_up(kills=kills and bool(self._account.containers))
         if not self._account.suffered:
             return
         resource, blame = self._account.suffered

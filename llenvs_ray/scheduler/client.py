@@ -27,6 +27,7 @@ from llenvs_ray.core.records import GIVEN, Rollout, SavedState, TaskKey
 from llenvs_ray.dataset.images import StoredImages
 from llenvs_ray.dataset.writer import Dataset
 from llenvs_ray.env.decision import Decision
+from llenvs_ray.node.disk import is_full
 from llenvs_ray.policies.base import View
 from llenvs_ray.policies.scripted import decision_for
 from llenvs_ray.restore.trial import why_no_snapshot
@@ -66,6 +67,7 @@ class JobClient:
         self._failing: dict[TaskKey, RolloutError] = {}
         self._pace, self._finished, self._published = Pace(), 0, -math.inf
         self._load: dict[str, Any] = {}
+        self._shares_scratch_disk = False
         tasks = [*(task.key for task in catalog.tasks), *catalog.broken]
         self.lineup = Plan(job, tasks, dataset)
         self.policies = (job.branch_policy,) if job.source else (job.policy, job.branch_policy)
@@ -108,6 +110,7 @@ class JobClient:
                 self._proofs[kind] = asyncio.create_task(why_no_snapshot(stage.runtime, stage.image, memory=True))
             if why := await self._proofs[kind]:
                 raise refusal("snapshot_exact", why)
+        self._shares_scratch_disk |= stage.runtime.scratch.stat().st_dev == self._job.output.stat().st_dev
         stage = await self._images.as_saved(stage)
         if self._job.snapshots.with_images:
             await self._images.keep(stage)
@@ -155,6 +158,8 @@ class JobClient:
 
     def tick(self, placement: Placement, building: list[str]) -> None:
         self.check_tokens()
+        if self._shares_scratch_disk and placement.running and is_full(self._job.output):
+            return  # A policy may have filled it, for a while. If it stays full, the actors stop the run.
         self._dataset.flush_if_due()
         if (now := time.monotonic()) - self._published >= _PROGRESS_SECONDS:
             self._published = now
