@@ -185,7 +185,6 @@ def podman(*arguments):
 
 def containers(pid, *flags):
     """Podman's, and those of runc that have a process."""
-    # Without the filter, Podman also looks at other tests' containers, and fails if one is removed meanwhile.
     names = podman("ps", *flags, f"--filter=name=^llenvs-ray-{pid}-", "--format={{.Names}}").split()
     return names + list(first_processes(pid))
 
