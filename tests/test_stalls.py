@@ -124,6 +124,8 @@ async def test_stalled_dumps_and_starts_are_given_up(stall, tmp_path):
         with pytest.raises(StartError, match="stalled"):
             await lab.start()
         assert set(first_processes(os.getpid())) <= running
+        keeper = psutil.Process(max(processes_naming(f"keeper keep {runtime.session}")))
+        wait_for(lambda: sum(has_ended(child.pid) for child in keeper.children()) == 1)  # The lost container's first.
     assert [each for each in leftovers(os.getpid()) if runtime.session in str(each)] == []
 
 

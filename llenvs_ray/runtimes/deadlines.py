@@ -34,7 +34,7 @@ LONG_SECONDS = 3600
 """For a call whose time depends on the size of an image."""
 _GRACE_SECONDS = 3
 """How long a call may go on once its result is no longer wanted. Most end by themselves, and so leave nothing."""
-_TICK_SECONDS = 0.25
+_TICK_SECONDS, _REAPING_TICKS = 0.25, 40
 _SLOWEST_BYTES_PER_SECOND = 2**20
 
 
@@ -130,6 +130,23 @@ def kill_tree(pid: int) -> None:
     for target in (*family, -pid):
         with suppress(OSError):
             os.kill(target, signal.SIGKILL)
+    reap_orphans(family[1:])
+
+
+def reap_orphans(pids: list[int]) -> None:
+    """The keeper adopts the descendants of its calls, so those that were killed would stay as its zombies."""
+
+    def reap() -> None:
+        for _ in range(_REAPING_TICKS):
+            time.sleep(_TICK_SECONDS)
+            for pid in pids:
+                with suppress(ChildProcessError):  # It is not adopted yet, or another process has reaped it.
+                    os.waitpid(pid, os.WNOHANG)
+            pids[:] = [pid for pid in pids if os.path.exists(f"/proc/{pid}")]
+            if not pids:
+                return
+
+    threading.Thread(target=reap, daemon=True).start()
 
 
 def _watch() -> None:

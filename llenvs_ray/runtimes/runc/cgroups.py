@@ -7,6 +7,8 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
+from llenvs_ray.runtimes.deadlines import reap_orphans
+
 _ROOT = Path("/sys/fs/cgroup")
 _THAWING = {"freezer.state": "THAWED", "cgroup.freeze": "0"}  # In cgroups v1 and v2.
 _REMOVAL_TRIES, _REMOVAL_PAUSE = 50, 0.1
@@ -29,12 +31,15 @@ def of_spec(cgroups_path: str) -> list[Path]:
 def remove(cgroups: Iterable[Path]) -> None:
     """Remove a container's own cgroups, with the processes in them."""
     thaw(found := [cgroup for cgroup in cgroups if "llenvs-ray-" in cgroup.name and cgroup.is_dir()])
+    killed = set()
     for _ in range(_REMOVAL_TRIES):
         for cgroup in found:
             with suppress(OSError):
                 for pid in (cgroup / "cgroup.procs").read_text().split():
                     os.kill(int(pid), signal.SIGKILL)
+                    killed.add(int(pid))
                 cgroup.rmdir()
         if not (found := [cgroup for cgroup in found if cgroup.exists()]):
-            return
+            break
         time.sleep(_REMOVAL_PAUSE)
+    reap_orphans(list(killed))
