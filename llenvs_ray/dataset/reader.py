@@ -1,12 +1,13 @@
 """Reads a dataset, finished or not, without changing it and without holding its steps in memory."""
 
-import pickle
+import marshal
 import sqlite3
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
+from itertools import starmap
 from pathlib import Path
 from typing import Any
 
@@ -98,9 +99,7 @@ class Reader:
                 @lru_cache(maxsize=16)
                 def turns_of(rollout_id: str, end: int) -> list[Turn]:
                     query = "select turn, size from steps where id = ? and step < ? order by step"
-                    return [
-                        pickle.loads(_CODEC.decompress(*found)) for found in spool.execute(query, (rollout_id, end))
-                    ]
+                    return list(starmap(_unspooled, spool.execute(query, (rollout_id, end))))
 
                 for row in self.rows("rollouts", None, only):
                     start, end = row["first_step"], row["first_step"] + row["n_steps"]
@@ -117,5 +116,9 @@ class Reader:
 
 
 def _spooled(row: Row) -> tuple[str, int, bytes, int]:
-    pickled = pickle.dumps(turn_from(_NO_TOKENS | row))
-    return row["rollout_id"], row["step"], _CODEC.compress(pickled, asbytes=True), len(pickled)
+    packed = marshal.dumps(row)
+    return row["rollout_id"], row["step"], _CODEC.compress(packed, asbytes=True), len(packed)
+
+
+def _unspooled(compressed: bytes, size: int) -> Turn:
+    return turn_from(_NO_TOKENS | marshal.loads(_CODEC.decompress(compressed, size, asbytes=True)))
