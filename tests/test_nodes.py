@@ -19,7 +19,7 @@ def nodes(tmp_path_factory):
     with Nodes(tmp_path_factory.mktemp("cluster")) as started, socket.create_server(("127.0.0.1", 0)) as proxy:
         started.metrics_port, started.proxy = unused_port(), proxy
         site = {"https_proxy": f"http://127.0.0.1:{proxy.getsockname()[1]}", "no_proxy": ""}
-        site["RAY_metrics_report_interval_ms"] = "1000"
+        site["RAY_metrics_report_interval_ms"] = "2000"
         started.add("a", f"--metrics-port={started.metrics_port}", env=site)
         yield started
 
@@ -78,7 +78,7 @@ def test_two_nodes_branch_from_each_others_snapshots_and_the_job_outlives_one(no
 
 
 def test_a_snapshot_reaches_a_node_once_and_ray_exports_the_metrics(nodes, tmp_path, model_server):
-    branch = {"states": [1], "rollouts_per_state": 10_000, "policy": scripted("sleep .3")}
+    branch = {"states": [1], "rollouts_per_state": 10_000, "policy": scripted("sleep 2")}
     job = JobRun(tmp_path, write_task(tmp_path / "t"), scripted("date +%N >/random"), branch=branch)
     nodes.add("c")
     process = job.start(nodes.override)
@@ -139,7 +139,7 @@ def test_an_address_that_leads_nowhere_is_named(tmp_path):
 
 def test_a_job_whose_head_dies_stops_with_its_rows_intact(nodes, tmp_path):
     """Last, because it ends the cluster."""
-    job = JobRun(tmp_path, write_task(tmp_path / "t"), scripted("sleep .2"), collect={"trajectories_per_task": 1000})
+    job = JobRun(tmp_path, write_task(tmp_path / "t"), scripted("sleep 2"), collect={"trajectories_per_task": 1000})
     job.start(nodes.override)
     kept = wait_for(lambda: job.table("rollouts"))
     nodes.stop("a")
