@@ -13,7 +13,7 @@ from llenvs_ray.core.branching import BranchConfig
 from llenvs_ray.core.errors import NeverActedError, UnfaithfulRestoreError
 from llenvs_ray.core.records import SAMPLED, SavedState
 from llenvs_ray.dataset.intervals import Mean
-from llenvs_ray.dataset.tables import Row, blame_of, is_unfaithful
+from llenvs_ray.dataset.tables import Row, blame_of, is_unfaithful, overflowed_at_once
 
 _LEAST_ROUND, _GROWTH = 8, 1.2
 _MOST_UNCLEAR = 0.1
@@ -120,7 +120,7 @@ class Arm:
             return "restore_unfaithful", row["error_message"]
         if is_unfaithful(row) and not self.branch.count_unfaithful:
             return "restore_unfaithful", row["restore_reason"] or "Its replay was not checked."
-        if row["error"] == NeverActedError.code or not (row["error"] or row["n_steps"]):
+        if row["error"] == NeverActedError.code or overflowed_at_once(row) or not (row["error"] or row["n_steps"]):
             return "never_acted", row["error_message"] or "The context was full before the policy's first action."
         if row["error"]:
             cause: Cause = "errors" if blame_of(row) == "machine" else "unclear_errors"

@@ -11,6 +11,8 @@ import pyarrow.parquet as pq
 from llenvs_ray.core.blame import Blame
 from llenvs_ray.core.errors import blame_for
 from llenvs_ray.core.records import (
+    CONFIRM,
+    SAMPLED,
     Check,
     Fingerprint,
     Mark,
@@ -318,6 +320,12 @@ def blame_of(row: Row) -> Blame | None:
 def is_unfaithful(row: Row) -> bool:
     """Whether a row of `rollouts` started from a restore that is not known to be faithful."""
     return any(row.get(f"{way}_method") and not row[f"{way}_faithful"] for way in ("restore", "resume"))
+
+
+def overflowed_at_once(row: Row) -> bool:
+    """Whether a row of `rollouts` has a reward although its policy's first request did not fit, as in format 1."""
+    forced_steps = bool(row["arm"]) and not row["arm"].startswith(SAMPLED) and row["arm"] != CONFIRM
+    return row["stop_reason"] == "context_overflow" and row["n_steps"] <= forced_steps
 
 
 def _check_columns(check: Check | None) -> Row:

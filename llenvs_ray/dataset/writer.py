@@ -27,7 +27,7 @@ _FLUSH_CHARS = 64 * 2**20
 STATUS_SECONDS = 2
 _OUTCOME = (
     *("rollout_id", "task_name", "task_checksum", "parent_rollout_id", "state_id", "arm", "rollout_index"),
-    *("first_step", "n_steps", "first_action", "reward", "error", "error_message", "blame"),
+    *("first_step", "n_steps", "first_action", "reward", "stop_reason", "error", "error_message", "blame"),
     *("restore_method", "restore_faithful", "restore_reason"),
 )
 

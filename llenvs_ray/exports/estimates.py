@@ -7,10 +7,9 @@ They are worked out again from the dataset's rollouts, in memory.
 from collections.abc import Iterator
 
 from llenvs_ray.core.config import Job
-from llenvs_ray.core.records import GIVEN, TAKEN
 from llenvs_ray.dataset.reader import Reader
 from llenvs_ray.dataset.studies import Studies
-from llenvs_ray.dataset.tables import Row, state_from
+from llenvs_ray.dataset.tables import Row, overflowed_at_once, state_from
 
 _NO_TIME_SECONDS = 0.5
 """A first action that is too late after less thinking than this had no time to begin with."""
@@ -38,8 +37,7 @@ def never_acted(reader: Reader) -> set[str]:
     short = [
         row for row in reader.rows("rollouts", names) if row["state_id"] and row["n_steps"] == 1 and not row["error"]
     ]
-    forced = (row for row in short if (row["arm"] or "").startswith((GIVEN, TAKEN)))
-    found = {row["rollout_id"] for row in forced if row["stop_reason"] == "context_overflow"}
+    found = {row["rollout_id"] for row in short if overflowed_at_once(row)}
     if job.source and (timed_out := {row["rollout_id"] for row in short if row["stop_reason"] == "trajectory_timeout"}):
         steps = reader.rows("steps", ("rollout_id", "late", "wait_seconds"), timed_out)
         found |= {row["rollout_id"] for row in steps if _had_no_time(job, row)}
