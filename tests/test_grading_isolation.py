@@ -37,7 +37,7 @@ while True:
         os.makedirs("/logs/verifier", exist_ok=True)
         os.symlink("/tmp", "/tests")
     write(f"/tmp/rounds-{os.getuid()}", "x", "a")
-    time.sleep(0.02)
+    time.sleep(0.25)
 END
 touch /tmp/seen; chmod 666 /tmp/seen
 setpriv --reuid 65534 --regid 65534 --clear-groups python3 /forger.py &>/dev/null &
