@@ -107,7 +107,7 @@ set_up_criu() {
         echo "$stamp" >.venv/criu-stamp
     else
         rm -rf .venv/criu
-        say 'no CRIU can dump here (see .tools/doctor.log), so states with running processes will be restored by replay'
+        say 'no CRIU can dump here (see .tools/doctor.log), so states with running processes will need gVisor'
     fi
 }
 

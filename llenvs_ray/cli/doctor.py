@@ -29,7 +29,7 @@ _WITHOUT = {
     "quick_start": "Podman starts every container, which takes several times longer, and none can be dumped.",
     "limits": "One rollout can starve the others.",
     "snapshot_fs": "Every state is restored by replay. LLENVS_RAY_SCRATCH picks another folder for overlays.",
-    "snapshot_exact": "`auto` restores states with running processes by replay, unless they run under gVisor.",
+    "snapshot_exact": "States with running processes get no value, unless they run under gVisor.",
     "gvisor": "`environment_type: gvisor` cannot run.",
 }
 _NOTES = {

@@ -6,7 +6,7 @@ from llenvs_ray.core.config import Job
 from llenvs_ray.core.errors import JobError
 from llenvs_ray.runtimes.base import Runtime
 
-_REMEDY = "Use `auto`, which falls back to replay"
+_REMEDY = "Use `auto`, which takes the snapshots that it can"
 _GVISOR = "`environment_type: gvisor`, whose exact snapshots need no root"
 
 
@@ -17,7 +17,7 @@ def check_method(job: Job, runtime: Runtime, note: Callable[[str], None]) -> Non
         case "auto", str(why), str():
             note(f"No snapshots here ({why}): every state is restored by replay.")
         case "auto", None, str(why):
-            note(f"No exact snapshots here ({why}): running processes come back by replay. Try {_GVISOR}.")
+            note(f"No exact snapshots here ({why}): states with running processes get no value. Try {_GVISOR}.")
 
 
 def refusal(method: str, why: str) -> JobError:
