@@ -62,7 +62,7 @@ def test_a_job_on_two_nodes_is_signalled_requeues_and_finishes(tmp_path, tmp_pat
     rows, text = job.table("rollouts"), log.read_text()
     assert all(row in rows for row in kept) and len({row["rollout_id"] for row in rows}) == len(rows) == 62
     assert {row["reward"] for row in rows} == {1} and f"Resuming: {len(kept)} rollouts" in text
-    # C5: each node claims 64 CPUs, and the job has 2 of them.
+    # Each node claims 64 CPUs, and the job has 2 of them.
     assert sorted(re.findall(rf"Node (n\d): 2 CPUs .* at {ADDRESS}:", text)) == ["n1", "n1", "n2", "n2"]
     assert max(map(int, re.findall(r"(\d+) running", text))) <= 8
     assert sorted(path.name for path in folder.iterdir()) == ["job.yaml", "out"]
