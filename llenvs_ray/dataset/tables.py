@@ -325,7 +325,7 @@ def is_unfaithful(row: Row) -> bool:
 def overflowed_at_once(row: Row) -> bool:
     """Whether a row of `rollouts` has a reward although its policy's first request did not fit, as in format 1."""
     forced_steps = bool(row["arm"]) and not row["arm"].startswith(SAMPLED) and row["arm"] != CONFIRM
-    return row["stop_reason"] == "context_overflow" and row["n_steps"] <= forced_steps
+    return bool(row["stop_reason"] == "context_overflow" and row["n_steps"] <= forced_steps)
 
 
 def _check_columns(check: Check | None) -> Row:
