@@ -97,6 +97,18 @@ async def test_a_network_that_siblings_would_share_is_refused(lab, monkeypatch):
         await lab.start(**TASKS["network"])
 
 
+@pytest.mark.root
+async def test_a_container_with_a_network_unmounts_nothing_of_the_hosts(lab, tmp_path):
+    (inner := tmp_path / "shared/inner").mkdir(parents=True)
+    subprocess.run(["mount", "--bind", "--make-shared", inner.parent, inner.parent], check=True)
+    try:
+        subprocess.run(["mount", "-t", "tmpfs", "none", inner], check=True)
+        await lab.start(**TASKS["network"])
+        assert inner.is_mount()
+    finally:
+        subprocess.run(["umount", "--lazy", inner.parent], check=True)
+
+
 async def test_starts_that_are_cancelled_at_any_moment_leave_no_process(lab):
     await (await lab.start()).sandbox.close()
     for milliseconds in range(0, 200, 10):

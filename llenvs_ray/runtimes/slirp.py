@@ -15,6 +15,8 @@ def connect(namespace: Path, *options: str) -> subprocess.Popen[bytes]:
     """It ends with the keeper, or when it is killed."""
     ready, told = os.pipe()
     command = ["slirp4netns", "--configure", "--disable-host-loopback", f"--ready-fd={told}", "--exit-fd=0", *options]
+    if "--enable-sandbox" in options:  # It unmounts all that it sees, and of shared mounts the host's copies too.
+        command = ["unshare", "--mount", *command]
     command += ["--netns-type=path", str(namespace), "tap0"]
     quiet = subprocess.DEVNULL
     with open(ready, "rb") as news:
