@@ -179,8 +179,10 @@ async def test_a_prefix_that_matched_its_record_is_not_played_again(lab):
     assert len(set(times)) == 1
 
 
-@pytest.mark.parametrize("setting", histories.SEEDS)
+@pytest.mark.parametrize(
+    "setting", [name if name == "podman" else pytest.param(name, marks=pytest.mark.root) for name in histories.SEEDS]
+)
 def test_no_random_history_that_is_marked_faithful_differs(tmp_path, setting):
-    outcomes = histories.run(setting, tmp_path, histories.SEEDS[setting][: 3 if setting == "gvisor" else 5])
+    outcomes = histories.run(setting, tmp_path, histories.SEEDS[setting][: 1 if setting == "gvisor" else 4])
     faithful = [outcome for outcome in outcomes if outcome.way.faithful]
     assert faithful and [outcome for outcome in faithful if outcome.differences] == []

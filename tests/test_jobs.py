@@ -37,6 +37,8 @@ def test_the_demo_gives_values_that_differ_and_connects_to_nothing_outside(tmp_p
     calls = "trace=connect,bind,sendto,sendmsg,sendmmsg"
     tracer = ["strace", "-f", "--seccomp-bpf", "-qq", "-e", calls, "-o", tmp_path / "trace"] if IS_ROOT else []
     overrides = [f"output={job.output}", "branch.rollouts_per_state=1", "branch.states=[0, 3]"]
+    # CRIU cannot dump under a tracer. Without root, `make demo` gives the task with a server to gVisor.
+    overrides.append("branch.count_unfaithful=true" if IS_ROOT else "environment.runtimes.gvisor=vault-token")
     text = job.run(*overrides, prefix=tracer)
 
     assert "Value by step" in text and ("No exact snapshots here (CRIU needs root)" in text) != IS_ROOT

@@ -32,6 +32,7 @@ def branches_by_nodes(job):
 
 
 @pytest.mark.root
+@pytest.mark.heavy
 def test_two_nodes_branch_from_each_others_snapshots_and_the_job_outlives_one(nodes, tmp_path, model_server):
     """The second has an empty container store, and joins while the job runs."""
     task = write_task(tmp_path / "t", passes_if("[ -s /random ]"), dockerfile="RUN date +%N >/built")
@@ -77,6 +78,7 @@ def test_two_nodes_branch_from_each_others_snapshots_and_the_job_outlives_one(no
     wait_for(lambda: not list((tmp_path / "b").glob("llenvs-ray-*")) and not job.leftovers(), 30)
 
 
+@pytest.mark.heavy
 def test_a_snapshot_reaches_a_node_once_and_ray_exports_the_metrics(nodes, tmp_path, model_server):
     branch = {"states": [1], "rollouts_per_state": 10_000, "policy": scripted("sleep 2")}
     job = JobRun(tmp_path, write_task(tmp_path / "t"), scripted("date +%N >/random"), branch=branch)

@@ -193,7 +193,7 @@ def test_forks_are_independent_and_outlive_their_parent(play, mode):
 @pytest.mark.portable
 @pytest.mark.filterwarnings("ignore:The restore")
 def test_a_fork_keeps_processes_and_the_time_that_is_left(play):
-    run = play(trajectory_timeout=2)
+    run = play(trajectory_timeout=2, count_unfaithful=not IS_ROOT)
     run(f"sleep 1.2; mkfifo /tmp/ask /tmp/answer; {COUNTER}")
     (env,) = run.env.fork(1)
     with env:

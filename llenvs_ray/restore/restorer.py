@@ -123,7 +123,11 @@ async def _by_replay(
 
 
 def _joined(*reasons: str | None) -> str | None:
-    return "; ".join(dict.fromkeys(filter(None, reasons))) or None
+    """Without the causes that an earlier reason has named already."""
+    kept: list[str] = []
+    for cause in (cause for reason in reasons if reason for cause in reason.split("; ")):
+        kept += [] if any(each.endswith(cause) for each in kept) else [cause]
+    return "; ".join(kept) or None
 
 
 def _starts(marks: Mapping[int, Mark], store: SnapshotStore | None, shortcuts: Shortcuts | None) -> Iterator[_Start]:
