@@ -31,10 +31,9 @@ def delete(session: str, name: str) -> bool:
     if (is_known := (state_folder(session) / name).exists()) and not _delete_ended(session, name):
         paths = cgroup_paths(session, name)
         cgroups.thaw(paths)
-        try:
+        with suppress(StalledError):
             run(runc(session, "delete", "--force", name), STALL_SECONDS)
-        except StalledError:
-            cgroups.remove(map(Path, paths))
+        cgroups.remove(map(Path, paths))  # runc leaves them if it stalls, or if a process takes long to end.
     return is_known
 
 
