@@ -56,6 +56,9 @@ class Container:
     async def capture(self, blobs: Blobs, *, memory: bool, idle: bool) -> Capture:
         return Capture((), survey=_NO_FILES)
 
+    async def entrance(self) -> None:
+        return None
+
     async def fate(self) -> Fate:
         return "running"
 

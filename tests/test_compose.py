@@ -1,6 +1,7 @@
 """Compose tasks on the engine's own Podman runtime."""
 
 import os
+import time
 
 import pytest
 from support import BASE, JobRun, Player, containers, leftovers, passes_if, scripted, write_files, write_task
@@ -94,6 +95,7 @@ def test_a_job_replays_and_counts_sidecars_against_its_limit(tmp_path):
     process, counts = job.start(), []
     while process.poll() is None:
         counts.append(len(job.containers("--all")))
+        time.sleep(0.2)
     job.finish()
     assert max(counts) == 8 and [value["value"] for value in job.table("values")] == [0, 1]
     ways = {(row["restore_method"], row["restore_reason"]) for row in job.table("rollouts", kind="branch")}

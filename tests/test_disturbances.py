@@ -117,7 +117,9 @@ def small_node():
         (cgroup / "memory.limit_in_bytes").write_text("600M")
         (cgroup / "memory.swappiness").write_text("0")
         inside = f'umount {top} && mount -t cgroup -o memory cgroup {top} && exec "$@"'
-        enter = f'echo $$ >{cgroup}/cgroup.procs && exec unshare --cgroup --mount sh -c "$0" sh "$@"'
+        enter = (
+            f'echo $$ >{cgroup}/cgroup.procs && exec unshare --cgroup --mount --propagation=slave sh -c "$0" sh "$@"'
+        )
         yield ["sh", "-c", enter, inside]
     finally:
         wait_for(lambda: not subprocess.run(["find", cgroup, "-depth", "-type", "d", "-delete"]).returncode)

@@ -11,7 +11,7 @@ from model_server import steps_taken, unused_port
 from nodes import Nodes
 from support import JobRun, cli, own_store, passes_if, scripted, wait_for, write_files, write_task
 
-pytestmark = pytest.mark.own_ray
+pytestmark = [pytest.mark.own_ray, pytest.mark.heavy]
 
 
 @pytest.fixture(scope="module")
@@ -32,7 +32,6 @@ def branches_by_nodes(job):
 
 
 @pytest.mark.root
-@pytest.mark.heavy
 def test_two_nodes_branch_from_each_others_snapshots_and_the_job_outlives_one(nodes, tmp_path, model_server):
     """The second has an empty container store, and joins while the job runs."""
     task = write_task(tmp_path / "t", passes_if("[ -s /random ]"), dockerfile="RUN date +%N >/built")
@@ -78,7 +77,6 @@ def test_two_nodes_branch_from_each_others_snapshots_and_the_job_outlives_one(no
     wait_for(lambda: not list((tmp_path / "b").glob("llenvs-ray-*")) and not job.leftovers(), 30)
 
 
-@pytest.mark.heavy
 def test_a_snapshot_reaches_a_node_once_and_ray_exports_the_metrics(nodes, tmp_path, model_server):
     branch = {"states": [1], "rollouts_per_state": 10_000, "policy": scripted("sleep 2")}
     job = JobRun(tmp_path, write_task(tmp_path / "t"), scripted("date +%N >/random"), branch=branch)

@@ -219,6 +219,7 @@ def test_generated_commands_agree_with_plain_bash(play, mode, plain_bash):
     def agree(command):
         output, status = plain_bash(command)
         silence = f"[exit code: {status}]" if status else SILENT
+        run("unset V")  # An earlier command may have set it.
         assert (run(command), run.exit_code) == (output.rstrip("\n") if output.strip() else silence, status)
 
     agree()

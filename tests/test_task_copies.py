@@ -18,11 +18,11 @@ def copied(folder, store):
 
 
 def test_a_copy_keeps_the_tasks_key_image_modes_and_links(tmp_path):
-    write_files(tmp_path, {"shared/Dockerfile": "FROM scratch\n", "shared/data": "old"})
+    write_files(tmp_path, {"common/Dockerfile": "FROM scratch\n", "common/data": "old"})
     task = write_task(tmp_path / "t", dockerfile="", files={"tests/big": b"x" * 10**6, "tests/__pycache__/a.pyc": ""})
     shutil.rmtree(task / "environment")
-    (task / "environment").symlink_to("../shared")
-    (tmp_path / "shared/python").symlink_to("/usr/bin/env")
+    (task / "environment").symlink_to("../common")
+    (tmp_path / "common/python").symlink_to("/usr/bin/env")
     (task / "tests/absolute").symlink_to(task / "tests/big")
     (task / "tests/big").chmod(0o640)
     original, copy = load_task(task), copied(task, tmp_path / "store")
@@ -34,7 +34,7 @@ def test_a_copy_keeps_the_tasks_key_image_modes_and_links(tmp_path):
     assert (paths.tests_dir / "big").stat().st_mode & 0o777 == 0o640
     assert os.readlink(paths.environment_dir / "python") == "/usr/bin/env"
     assert len(pickle.dumps(copy)) < 20_000
-    (tmp_path / "shared/data").write_text("new")
+    (tmp_path / "common/data").write_text("new")
     assert (paths.environment_dir / "data").read_text() == "old"
     assert (copied(task, tmp_path / "store").harbor.paths.environment_dir / "data").read_text() == "new"
 
