@@ -14,8 +14,8 @@ from llenvs_ray.env.episode import Episode
 from llenvs_ray.runtimes.base import Runtime
 from llenvs_ray.runtimes.podman.command import podman, ulimit_options
 from llenvs_ray.runtimes.programs import ENV
-from llenvs_ray.shell.sandbox import Sandbox
-from llenvs_ray.shell.stage import build_stage
+from llenvs_ray.sandbox.prepared_task import prepare_task
+from llenvs_ray.sandbox.sandbox import Sandbox
 from llenvs_ray.tasks.task import load_task
 
 IMAGE = "localhost/llenvs-ray-base"
@@ -58,7 +58,7 @@ def write_task(folder: Path, dockerfile: str | None = None) -> Path:
 
 async def open_episode(runtime: Runtime, task: Path, **params: object) -> Episode:
     return Episode(
-        await Sandbox.start(await build_stage(runtime, load_task(task), EnvParams(max_steps=1000, **params)))
+        await Sandbox.start(await prepare_task(runtime, load_task(task), EnvParams(max_steps=1000, **params)))
     )
 
 

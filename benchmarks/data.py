@@ -23,9 +23,7 @@ def measure_sampling(folder: Path) -> Iterator[Result]:
     yield Result("Adaptive sampling's rollouts, against 256", detail, rollouts / 256, 0.6, False)
     yield Result("Its intervals that hold the truth", "of 5,000 states", 100 * coverage, 95, unit="%")
     for name, branch in {"drops": {}, "bisection": {"search": "bisect"}, "pairs": {"actions": {"sampled": 3}}}.items():
-        world = World(
-            make_job(1000, **branch), length=20, reward=lambda planned: coin(planned, 0.5 * bool(planned.state))
-        )
+        world = World(make_job(1000, **branch), length=20, reward=lambda spec: coin(spec, 0.5 * bool(spec.state)))
         world.run()
         rows = [row for table in ("advantages", "q_values", "bisections") for row in world.table(table)]
         found = [r for r in rows if r.get("significant_drop") or r.get("better_than") or r.get("result") == "confirmed"]

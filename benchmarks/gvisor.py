@@ -8,12 +8,12 @@ from pathlib import Path
 from statistics import median
 
 from benchmarks.common import Result, open_episode, write_task
-from llenvs_ray.restore.planner import save
-from llenvs_ray.restore.restorer import restore
+from llenvs_ray.restore.restoring import restore
+from llenvs_ray.restore.saving import save
+from llenvs_ray.restore.store import SnapshotStore
 from llenvs_ray.runtimes.base import Runtime
 from llenvs_ray.runtimes.gvisor.runtime import open_gvisor
 from llenvs_ray.runtimes.podman.runtime import open_podman
-from llenvs_ray.snapshots.store import SnapshotStore
 
 ROUNDS = 12
 COMMANDS = {
@@ -39,12 +39,12 @@ async def compare(runtimes: dict[str, Runtime], folder: Path) -> Result:
     for kind, runtime in runtimes.items():
         live = await open_episode(runtime, task, environment_type=kind)
         await live.step("echo x >/file; sleep 1000 & sleep .2")
-        saved[kind] = live.sandbox.stage, await save(live, store, "snapshot_exact")
+        saved[kind] = live.sandbox.prepared, await save(live, store, "snapshot_exact")
         await live.sandbox.close()
     for _ in range(ROUNDS):
-        for kind, (stage, mark) in saved.items():
+        for kind, (prepared, checkpoint) in saved.items():
             began = time.perf_counter()
-            copy = await restore(stage, mark, (), store)
+            copy = await restore(prepared, checkpoint, (), store)
             times["restore", kind].append(time.perf_counter() - began)
             assert (copy.restored.method, (await copy.step("pgrep sleep")).exit_code) == ("snapshot_exact", 0)
             for name, command in COMMANDS.items():

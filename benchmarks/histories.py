@@ -14,11 +14,11 @@ from typing import ClassVar
 from benchmarks.common import Result, open_episode, write_task
 from llenvs_ray.core.records import Restore
 from llenvs_ray.restore.forking import fork
-from llenvs_ray.restore.planner import save
-from llenvs_ray.restore.restorer import restore
+from llenvs_ray.restore.restoring import restore
+from llenvs_ray.restore.saving import save
+from llenvs_ray.restore.store import SnapshotStore
 from llenvs_ray.runtimes.gvisor.runtime import open_gvisor
 from llenvs_ray.runtimes.podman.runtime import PodmanRuntime, open_podman
-from llenvs_ray.snapshots.store import SnapshotStore
 
 SEEDS = {
     "podman": range(150),
@@ -95,7 +95,7 @@ class WithoutCriu(PodmanRuntime):
 
 
 @dataclass(frozen=True)
-class Outcome:
+class CommandResult:
     seed: int
     commands: list[str]
     way: Restore
@@ -117,7 +117,7 @@ def commands(rng: random.Random, kinds: dict[tuple[str, ...], int], count: int) 
     ]
 
 
-async def play(runtime: PodmanRuntime, setting: str, folder: Path, seed: int) -> Outcome:
+async def play(runtime: PodmanRuntime, setting: str, folder: Path, seed: int) -> CommandResult:
     """The live container is never restored. A copy of it takes the same later actions, and is forked between them."""
     rng = random.Random(seed)
     history = ["mkdir -p /w/a", *commands(rng, ANY, rng.randint(3, 10))]
@@ -131,7 +131,7 @@ async def play(runtime: PodmanRuntime, setting: str, folder: Path, seed: int) ->
     for command in history:
         await live.step(command)
         marks.append(await save(live, store, "auto"))
-    copy = await restore(live.sandbox.stage, marks[-1], live.turns, store, marks[:-1])
+    copy = await restore(live.sandbox.prepared, marks[-1], live.turns, store, marks[:-1])
     differences = set()
     if "replay" not in copy.restored.method:  # A replay writes its files at another time, and the manual says so.
         times = [(await each.sandbox.channel.execute(TIMES, timeout=60))[1].text() for each in (live, copy)]
@@ -152,11 +152,11 @@ async def play(runtime: PodmanRuntime, setting: str, folder: Path, seed: int) ->
         await episode.sandbox.close()
     store.keep_only(())
     assert any(line.startswith("/w ") for line in seen[0]), seen[0]
-    return Outcome(seed, history, copy.restored, differences | seen[0] ^ seen[1])
+    return CommandResult(seed, history, copy.restored, differences | seen[0] ^ seen[1])
 
 
-def run(setting: str, folder: Path, seeds: range) -> list[Outcome]:
-    async def all_of(runtime: PodmanRuntime) -> list[Outcome]:
+def run(setting: str, folder: Path, seeds: range) -> list[CommandResult]:
+    async def all_of(runtime: PodmanRuntime) -> list[CommandResult]:
         outcomes, left = [], iter(seeds)
 
         async def player() -> None:

@@ -9,16 +9,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
-from llenvs_ray.core.blame import Fate
-from llenvs_ray.core.blobs import Blobs
+from llenvs_ray.core.blame import ContainerStatus
+from llenvs_ray.core.blobs import BlobStore
 from llenvs_ray.core.params import EnvParams
-from llenvs_ray.runtimes.base import Capture, ContainerSpec, Image, Survey
+from llenvs_ray.runtimes.base import Capture, ContainerSpec, FilesDigest, Image
 from llenvs_ray.runtimes.registry import RUNTIMES, Entry
 from llenvs_ray.runtimes.sessions import SOCKETS
 from llenvs_ray.tasks.images import ImageSource
 
 NAME = "nothing"
-_NO_FILES = Survey("nothing:", "")
+_NO_FILES = FilesDigest("nothing:", "")
 
 
 class Pipe:
@@ -45,21 +45,21 @@ class Pipe:
 @dataclass
 class Container:
     image: Image
-    on_host = None
+    host_handle = None
 
     async def attach(self, argv: Sequence[str]) -> Pipe:
         return Pipe()
 
-    async def survey(self, *, idle: bool, listing: bool = False) -> Survey:
+    async def digest_files(self, *, idle: bool, listing: bool = False) -> FilesDigest:
         return _NO_FILES
 
-    async def capture(self, blobs: Blobs, *, memory: bool, idle: bool) -> Capture:
-        return Capture((), survey=_NO_FILES)
+    async def capture(self, blobs: BlobStore, *, memory: bool, idle: bool) -> Capture:
+        return Capture((), digest_files=_NO_FILES)
 
-    async def entrance(self) -> None:
+    async def namespace_target(self) -> None:
         return None
 
-    async def fate(self) -> Fate:
+    async def status(self) -> ContainerStatus:
         return "running"
 
     async def remove(self) -> None:
@@ -77,7 +77,7 @@ class Runtime:
     async def image(self, source: ImageSource) -> Image:
         return Image(source.identity)
 
-    async def start(self, spec: ContainerSpec, origin: tuple[Capture, Blobs] | None = None) -> Container:
+    async def start(self, spec: ContainerSpec, origin: tuple[Capture, BlobStore] | None = None) -> Container:
         return Container(spec.image)
 
     async def disk_usage(self) -> dict[str, tuple[int, int]]:

@@ -8,11 +8,11 @@ from statistics import median
 
 from benchmarks.common import Result, open_episode, write_task
 from llenvs_ray.core.records import RestoreMethod
-from llenvs_ray.restore.planner import save
-from llenvs_ray.restore.restorer import restore
+from llenvs_ray.restore.restoring import restore
+from llenvs_ray.restore.saving import save
+from llenvs_ray.restore.store import SnapshotStore
 from llenvs_ray.runtimes.base import Runtime
 from llenvs_ray.runtimes.podman.runtime import open_podman
-from llenvs_ray.snapshots.store import SnapshotStore
 
 FILL = "mkdir /data && head -c 200000000 /dev/urandom | split -b 20000 -a 4 - /data/f"
 ROUNDS = 16
@@ -31,7 +31,7 @@ def measure(folder: Path) -> Iterator[Result]:
 
 async def compare(runtime: Runtime, folder: Path, method: RestoreMethod) -> Result:
     live, store = await open_episode(runtime, folder / "task"), SnapshotStore(folder / "store")
-    stage, states, saves = live.sandbox.stage, [], []
+    prepared, states, saves = live.sandbox.prepared, [], []
     for command in ("true", FILL):
         await live.step(command)
         began = time.perf_counter()
@@ -44,7 +44,7 @@ async def compare(runtime: Runtime, folder: Path, method: RestoreMethod) -> Resu
     for _ in range(ROUNDS):
         for state, times, status in ((states[0], empty, 1), (states[1], full, 0)):
             began = time.perf_counter()
-            episode = await restore(stage, state, (), store)
+            episode = await restore(prepared, state, (), store)
             turn = await episode.step("test -s /data/faaaa")
             times.append(time.perf_counter() - began)
             await episode.sandbox.close()

@@ -65,14 +65,14 @@ def fill(file: Path) -> int:
         plan = Plan(job, [task := states[0].task], dataset)
         plan.open(task)
         while taken := plan.take(1):
-            planned, start = taken[0].planned, taken[0].start
-            for state in () if planned.state else states[start.step + 1 if start else 0 :]:
-                ids = {"state_id": digest(planned.rollout_id, state.step), "rollout_id": planned.rollout_id}
+            spec, start = taken[0].spec, taken[0].start
+            for state in () if spec.state else states[start.step + 1 if start else 0 :]:
+                ids = {"state_id": digest(spec.rollout_id, state.step), "rollout_id": spec.rollout_id}
                 copy = replace(state, **ids, parent_state_id=start and start.state_id)
                 dataset.add_state(start := copy, turn := turns[state.step - 1] if state.step else None)
                 plan.saved(copy, turn)
-            plan.finish(planned.rollout_id, retry=False)
-            rollout = Rollout(planned, "submitted", reward=1, first_step=start.step, turns=tuple(turns[:3]))
+            plan.finish(spec.rollout_id, retry=False)
+            rollout = Rollout(spec, "submitted", reward=1, first_step=start.step, turns=tuple(turns[:3]))
             dataset.add_rollout(rollout)
             plan.stored(rollout)
             if dataset.n_rollouts % ROWS_PER_FILE == 0:

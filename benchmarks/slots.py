@@ -87,8 +87,8 @@ async def lockstep(task: Path, model: SlowModel) -> None:
     policy = Policies().for_rollout(OpenAIConfig(**model.policy))
 
     async def step(episode: Episode) -> None:
-        stage = episode.sandbox.stage
-        await episode.take(await policy.act(View(stage.task, stage.params, episode.turns, 0, 0)))
+        prepared = episode.sandbox.prepared
+        await episode.take(await policy.act(View(prepared.task, prepared.params, episode.turns, 0, 0)))
 
     async def finish(episode: Episode) -> None:
         assert (await episode.grade()).reward == 1

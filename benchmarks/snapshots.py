@@ -8,10 +8,10 @@ from statistics import median
 
 from benchmarks.common import Result, open_episode, plain, plain_start, removing, run_job, seconds, write_task
 from benchmarks.workload import TRAJECTORY
-from llenvs_ray.restore.planner import save
+from llenvs_ray.restore.saving import save
+from llenvs_ray.restore.store import SnapshotStore
 from llenvs_ray.runtimes.base import Runtime
 from llenvs_ray.runtimes.podman.runtime import open_podman
-from llenvs_ray.snapshots.store import SnapshotStore
 
 ROUNDS = 30
 
@@ -41,7 +41,7 @@ async def light_steps(runtime: Runtime, task: Path, store: SnapshotStore) -> lis
     live = await open_episode(runtime, task)
     for command in [*TRAJECTORY[:2], *(f"echo {n} >>/app/notes; touch /app/data/new{n}" for n in range(20))]:
         await live.step(command)
-        mark = await save(live, store, "snapshot_fs")
+        checkpoint = await save(live, store, "snapshot_fs")
     stored = sum(path.stat().st_size for path in store.blobs.folder.iterdir()) / 1e6
     saves, execs = [], []
     with removing(plain_start()) as container:
@@ -49,7 +49,7 @@ async def light_steps(runtime: Runtime, task: Path, store: SnapshotStore) -> lis
             execs.append(seconds(plain, "exec", container, "true"))
             await live.step("cat /app/notes")
             began = time.perf_counter()
-            assert (await save(live, store, "snapshot_fs")).snapshot_id == mark.snapshot_id
+            assert (await save(live, store, "snapshot_fs")).snapshot_id == checkpoint.snapshot_id
             saves.append(time.perf_counter() - began)
     await live.sandbox.close()
     detail = f"its save {median(saves) * 1e3:.1f} ms, podman exec {median(execs) * 1e3:.0f} ms (medians)"

@@ -12,9 +12,9 @@ if TYPE_CHECKING:
     from llenvs_ray.api.validation import validate_replay_consistency
     from llenvs_ray.core.errors import LlenvsError
     from llenvs_ray.core.params import HarborSnapshotOptions
-    from llenvs_ray.core.records import RewardType, Signal
-    from llenvs_ray.env.extraction import TagBasedExtractor
-    from llenvs_ray.env.state import Action, HarborHidden, HarborSnapshotRef, State, ToolCall
+    from llenvs_ray.core.records import RewardType, Signal, ToolCall
+    from llenvs_ray.env.state import Action, HarborHidden, HarborSnapshotRef, State
+    from llenvs_ray.sandbox.actions.extraction import TagBasedExtractor
 
 __all__ = [
     "Action",
@@ -47,9 +47,9 @@ _HOMES = {
     "api.validation": ("validate_replay_consistency",),
     "core.errors": ("LlenvsError",),
     "core.params": ("HarborSnapshotOptions",),
-    "core.records": ("RewardType", "Signal"),
-    "env.extraction": ("TagBasedExtractor",),
-    "env.state": ("Action", "HarborHidden", "HarborSnapshotRef", "State", "ToolCall"),
+    "core.records": ("RewardType", "Signal", "ToolCall"),
+    "sandbox.actions.extraction": ("TagBasedExtractor",),
+    "env.state": ("Action", "HarborHidden", "HarborSnapshotRef", "State"),
 }
 
 

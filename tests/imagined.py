@@ -3,10 +3,10 @@
 from contextlib import contextmanager
 
 from support import write_task
-from world import MARK
+from world import CHECKPOINT
 
 from llenvs_ray.core.config import Job
-from llenvs_ray.core.records import Planned, Restore, Rollout, SavedState, Turn
+from llenvs_ray.core.records import Restore, Rollout, RolloutSpec, SavedState, Turn
 from llenvs_ray.dataset.writer import open_dataset
 from llenvs_ray.tasks.catalog import Catalog
 from llenvs_ray.tasks.task import load_task
@@ -19,17 +19,17 @@ class Author:
     def trajectory(self, name, turns, reward=0.0, task=0, **outcome):
         """Returns its states."""
         key = self.tasks[task % len(self.tasks)]
-        states = [SavedState(f"{name}-{step}", key, name, step, None, MARK) for step in range(len(turns))]
+        states = [SavedState(f"{name}-{step}", key, name, step, None, CHECKPOINT) for step in range(len(turns))]
         for state, turn in zip(states, [None, *turns], strict=False):
             self.dataset.add_state(state, turn)
         played = {"first_step": len(turns) - 1, "turns": (turns[-1],), "reward": reward, "stop_reason": "submitted"}
-        self.dataset.add_rollout(Rollout(Planned(name, key, "p", 0), **played | outcome))
+        self.dataset.add_rollout(Rollout(RolloutSpec(name, key, "p", 0), **played | outcome))
         return states
 
     def branch(self, state, index, turns, reward=1.0, **outcome):
-        planned = Planned(f"{state.state_id}-{index}", state.task, "p", index, state)
+        spec = RolloutSpec(f"{state.state_id}-{index}", state.task, "p", index, state)
         played = {"first_step": state.step, "turns": tuple(turns), "reward": reward, "restore": Restore("replay", True)}
-        self.dataset.add_rollout(Rollout(planned, **{"stop_reason": "submitted"} | played | outcome))
+        self.dataset.add_rollout(Rollout(spec, **{"stop_reason": "submitted"} | played | outcome))
         self.dataset.flush_if_due()
 
 

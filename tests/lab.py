@@ -4,11 +4,11 @@ from support import write_task
 
 from llenvs_ray.core.params import EnvParams
 from llenvs_ray.env.episode import Episode
-from llenvs_ray.restore.planner import save
-from llenvs_ray.restore.restorer import restore
-from llenvs_ray.shell.sandbox import Sandbox
-from llenvs_ray.shell.stage import build_stage
-from llenvs_ray.snapshots.store import SnapshotStore
+from llenvs_ray.restore.restoring import restore
+from llenvs_ray.restore.saving import save
+from llenvs_ray.restore.store import SnapshotStore
+from llenvs_ray.sandbox.prepared_task import prepare_task
+from llenvs_ray.sandbox.sandbox import Sandbox
 from llenvs_ray.tasks.task import load_task
 
 SERVER = """cat >/server.py <<'END'
@@ -32,14 +32,14 @@ class Lab:
     async def start(self, mode="independent_exec", **task_settings):
         task = load_task(write_task(self.folder / "task", **task_settings))
         params = EnvParams(environment_type=self.kind, text_exec_mode=mode, max_steps=1000, exec_timeout=30)
-        self.stage = await build_stage(self.runtime, task, params)
-        return Episode(await Sandbox.start(self.stage))
+        self.prepared = await prepare_task(self.runtime, task, params)
+        return Episode(await Sandbox.start(self.prepared))
 
     async def save(self, episode, choice):
         return await save(episode, self.store, choice), tuple(episode.turns)
 
     async def restore(self, saved, *others):
-        episode = await restore(self.stage, *saved, self.store, *others)
+        episode = await restore(self.prepared, *saved, self.store, *others)
         return episode, episode.restored
 
     async def copy(self, episode, method):

@@ -3,13 +3,13 @@
 import random
 
 from llenvs_ray.core.config import Job
-from llenvs_ray.core.records import Mark, Restore, Rollout, SavedState, TaskKey, Turn
+from llenvs_ray.core.records import Checkpoint, Restore, Rollout, SavedState, TaskKey, Turn
 from llenvs_ray.dataset.studies import Studies
 from llenvs_ray.dataset.tables import rollout_row
 from llenvs_ray.scheduler.lineup import MAX_ATTEMPTS
 from llenvs_ray.scheduler.plan import Plan, turn_to_repeat
 
-MARK = Mark(Restore("replay", None))
+CHECKPOINT = Checkpoint(Restore("replay", None))
 
 
 def make_job(each=1, seed=0, **branch):
@@ -17,15 +17,15 @@ def make_job(each=1, seed=0, **branch):
     return Job(output="out", seed=seed, environment={"name": "set"}, policy={"type": "oracle"}, **sections)
 
 
-def coin(planned, chance):
+def coin(spec, chance):
     """The same for one rollout, whenever it is played."""
-    return float(random.Random(planned.rollout_id).random() < chance)
+    return float(random.Random(spec.rollout_id).random() < chance)
 
 
 class World:
     """Plays a plan's rollouts in random order, and keeps what a dataset would."""
 
-    def __init__(self, job, tasks=1, length=4, reward=lambda planned: 0.0, seed=0, failure_rate=0):
+    def __init__(self, job, tasks=1, length=4, reward=lambda spec: 0.0, seed=0, failure_rate=0):
         self.job, self.length, self.reward, self.failure_rate = job, length, reward, failure_rate
         self.tasks = [TaskKey(f"t{number}", "") for number in range(tasks)]
         self.rng, self.states, self.turns, self.finished = random.Random(seed), [], {}, []
@@ -34,7 +34,7 @@ class World:
         return {name: list(self.turns[name]) for name in ids}
 
     def first_turns(self, ids):
-        return {r.planned.rollout_id: r.turns[0] for r in self.finished if r.planned.rollout_id in ids and r.turns}
+        return {r.spec.rollout_id: r.turns[0] for r in self.finished if r.spec.rollout_id in ids and r.turns}
 
     def open(self):
         self.studies, rows = Studies(self.job), [rollout_row(rollout) for rollout in self.finished]
@@ -61,22 +61,22 @@ class World:
         return self.studies.tables()[name].to_pylist()
 
     def move(self, plan, assignment):
-        planned, last = assignment.planned, assignment.start
-        if planned.state:
-            assert assignment.prefix == tuple(self.turns[planned.state.rollout_id][: planned.state.step])
+        spec, last = assignment.spec, assignment.start
+        if spec.state:
+            assert assignment.prefix == tuple(self.turns[spec.state.rollout_id][: spec.state.step])
         failed, step = self.rng.random() < self.failure_rate, last.step + 1 if last else 0
         turn = turn_to_repeat(assignment) or Turn(str(self.rng.random()), "", 0)
-        if failed or planned.state or step == self.length:
+        if failed or spec.state or step == self.length:
             assert assignment.attempt <= MAX_ATTEMPTS
-            if plan.finish(planned.rollout_id, retry=failed):
-                outcome = {"error": "actor_lost"} if failed else {"reward": self.reward(planned), "turns": (turn,)}
-                self.finished.append(rollout := Rollout(planned, "submitted", first_step=max(step - 1, 0), **outcome))
+            if plan.finish(spec.rollout_id, retry=failed):
+                outcome = {"error": "actor_lost"} if failed else {"reward": self.reward(spec), "turns": (turn,)}
+                self.finished.append(rollout := Rollout(spec, "submitted", first_step=max(step - 1, 0), **outcome))
                 self.studies.add_rollout(rollout_row(rollout))
                 plan.stored(rollout)
             return True
-        state = SavedState(f"{planned.rollout_id}-{step}", planned.task, planned.rollout_id, step, None, MARK)
+        state = SavedState(f"{spec.rollout_id}-{step}", spec.task, spec.rollout_id, step, None, CHECKPOINT)
         self.states.append(state)
-        self.turns.setdefault(planned.rollout_id, []).extend([turn] if step else [])
+        self.turns.setdefault(spec.rollout_id, []).extend([turn] if step else [])
         self.studies.add_state(state)
         plan.saved(state, turn if step else None)
         return False
@@ -89,7 +89,7 @@ def adaptive_sampling(states, seed):
     """
     rng, job = random.Random(seed), make_job(seed=seed, rollouts_per_state=4096, target_width=0.1257)
     truths = [(0.02, 0.98, 0.02, 0.98, rng.random())[number % 5] for number in range(states)]
-    world = World(job, states, 1, lambda planned: coin(planned, truths[int(planned.task.name[1:])]))
+    world = World(job, states, 1, lambda spec: coin(spec, truths[int(spec.task.name[1:])]))
     world.run()
     rows = world.table("values")
     covered = sum(row["ci_low"] <= truths[int(row["task_name"][1:])] <= row["ci_high"] for row in rows)

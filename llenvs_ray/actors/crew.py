@@ -60,7 +60,7 @@ class Crew:
         batches: dict[int, list[Work]] = {}
         for work in works:
             number = min(range(len(self.seats)), key=lambda number: len(self.seats[number].running))
-            self.seats[number].running[work.planned.rollout_id] = work
+            self.seats[number].running[work.spec.rollout_id] = work
             batches.setdefault(number, []).append(work)
         for number, batch in batches.items():
             seat = self.seats[number]
@@ -125,7 +125,7 @@ class Crew:
         self._fill(seat)
         await self.reap(name)
         self._lost = [work for work in self._lost if all(work is not each for each in lost)]
-        self.emit([failure(work.planned, ActorLostError("The actor died."), work.attempt) for work in lost])
+        self.emit([failure(work.spec, ActorLostError("The actor died."), work.attempt) for work in lost])
 
     def _pass_on(self, seat: Seat, events: list[Event]) -> None:
         passed: list[Event] = []
@@ -135,7 +135,7 @@ class Crew:
                     case Fatal(MachineError() as error):
                         raise error
                     case Finished(rollout):
-                        del seat.running[rollout.planned.rollout_id]
+                        del seat.running[rollout.spec.rollout_id]
                 passed.append(event)
         finally:
             self.emit(passed)

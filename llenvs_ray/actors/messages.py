@@ -4,23 +4,23 @@ from collections.abc import Awaitable, Callable, Container, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from llenvs_ray.core.allocation import Room
+from llenvs_ray.core.allocation import Resources
 from llenvs_ray.core.errors import LlenvsError, RolloutError, VerifierError
 from llenvs_ray.core.policy_config import PolicyConfig
-from llenvs_ray.core.records import Planned, RestoreChoice, Rollout, SavedState, Turn
-from llenvs_ray.env.decision import Decision
+from llenvs_ray.core.records import RestoreChoice, Rollout, RolloutSpec, SavedState, Turn
 from llenvs_ray.env.episode import Episode
-from llenvs_ray.shell.stage import Stage
-from llenvs_ray.snapshots.store import SnapshotStore
+from llenvs_ray.env.policy import Decision
+from llenvs_ray.restore.store import SnapshotStore
+from llenvs_ray.sandbox.prepared_task import PreparedTask
 
 
 @dataclass(frozen=True, kw_only=True)
 class Work:
     """One attempt at one rollout."""
 
-    planned: Planned
+    spec: RolloutSpec
     attempt: int
-    stage: Stage
+    prepared: PreparedTask
     policy: PolicyConfig
     store: SnapshotStore | None
     start: SavedState | None
@@ -28,7 +28,7 @@ class Work:
     prefix: tuple[Turn, ...]
     earlier: tuple[bytes, ...] = ()
     """The marks of the states before `start`. They stay pickled unless its own snapshot fails."""
-    shortcut_bytes: int = 0
+    replay_cache_bytes: int = 0
     """How much a node may keep in snapshots of replays."""
     save_by: RestoreChoice = "replay"
     probes: bool = False
@@ -46,7 +46,7 @@ class Work:
     """The first action, where the policy does not choose it."""
     recorded: tuple[Decision, ...] = ()
     """For the replay of an import, its actions from step 0. The policy goes on after them."""
-    restorer: Callable[[Stage], Awaitable[Episode]] | None = None
+    restorer: Callable[[PreparedTask], Awaitable[Episode]] | None = None
     """The caller's own way to `start`."""
 
 
@@ -86,7 +86,7 @@ class Notice:
 @dataclass(frozen=True)
 class Joined:
     node_id: str
-    room: Room
+    resources: Resources
 
 
 @dataclass(frozen=True)
@@ -100,7 +100,7 @@ type Event = Saved | Finished | Fatal | Spent | Notice | Joined | Left
 type Emit = Callable[[Sequence[Event]], None]
 
 
-def failure(planned: Planned, error: RolloutError, attempt: int = 1) -> Finished:
+def failure(spec: RolloutSpec, error: RolloutError, attempt: int = 1) -> Finished:
     output, rewards = (error.output, error.rewards) if isinstance(error, VerifierError) else (None, None)
-    rollout = Rollout(planned, "error", attempt, None, rewards, output, error.code, str(error), error.blame)
+    rollout = Rollout(spec, "error", attempt, None, rewards, output, error.code, str(error), error.blame)
     return Finished(rollout, error.retry)

@@ -7,7 +7,7 @@ from typing import Any
 
 from llenvs_ray.actors.agent import versions
 from llenvs_ray.actors.calls import aside
-from llenvs_ray.core.allocation import Room
+from llenvs_ray.core.allocation import Resources
 
 _ANSWER_SECONDS = 120
 NO_TOKEN = (
@@ -20,7 +20,7 @@ NO_TOKEN = (
 class Node:
     id: str
     name: str
-    room: Room
+    resources: Resources
     is_own: bool
 
 
@@ -33,7 +33,7 @@ def live_nodes() -> list[Node]:
         Node(
             found["NodeID"],
             found["NodeManagerHostname"] if found["NodeName"] == found["NodeManagerAddress"] else found["NodeName"],
-            Room(found["Resources"]["CPU"], found["Resources"].get("memory", math.inf) / 2**20),
+            Resources(found["Resources"]["CPU"], found["Resources"].get("memory", math.inf) / 2**20),
             found["NodeID"] == own,
         )
         for found in ray.nodes()  # type: ignore[no-untyped-call]

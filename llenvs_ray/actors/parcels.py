@@ -10,7 +10,7 @@ from typing import Any
 
 from llenvs_ray.actors.messages import Work
 from llenvs_ray.runtimes.base import Runtime
-from llenvs_ray.shell.stage import Stage
+from llenvs_ray.sandbox.prepared_task import PreparedTask
 
 _REMEMBERED = 256
 _PIECE_BYTES = 96_000
@@ -27,7 +27,7 @@ class Packer:
         return [parcel[start : start + _PIECE_BYTES] for start in range(0, len(parcel), _PIECE_BYTES)]
 
     def _fields(self, work: Work) -> dict[str, object]:
-        shared = {name: self._shared(getattr(work, name)) for name in ("stage", "policy", "store")}
+        shared = {name: self._shared(getattr(work, name)) for name in ("prepared", "policy", "store")}
         return vars(work) | shared | {"restorer": work.restorer and _seal(work.restorer)}
 
     def _shared(self, part: object) -> bytes:
@@ -40,7 +40,7 @@ def unpack(pieces: Sequence[bytes], owner: str) -> list[Work]:
     """With the node's runtimes, which start containers in the name of `owner`."""
     runtimes, batch = pickle.loads(b"".join(pieces))
     for fields in batch:
-        fields["stage"], fields["store"] = _stage(fields["stage"], runtimes, owner), _remembered(fields["store"])
+        fields["prepared"], fields["store"] = _stage(fields["prepared"], runtimes, owner), _remembered(fields["store"])
         # The user's code may change what these hold, so each rollout has its own.
         fields["policy"] = pickle.loads(fields["policy"])
         fields["restorer"] = fields["restorer"] and pickle.loads(fields["restorer"])
@@ -60,6 +60,6 @@ def _remembered(sealed: bytes) -> Any:
 
 
 @lru_cache(_REMEMBERED)
-def _stage(sealed: bytes, runtimes: bytes, owner: str) -> Stage:
-    stage: Stage = pickle.loads(sealed)
-    return stage.on(_remembered(runtimes)[stage.params.environment_type].owned_by(owner))
+def _stage(sealed: bytes, runtimes: bytes, owner: str) -> PreparedTask:
+    prepared: PreparedTask = pickle.loads(sealed)
+    return prepared.on(_remembered(runtimes)[prepared.params.environment_type].owned_by(owner))

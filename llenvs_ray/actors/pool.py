@@ -13,7 +13,7 @@ from llenvs_ray.actors.messages import Emit, Event, Fatal, Joined, Left, Notice,
 from llenvs_ray.actors.metrics import Metrics
 from llenvs_ray.actors.nodes import NO_TOKEN, Node, live_nodes, why_unfit
 from llenvs_ray.actors.parcels import Packer
-from llenvs_ray.core.allocation import Room, node_name, own_room
+from llenvs_ray.core.allocation import Resources, node_name, own_resources
 from llenvs_ray.core.config import ClusterConfig
 from llenvs_ray.core.errors import LlenvsError, MachineError, NodeLostError
 from llenvs_ray.runtimes.base import Runtime
@@ -31,7 +31,7 @@ class RayPool:
         runtimes: Mapping[str, Runtime],
         setting: Setting,
         order: Order,
-        actors_for: Callable[[Room, Sequence[Room]], int],
+        actors_for: Callable[[Resources, Sequence[Resources]], int],
         emit: Emit,
     ) -> None:
         """`actors_for` says how many a node gets, among all nodes."""
@@ -86,7 +86,7 @@ class RayPool:
                 self._emit([] if cluster.has_token() else [Notice(NO_TOKEN)])
                 await self._follow()
             else:
-                self._nodes = [Node(ray.get_runtime_context().get_node_id(), node_name(), own_room(), is_own=True)]
+                self._nodes = [Node(ray.get_runtime_context().get_node_id(), node_name(), own_resources(), is_own=True)]
                 await self._serve(self._nodes[0], None)
         except LlenvsError as error:
             self._emit([Fatal(error)])
@@ -161,9 +161,9 @@ class RayPool:
         reap, before = (agent.reap.remote, self._share_images) if agent else (self._reap, _nothing)
         crew = Crew(node.id, node.name, self._setting, runtimes, reap, before, self._emit, self._packer)
         self._crews[node.id] = crew
-        crew.hire(self._actors_for(node.room, [each.room for each in self._nodes]))
+        crew.hire(self._actors_for(node.resources, [each.resources for each in self._nodes]))
         self._number_seats()
-        self._emit([Joined(node.id, node.room)])
+        self._emit([Joined(node.id, node.resources)])
         watching = [asyncio.ensure_future(work) for work in (crew.work(), *([agent.live.remote()] if agent else []))]
         try:
             await asyncio.gather(*watching)
@@ -189,9 +189,9 @@ class RayPool:
 
     async def _share_images(self, works: Sequence[Work]) -> None:
         for work in works:
-            for image_id in work.stage.image_ids:
+            for image_id in work.prepared.image_ids:
                 if image_id not in self._shared:
-                    runtime = self._runtimes[work.stage.params.environment_type]
+                    runtime = self._runtimes[work.prepared.params.environment_type]
                     self._shared[image_id] = asyncio.create_task(runtime.share(image_id))
                 await asyncio.shield(self._shared[image_id])
 
@@ -201,6 +201,4 @@ async def _nothing(works: Sequence[Work]) -> None:
 
 
 def _lost(works: Sequence[Work]) -> list[Event]:
-    return [
-        failure(work.planned, NodeLostError("Its node left the cluster, or failed."), work.attempt) for work in works
-    ]
+    return [failure(work.spec, NodeLostError("Its node left the cluster, or failed."), work.attempt) for work in works]

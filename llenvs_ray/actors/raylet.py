@@ -18,7 +18,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from llenvs_ray.actors import cluster
-from llenvs_ray.core.allocation import Room
+from llenvs_ray.core.allocation import Resources
 from llenvs_ray.core.errors import JobError, MachineError
 from llenvs_ray.core.files import publish, staged
 from llenvs_ray.runtimes.overlay import syscalls
@@ -37,7 +37,7 @@ _ANY_PORT = ("--min-worker-port=0", "--max-worker-port=0", "--dashboard-agent-li
 
 def serve(
     folder: Path,
-    room: Room,
+    resources: Resources,
     name: str,
     *,
     head: bool,
@@ -46,7 +46,12 @@ def serve(
     say: Callable[[str], None],
 ) -> None:
     """Until SIGTERM or Ctrl-C."""
-    options = [f"--num-cpus={room.cpus:g}", "--num-gpus=0", f"--memory={round(room.memory_mb * 2**20)}", *_ANY_PORT]
+    options = [
+        f"--num-cpus={resources.cpus:g}",
+        "--num-gpus=0",
+        f"--memory={round(resources.memory_mb * 2**20)}",
+        *_ANY_PORT,
+    ]
     options += [f"--object-store-memory={cluster.OBJECT_STORE_BYTES}", f"--node-name={name}", "--disable-usage-stats"]
     options += [f"--metrics-export-port={metrics_port}"] if metrics_port else []
     signal.signal(signal.SIGTERM, signal.default_int_handler)
@@ -78,7 +83,8 @@ def serve(
             preexec_fn=syscalls.die_with_parent,
         )
         stack.callback(_stop, ray)
-        say(f"Node {name}: {room.cpus:g} CPUs and {room.memory_mb / 1024:.1f} GiB, for the cluster at {address}.")
+        size = f"{resources.cpus:g} CPUs and {resources.memory_mb / 1024:.1f} GiB"
+        say(f"Node {name}: {size}, for the cluster at {address}.")
         heard = time.monotonic()
         while ray.poll() is None:
             time.sleep(1)

@@ -10,17 +10,16 @@ from llenvs_ray.actors.messages import Event, Finished, Notice, Saved, Spent, Wo
 from llenvs_ray.core.amending import amended
 from llenvs_ray.core.errors import ContextOverflowError, HookError, LlenvsError, NeverActedError, RolloutError
 from llenvs_ray.core.ids import derive_seed, digest
-from llenvs_ray.core.records import SAMPLED, Mark, Restore, Rollout, SavedState
+from llenvs_ray.core.records import SAMPLED, Checkpoint, Restore, Rollout, SavedState
 from llenvs_ray.env.artifacts import discard
-from llenvs_ray.env.decision import Decision
 from llenvs_ray.env.episode import Episode
+from llenvs_ray.env.policy import Decision, Policy, PolicyInput, no_action
 from llenvs_ray.env.rewards import rollout_signals
 from llenvs_ray.node.disk import await_room
-from llenvs_ray.node.watch import Watch
-from llenvs_ray.policies.base import Policy, View, no_action
-from llenvs_ray.restore.planner import last_look, save
-from llenvs_ray.restore.restorer import check_restored, foreseen_doubt, refusal, restore
-from llenvs_ray.shell.sandbox import Sandbox
+from llenvs_ray.node.watch import NodeWatch
+from llenvs_ray.restore.restoring import check_restored, foreseen_doubt, refusal, restore
+from llenvs_ray.restore.saving import last_look, save
+from llenvs_ray.sandbox.sandbox import Sandbox
 
 _GRACE = 0.01
 """An alarm can ring a moment early, which would leave the policy a sliver of time for one more step."""
@@ -32,31 +31,31 @@ class Attempt:
         self._episode: Episode | None = None
         self._last = work.start
         self._restored: Restore | None = None
-        self._marks: list[Mark] = []
-        self._own_from = work.planned.first_step
+        self._marks: list[Checkpoint] = []
+        self._own_from = work.spec.first_step
         self._start_seconds = self._grade_seconds = 0.0
 
     async def run(self) -> Finished:
         """Raises only what must stop the job. Any other failure is in the result."""
-        await await_room(self._work.stage.runtime)
+        await await_room(self._work.prepared.runtime)
         work, began = self._work, time.monotonic()
         try:
             finished = await self._play_watched()
         except RolloutError as error:
-            finished = failure(work.planned, error, work.attempt)
+            finished = failure(work.spec, error, work.attempt)
         except LlenvsError:
             raise
         except Exception:
-            finished = failure(work.planned, RolloutError(traceback.format_exc()), work.attempt)
+            finished = failure(work.spec, RolloutError(traceback.format_exc()), work.attempt)
         finally:
             if self._episode:
                 await self._episode.sandbox.close()
-        await await_room(work.stage.runtime)  # The driver may store the result on the disk that this rollout filled.
+        await await_room(work.prepared.runtime)  # The driver may store the result on the disk that this rollout filled.
         return Finished(self._completed(finished.rollout, time.monotonic() - began), finished.retry)
 
     async def _play_watched(self) -> Finished:
         """Whatever fails while the node is short of something, or after a suspension, is laid on that."""
-        watch = Watch(self._work.stage.runtime, self._work.stage.task)
+        watch = NodeWatch(self._work.prepared.runtime, self._work.prepared.task)
         with watch.covering():
             try:
                 return await self._play()
@@ -73,8 +72,8 @@ class Attempt:
             raise NeverActedError(f"The steps before step {len(episode.turns)} used up the episode's time.")
         episode.trial.scores_states, episode.trial.artifacts = work.scores_states, work.artifacts
         if work.artifacts:
-            for part in work.stage.task.parts[episode.trial.part :]:
-                discard(work.artifacts / (part.name or ""))  # An earlier attempt's.
+            for task_step in work.prepared.task.steps[episode.trial.task_step :]:
+                discard(work.artifacts / (task_step.name or ""))  # An earlier attempt's.
         while not episode.stop_reason:
             if self._last is None or self._last.step < len(episode.turns):
                 await self._save(episode)
@@ -88,32 +87,36 @@ class Attempt:
                 episode.stop_reason = "context_overflow"
             else:
                 await episode.take(decision)
-        if work.probes and (mark := await last_look(episode)):
-            self._marks.append(mark)
+        if work.probes and (checkpoint := await last_look(episode)):
+            self._marks.append(checkpoint)
         began = time.monotonic()
         grade = await episode.grade()
         self._grade_seconds = time.monotonic() - began
         try:
-            signals = await rollout_signals(work.stage, episode.turns, self._own_from, (episode.stop_reason, grade))
+            signals = await rollout_signals(work.prepared, episode.turns, self._own_from, (episode.stop_reason, grade))
         except HookError as error:
-            failed = failure(work.planned, error, work.attempt).rollout
+            failed = failure(work.spec, error, work.attempt).rollout
             return Finished(amended(failed, rewards=grade.rewards, verifier_output=grade.output))
-        graded = work.planned, episode.stop_reason, work.attempt, grade.reward, grade.rewards, grade.output
-        return Finished(Rollout(*graded, signals=tuple(signals), task_step_rewards=grade.by_part))
+        graded = work.spec, episode.stop_reason, work.attempt, grade.reward, grade.rewards, grade.output
+        return Finished(Rollout(*graded, signals=tuple(signals), task_step_rewards=grade.by_task_step))
 
     async def _begin(self) -> Episode:
         work, start = self._work, self._work.start
         if start is None:
-            return Episode(await Sandbox.start(work.stage))
+            return Episode(await Sandbox.start(work.prepared))
         if work.restorer:
-            episode = await check_restored(work.stage, start.mark, work.prefix, partial(work.restorer, work.stage))
+            episode = await check_restored(
+                work.prepared, start.checkpoint, work.prefix, partial(work.restorer, work.prepared)
+            )
         else:
             # A job may ask for lossy branches, but not for a lossy trajectory.
-            is_lossy = not work.planned.state and start.mark.restore.faithful is False
-            mark = start.mark.by_replay() if is_lossy else start.mark
-            self._accept(foreseen_doubt(mark))
+            is_lossy = not work.spec.state and start.checkpoint.restore.faithful is False
+            checkpoint = start.checkpoint.by_replay() if is_lossy else start.checkpoint
+            self._accept(foreseen_doubt(checkpoint))
             earlier = map(pickle.loads, work.earlier)
-            episode = await restore(work.stage, mark, work.prefix, work.store, earlier, work.shortcut_bytes)
+            episode = await restore(
+                work.prepared, checkpoint, work.prefix, work.store, earlier, work.replay_cache_bytes
+            )
         if work.fresh_budget:
             episode.renew_budget()
         return episode
@@ -122,12 +125,12 @@ class Attempt:
         """Raises unless the rollout may go on from such a restore."""
         self._restored, work = way, self._work
         if way and not way.faithful and not work.count_unfaithful:
-            raise refusal(work.planned.task.name, len(work.prefix), way)
+            raise refusal(work.spec.task.name, len(work.prefix), way)
 
     @property
     def _policy_from(self) -> int:
         """The first step whose action is the policy's own. A sampled arm repeats one that the policy drew."""
-        is_foreign = bool(self._work.forced) and not (self._work.planned.arm or "").startswith(SAMPLED)
+        is_foreign = bool(self._work.forced) and not (self._work.spec.arm or "").startswith(SAMPLED)
         return self._own_from + is_foreign
 
     async def _decide(self, episode: Episode) -> Decision:
@@ -136,13 +139,13 @@ class Attempt:
             return work.recorded[step]
         if work.forced and step == self._own_from:
             return amended(work.forced, forced=True)
-        view = View(
-            work.stage.task,
-            work.stage.params,
+        policy_input = PolicyInput(
+            work.prepared.task,
+            work.prepared.params,
             episode.turns,
             self._policy_from,
-            derive_seed(work.planned.rollout_id, step),
-            family=work.planned.state.state_id if work.planned.state else work.planned.rollout_id,
+            derive_seed(work.spec.rollout_id, step),
+            family=work.spec.state.state_id if work.spec.state else work.spec.rollout_id,
             clock=episode.clock,
             sandbox=episode.sandbox,
             artifacts=work.artifacts,
@@ -150,43 +153,43 @@ class Attempt:
             spend=lambda tokens: self._report(Spent(tokens)),
         )
         async with episode.clock.until(episode.thinking_time + _GRACE):
-            return await self._policy.act(view)
-        return no_action(view, "", "[No action came in time.]")
+            return await self._policy.act(policy_input)
+        return no_action(policy_input, "", "[No action came in time.]")
 
     async def _save(self, episode: Episode) -> None:
         """A collection reports each state at once, to be stored and branched. A branch's come with its result."""
-        work, planned, step = self._work, self._work.planned, len(episode.turns)
-        if planned.state and work.save_by == "replay" and not work.probes:
+        work, spec, step = self._work, self._work.spec, len(episode.turns)
+        if spec.state and work.save_by == "replay" and not work.probes:
             return
-        if not planned.state and step and episode.turns[-1].action_type == "agent":  # No replay could reach it.
+        if not spec.state and step and episode.turns[-1].action_type == "agent":  # No replay could reach it.
             return
         if await episode.sandbox.watch.keeps_disk_full():  # A snapshot of it would fill the disk of every branch.
-            mark = await save(episode, None, "replay")
+            checkpoint = await save(episode, None, "replay")
         elif work.save_at is None or step in work.save_at or work.save_by == "replay":
-            mark = await save(episode, work.store, work.save_by)
+            checkpoint = await save(episode, work.store, work.save_by)
         else:  # No branch starts here, but an interrupted collection may have to go on from it.
-            mark = await save(episode, work.store, "auto", dumps=False)
+            checkpoint = await save(episode, work.store, "auto", dumps=False)
         await episode.end_if_destroyed()
         await episode.sandbox.watch.check()
         if episode.stop_reason:
             return
-        if planned.state:
-            self._marks.append(mark)
+        if spec.state:
+            self._marks.append(checkpoint)
             return
         turn, parent = (episode.turns[-1], self._last.state_id) if self._last else (None, None)
         history: tuple[object, ...] = (
             (parent, turn.action, turn.observation, turn.exit_code, turn.reply) if turn else ()
         )
         history += (turn.notice, turn.memory) if turn and (turn.notice or turn.memory) else ()
-        state_id = digest("state", planned.rollout_id, *history)
+        state_id = digest("state", spec.rollout_id, *history)
         self._last = SavedState(
-            state_id, planned.task, planned.rollout_id, step, parent, mark, turn.check if turn else None
+            state_id, spec.task, spec.rollout_id, step, parent, checkpoint, turn.check if turn else None
         )
         self._report(Saved(self._last, turn))
 
     def _completed(self, rollout: Rollout, seconds: float) -> Rollout:
         """What is known of a grading covers a branch's prefix too, and the tokens only its own steps."""
-        stage, episode, first_step = self._work.stage, self._episode, self._last.step if self._last else 0
+        prepared, episode, first_step = self._work.prepared, self._episode, self._last.step if self._last else 0
         turns = episode.turns if episode else []
         checks = [turn.check for turn in turns if turn.check]
         counted = [call for turn in turns[self._own_from :] for call in turn.calls if call.prompt_tokens is not None]
@@ -195,7 +198,7 @@ class Attempt:
             restore=self._restored,
             first_step=first_step,
             turns=tuple(turns[first_step:]),
-            marks=tuple(self._marks),
+            checkpoints=tuple(self._marks),
             seconds=seconds,
             start_seconds=self._start_seconds,
             grade_seconds=self._grade_seconds,
@@ -203,6 +206,6 @@ class Attempt:
             diagnostic_feedback=any(check.disclosed for check in checks),
             prompt_tokens=sum(call.prompt_tokens or 0 for call in counted) if counted else None,
             completion_tokens=sum(call.completion_tokens or 0 for call in counted) if counted else None,
-            shared_network=any(each.on_host_network for each in (stage, *stage.judges.values())),
+            shared_network=any(each.on_host_network for each in (prepared, *prepared.verifiers.values())),
             node=self._node,
         )

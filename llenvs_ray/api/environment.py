@@ -17,15 +17,15 @@ from llenvs_ray.core.params import EnvironmentConfig
 from llenvs_ray.env.episode import Episode
 from llenvs_ray.env.rewards import other_signals, step_result
 from llenvs_ray.env.state import Action, State, StepResult
-from llenvs_ray.env.transitions import action_as_text, after, first_state, mark_of, marked, with_info
+from llenvs_ray.env.transitions import action_as_text, after, checkpoint_of, first_state, with_checkpoint, with_info
 from llenvs_ray.restore.forking import fork
-from llenvs_ray.restore.planner import last_look, save
-from llenvs_ray.restore.restorer import refusal, restore
+from llenvs_ray.restore.restoring import refusal, restore
+from llenvs_ray.restore.saving import last_look, save
 from llenvs_ray.runtimes.apptainer.container import ApptainerContainer
 from llenvs_ray.runtimes.base import Runtime
 from llenvs_ray.runtimes.registry import is_own
-from llenvs_ray.shell.sandbox import Sandbox
-from llenvs_ray.shell.stage import IDLE, Stage, build_stage
+from llenvs_ray.sandbox.prepared_task import IDLE, PreparedTask, prepare_task
+from llenvs_ray.sandbox.sandbox import Sandbox
 from llenvs_ray.tasks.task import Task
 
 MAX_FORKS = 1000
@@ -102,9 +102,9 @@ class HarborEnvironment:
         is_index = hasattr(index, "__index__") and not isinstance(index, bool) and operator.index(index) in self._tasks
         if not is_index or set(options or ()) - {"task_index"}:
             raise JobError(f"The only option is `task_index`, from 0 to {len(self) - 1}, but got {options}.")
-        stage = self._clear_for(self._tasks[operator.index(index)])
-        self._held.episode = episode = Episode(wait(Sandbox.start(stage), self._held.loop))
-        self._state = self._captured(episode, first_state(stage.task, self._params))
+        prepared = self._clear_for(self._tasks[operator.index(index)])
+        self._held.episode = episode = Episode(wait(Sandbox.start(prepared), self._held.loop))
+        self._state = self._captured(episode, first_state(prepared.task, self._params))
         return self._state, self._state.metadata.info
 
     def step(self, state: State, action: Action) -> StepResult:
@@ -121,12 +121,12 @@ class HarborEnvironment:
             try:
                 if self._refusal and self._params.verify:
                     raise self._refusal
-                mark = wait(last_look(episode), loop)
+                checkpoint = wait(last_look(episode), loop)
                 grade = wait(episode.grade(), loop)
             finally:
                 self._held.end_episode()
             ended = after(current, turn, (episode.stop_reason, grade))
-            self._state = marked(ended, mark, self._params) if mark else ended
+            self._state = with_checkpoint(ended, checkpoint, self._params) if checkpoint else ended
         else:
             self._state = self._captured(episode, after(current, turn))
         with episode.clock.paused():
@@ -179,23 +179,23 @@ class HarborEnvironment:
         held.runtime = held.runtime or held.resources.enter_context(shared_runtime(self._params))
         return held.runtime
 
-    def _clear_for(self, task: Task) -> Stage:
+    def _clear_for(self, task: Task) -> PreparedTask:
         """The running episode only ends once it is sure that the task can start."""
         if unfit := task.refusal(own_runtime=is_own(self._params)):
             raise unfit
-        stage = wait(build_stage(self._runtime(), task, self._params, self._config.reward_key), self._held.loop)
+        prepared = wait(prepare_task(self._runtime(), task, self._params, self._config.reward_key), self._held.loop)
         mode = self._params.state_capture_mode
-        if mode.startswith("snapshot") and (why := stage.why_no_snapshot(memory=mode == "snapshot_exact")):
+        if mode.startswith("snapshot") and (why := prepared.why_no_snapshot(memory=mode == "snapshot_exact")):
             raise JobError(f"`state_capture_mode` {mode} cannot work for {task.key.name} here: {why}. Use auto.")
         self._state = self._refusal = None
         self._held.end_episode()
-        return stage
+        return prepared
 
     def _captured(self, episode: Episode, state: State) -> State:
         if not (self._store or self._params.runtime_probing):
             return state
-        mark = wait(save(episode, self._store, self._params.state_capture_mode), self._held.loop)
-        return marked(state, mark, self._params)
+        checkpoint = wait(save(episode, self._store, self._params.state_capture_mode), self._held.loop)
+        return with_checkpoint(state, checkpoint, self._params)
 
     def _take_up(self, episode: Episode, state: State) -> State:
         way = episode.restored
@@ -215,8 +215,8 @@ class HarborEnvironment:
 
 def harbor_restore(env: HarborEnvironment, state: State) -> State:
     """Bring `env` to `state` by replay, with a fresh time budget."""
-    stage = env._clear_for(task_of(state, env._tasks, env._params))
-    episode = wait(restore(stage, mark_of(state).by_replay(), state.hidden.turns, None), env._held.loop)
+    prepared = env._clear_for(task_of(state, env._tasks, env._params))
+    episode = wait(restore(prepared, checkpoint_of(state).by_replay(), state.hidden.turns, None), env._held.loop)
     episode.renew_budget()
     return env._take_up(episode, state)
 
@@ -224,9 +224,9 @@ def harbor_restore(env: HarborEnvironment, state: State) -> State:
 def harbor_snapshot_restore(env: HarborEnvironment, state: State, artifact_root: Path | str | None = None) -> State:
     """Bring `env` to `state` from its snapshot, with a fresh time budget. A damaged snapshot falls back to replay."""
     task = task_of(state, env._tasks, env._params)
-    mark, store = snapshot_of(state, artifact_root or env._params.snapshot_artifact_root)
-    episode = wait(restore(env._clear_for(task), mark, state.hidden.turns, store), env._held.loop)
-    if (way := episode.restored) and way.method != mark.restore.method:
+    checkpoint, store = snapshot_of(state, artifact_root or env._params.snapshot_artifact_root)
+    episode = wait(restore(env._clear_for(task), checkpoint, state.hidden.turns, store), env._held.loop)
+    if (way := episode.restored) and way.method != checkpoint.restore.method:
         warnings.warn(f"The snapshot cannot be used, so the state was replayed: {way.reason}.", stacklevel=2)
     episode.renew_budget()
     return env._take_up(episode, state)

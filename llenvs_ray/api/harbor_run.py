@@ -10,8 +10,8 @@ from harbor.environments.capabilities import EnvironmentResourceCapabilities
 from llenvs_ray.api.holding import shared_runtime
 from llenvs_ray.core.params import EnvParams
 from llenvs_ray.env.harbor_view import SandboxEnvironment
-from llenvs_ray.shell.sandbox import Sandbox
-from llenvs_ray.shell.stage import build_stage
+from llenvs_ray.sandbox.prepared_task import prepare_task
+from llenvs_ray.sandbox.sandbox import Sandbox
 from llenvs_ray.tasks.task import bare_environment
 
 
@@ -45,7 +45,7 @@ class _OwnEnvironment(SandboxEnvironment):
             EnvParams(environment_type=self.runtime),
         )
         runtime = self._held.enter_context(shared_runtime(params))
-        self.sandbox = await Sandbox.start(await build_stage(runtime, task, params))
+        self.sandbox = await Sandbox.start(await prepare_task(runtime, task, params))
 
     async def stop(self, delete: bool) -> None:
         """The container goes in any case, because it lives no longer than this process."""

@@ -10,7 +10,7 @@ from llenvs_ray.core.hooks import in_own_thread
 from llenvs_ray.core.params import EnvironmentConfig
 from llenvs_ray.env.episode import Episode
 from llenvs_ray.env.state import State
-from llenvs_ray.shell.stage import Stage
+from llenvs_ray.sandbox.prepared_task import PreparedTask
 
 type RestoreFn = Callable[[HarborEnvironment, State], object]
 
@@ -20,10 +20,10 @@ class Restorer:
     function: RestoreFn
     state: State
 
-    async def __call__(self, stage: Stage) -> Episode:
-        held = Held(stage.runtime, asyncio.get_running_loop())
-        config = EnvironmentConfig(name=stage.task.key.name, reward_key=stage.reward_key, params=stage.params)
-        env, turns = HarborEnvironment({stage.task.index: stage.task}, config, held), self.state.hidden.turns
+    async def __call__(self, prepared: PreparedTask) -> Episode:
+        held = Held(prepared.runtime, asyncio.get_running_loop())
+        config = EnvironmentConfig(name=prepared.task.key.name, reward_key=prepared.reward_key, params=prepared.params)
+        env, turns = HarborEnvironment({prepared.task.index: prepared.task}, config, held), self.state.hidden.turns
         try:
             await in_own_thread(lambda: self.function(env, self.state))
             if not held.episode or len(held.episode.turns) != len(turns):

@@ -23,11 +23,11 @@ from llenvs_ray.core.ids import digest
 from llenvs_ray.core.jobfile import validated
 from llenvs_ray.core.params import EnvParams
 from llenvs_ray.core.policy_config import PolicyConfig
-from llenvs_ray.core.records import Planned, Rollout, SavedState
+from llenvs_ray.core.records import Rollout, RolloutSpec, SavedState
 from llenvs_ray.core.sections import Count, Section
-from llenvs_ray.env.decision import Decision
+from llenvs_ray.env.policy import Decision
 from llenvs_ray.env.state import Action, State
-from llenvs_ray.env.transitions import action_as_text, mark_of
+from llenvs_ray.env.transitions import action_as_text, checkpoint_of
 from llenvs_ray.runtimes.registry import is_own
 from llenvs_ray.scheduler.batch import Batch, Request
 from llenvs_ray.scheduler.driver import Driver
@@ -122,18 +122,18 @@ class TrajectoryRunner:
     def _request(self, state: State, forced: tuple[str, str | None] | None, batch: int, index: int) -> Request:
         params, function, policy_id = self._config.params, self._restore_fn, self._policy.policy_id
         task, root = task_of(state, self._tasks, params), params.snapshot_artifact_root
-        mark, store = mark_of(state).by_replay(), self._store
+        checkpoint, store = checkpoint_of(state).by_replay(), self._store
         if function is harbor_snapshot_restore or (function is None and state.hidden.snapshot_ref and root):
-            mark, store = snapshot_of(state, root)
+            checkpoint, store = snapshot_of(state, root)
         state_id = digest("state", task.key, state.hidden.trajectory)
-        start = SavedState(state_id, task.key, "", len(state.hidden.turns), None, mark)
-        planned = Planned(
+        start = SavedState(state_id, task.key, "", len(state.hidden.turns), None, checkpoint)
+        spec = RolloutSpec(
             digest("runner", self._seed, batch, index, state_id, policy_id), task.key, policy_id, index, start
         )
         is_users = function not in (None, harbor_restore, harbor_snapshot_restore)
         work = partial(
             Work,
-            planned=planned,
+            spec=spec,
             policy=self._policy,
             store=store,
             start=start,
@@ -145,7 +145,7 @@ class TrajectoryRunner:
             forced=forced and Decision(*forced),
             restorer=Restorer(function, state) if function and is_users else None,
         )
-        return Request(planned, work)
+        return Request(spec, work)
 
 
 def _with_disputes_spread(states: Sequence[State], rollouts: Sequence[Rollout]) -> list[Rollout]:

@@ -5,10 +5,10 @@ from pathlib import Path
 
 from llenvs_ray.core.errors import JobError
 from llenvs_ray.core.params import EnvParams
-from llenvs_ray.core.records import Mark
+from llenvs_ray.core.records import Checkpoint
 from llenvs_ray.env.state import State
-from llenvs_ray.env.transitions import mark_of
-from llenvs_ray.snapshots.store import SnapshotStore
+from llenvs_ray.env.transitions import checkpoint_of
+from llenvs_ray.restore.store import SnapshotStore
 from llenvs_ray.tasks.task import Task
 
 
@@ -39,7 +39,7 @@ def store_at(artifact_root: Path | str) -> SnapshotStore:
     return SnapshotStore(Path(artifact_root).expanduser().resolve() / "snapshots")
 
 
-def snapshot_of(state: State, artifact_root: Path | str | None) -> tuple[Mark, SnapshotStore]:
+def snapshot_of(state: State, artifact_root: Path | str | None) -> tuple[Checkpoint, SnapshotStore]:
     if not (ref := state.hidden.snapshot_ref):
         why = state.metadata.info.get("snapshot_error") or "it was played without a `state_capture_mode` that takes one"
         raise JobError(f"The state has no snapshot: {why}. harbor_restore() replays it.")
@@ -47,7 +47,7 @@ def snapshot_of(state: State, artifact_root: Path | str | None) -> tuple[Mark, S
         raise JobError("Say where the snapshots are, in `artifact_root` or the environment's `snapshot_artifact_root`.")
     if not (store := store_at(artifact_root)).has(ref.snapshot_id):
         raise JobError(f"{artifact_root} does not have the state's snapshot. Give the root that it was saved under.")
-    return mark_of(state), store
+    return checkpoint_of(state), store
 
 
 def store_for_captures(params: EnvParams) -> SnapshotStore | None:

@@ -9,7 +9,7 @@ from llenvs_ray.core.records import RestoreMethod, Rollout, StopReason
 from llenvs_ray.env.outcome import Grade
 from llenvs_ray.env.rewards import step_result
 from llenvs_ray.env.state import Action, State, StepResult
-from llenvs_ray.env.transitions import action_of, after, marked
+from llenvs_ray.env.transitions import action_of, after, with_checkpoint
 
 
 @dataclass(frozen=True)
@@ -49,8 +49,8 @@ def trajectory(start: State, rollout: Rollout, params: EnvParams) -> Trajectory:
     state, transitions = start, []
     for number, turn in enumerate(rollout.turns):
         before, state = state, after(state, turn, ending if number == len(rollout.turns) - 1 else None)
-        if number < len(rollout.marks):
-            state = marked(state, rollout.marks[number], params)
+        if number < len(rollout.checkpoints):
+            state = with_checkpoint(state, rollout.checkpoints[number], params)
         result = step_result(state, signals[before.hidden.episode_step])
         transitions.append(Transition(**vars(result), state=before, action=action_of(turn, params)))
     way = rollout.restore

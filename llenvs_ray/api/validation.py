@@ -13,7 +13,7 @@ from llenvs_ray.core.jobfile import validated
 from llenvs_ray.core.records import Turn
 from llenvs_ray.core.sections import Count, Section
 from llenvs_ray.env.episode import Episode
-from llenvs_ray.shell.output import MAX_CHARS
+from llenvs_ray.sandbox.output import MAX_CHARS
 
 DEFAULT_PROBES = (
     "find /app /home /etc -type f 2>/dev/null | sort | md5sum",
@@ -67,7 +67,7 @@ def validate_replay_consistency(
 
 async def _trial(episode: Episode, trajectory: list[str], probes: list[str]) -> dict[str, str]:
     sandbox, outputs = episode.sandbox, {}
-    seat, timeout = sandbox.seat, sandbox.stage.params.exec_timeout
+    exec_context, timeout = sandbox.exec_context, sandbox.prepared.params.exec_timeout
     try:
         for action in trajectory:
             await episode.mode.play(Turn(action, "", None), math.inf)
@@ -76,7 +76,7 @@ async def _trial(episode: Episode, trajectory: list[str], probes: list[str]) -> 
         for probe in probes:
             argv = ["bash", "-c", "--", probe]
             status, output = await sandbox.channel.execute(
-                argv, timeout=timeout, user=seat.user, cwd=seat.cwd, env=seat.env
+                argv, timeout=timeout, user=exec_context.user, cwd=exec_context.cwd, env=exec_context.env
             )
             if status is None:
                 raise RestoreError(f"The probe {probe!r:.200} took over {timeout:g} s. Raise `exec_timeout`.")

@@ -212,10 +212,10 @@ def node(
 ) -> None:
     """Be a node of a Ray cluster until stopped. A job joins it with cluster.folder."""
     from llenvs_ray.actors.raylet import serve
-    from llenvs_ray.core.allocation import Room, node_name, own_room
+    from llenvs_ray.core.allocation import Resources, node_name, own_resources
 
-    room = own_room() if cpus is None else Room(cpus, own_room().memory_mb)
-    serve(folder.resolve(), room, name or node_name(), head=head, ip=ip, metrics_port=metrics_port, say=typer.echo)
+    resources = own_resources() if cpus is None else Resources(cpus, own_resources().memory_mb)
+    serve(folder.resolve(), resources, name or node_name(), head=head, ip=ip, metrics_port=metrics_port, say=typer.echo)
 
 
 @app.command()

@@ -10,7 +10,7 @@ import typer
 from llenvs_ray.cli.text import printable
 from llenvs_ray.core.errors import JobError, LlenvsError, MachineError, RolloutError
 from llenvs_ray.core.params import EnvParams
-from llenvs_ray.restore.trial import why_no_snapshot
+from llenvs_ray.restore.self_test import why_no_snapshot
 from llenvs_ray.runtimes.base import ContainerSpec, Image, Runtime
 from llenvs_ray.runtimes.gvisor.runtime import open_gvisor
 from llenvs_ray.runtimes.podman.command import BASE_IMAGE
@@ -19,8 +19,8 @@ from llenvs_ray.runtimes.podman.runtime import open_podman
 from llenvs_ray.runtimes.programs import which
 from llenvs_ray.runtimes.registry import open_runtime
 from llenvs_ray.runtimes.runc.container import RuncContainer
-from llenvs_ray.shell.channel import Channel
-from llenvs_ray.shell.stage import IDLE
+from llenvs_ray.sandbox.channel import Channel
+from llenvs_ray.sandbox.prepared_task import IDLE
 from llenvs_ray.tasks.images import ImageSource
 
 _WITHOUT = {

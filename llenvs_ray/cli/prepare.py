@@ -5,8 +5,8 @@ import typer
 from llenvs_ray.cli.text import printable
 from llenvs_ray.core.config import Job
 from llenvs_ray.core.errors import RolloutError
+from llenvs_ray.sandbox.prepared_task import prepare_task
 from llenvs_ray.scheduler.job import open_runtimes, runnable_tasks
-from llenvs_ray.shell.stage import build_stage
 from llenvs_ray.tasks.registry import prepare_dataset
 
 
@@ -23,12 +23,12 @@ async def prepare_job(job: Job) -> bool:
             own = environment.params_for(*task.names)
             runtime = runtimes[own.environment_type].shelving()
             try:
-                stage = await build_stage(runtime, task, own)
+                prepared = await prepare_task(runtime, task, own)
             except RolloutError as error:
                 problems[task.key.name], outcome = str(error), "failed"
             else:
                 ready, outcome = ready + 1, "ready" if runtime.builds_images else "is built by Harbor, as it starts"
-                images |= stage.image_ids if runtime.builds_images else set()
+                images |= prepared.image_ids if runtime.builds_images else set()
             typer.echo(printable(f"[{number}/{len(catalog.tasks)}] {task.key.name}: {outcome}"))
     for name, problem in problems.items():
         typer.echo(printable(f"{name}: {problem}"))

@@ -41,7 +41,7 @@ class Display:
     def finished(self, rollout: Rollout) -> None:
         if rollout.error and rollout.error not in self._causes_shown:
             self._causes_shown.add(rollout.error)
-            self.note(f"First {rollout.error} error, in {rollout.planned.task.name}: {rollout.error_message}")
+            self.note(f"First {rollout.error} error, in {rollout.spec.task.name}: {rollout.error_message}")
 
     def progress(self, progress: Progress) -> None:
         self.latest = progress

@@ -40,9 +40,9 @@ def show_summary(console: Console, output: Path, health: Health, *, counts_unfai
     if methods := counts_in(rollouts["restore_method"]):
         lines.append(f"Restored by: {listed(methods)}")
     if unfaithful := methods.total() - counts_in(rollouts["restore_faithful"])[True]:
-        fate = "count in" if counts_unfaithful else "are left out of"
+        status = "count in" if counts_unfaithful else "are left out of"
         lines.append(
-            f"{unfaithful} restores were unfaithful or unchecked, and {fate} the values; see `restore_reason`."
+            f"{unfaithful} restores were unfaithful or unchecked, and {status} the values; see `restore_reason`."
         )
     if in_place := _sum(rollouts["graded_in_place"]):
         lines.append(f"{in_place} rollouts had tests run in place, for want of a copy; see `graded_in_place`.")

@@ -59,8 +59,8 @@ async def _audit(
     name, states = trajectory.task.key.name, trajectory.states
     try:
         async with slots:
-            stage = await trajectory.stage(job, runtimes)
-            found = await audit(stage, trajectory.turns, [state.mark for state in states], trials)
+            prepared = await trajectory.prepared(job, runtimes)
+            found = await audit(prepared, trajectory.turns, [state.checkpoint for state in states], trials)
     except RolloutError as error:
         return _report(name, states[0].rollout_id, [], str(error))
     rows = [

@@ -6,18 +6,18 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
-class Room:
+class Resources:
     cpus: float
     memory_mb: float
 
 
-def own_room() -> Room:
+def own_resources() -> Resources:
     def slurm(name: str) -> int:
         return int(value) if (value := os.environ.get(f"SLURM_{name}", "")).isdigit() else 0
 
     cpus = slurm("CPUS_ON_NODE") or len(os.sched_getaffinity(0))
     memory_mb = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 2**20
-    return Room(cpus, min(slurm("MEM_PER_NODE") or slurm("MEM_PER_CPU") * cpus or memory_mb, memory_mb))
+    return Resources(cpus, min(slurm("MEM_PER_NODE") or slurm("MEM_PER_CPU") * cpus or memory_mb, memory_mb))
 
 
 def node_name() -> str:

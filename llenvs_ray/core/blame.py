@@ -13,7 +13,7 @@ asks without it, and runs the control only if the answer is `unclear`.
 from typing import Literal, NamedTuple
 
 type Blame = Literal["policy", "machine", "unclear"]
-type Fate = Literal["running", "broken", "exited", "lost"]
+type ContainerStatus = Literal["running", "broken", "exited", "lost"]
 """`broken` runs but can start nothing, `exited` ended from within, and `lost` was stopped or removed from outside."""
 type Stopped = Literal["container", "channel", "crowded_out"]
 """Why the engine's process in a container cannot run: the whole container is stopped or frozen, a signal has stopped
@@ -36,14 +36,14 @@ class Share(NamedTuple):
     """What the node has when nothing is in use."""
 
 
-def for_silence(fate: Fate, stopped: Stopped | None, *, control_answers: bool = False) -> Blame:
+def for_silence(status: ContainerStatus, stopped: Stopped | None, *, control_answers: bool = False) -> Blame:
     """For a container that does not answer.
 
     Nothing inside a container can stop, freeze or kill its first process, so that is always done from outside.
     """
-    if fate == "lost" or stopped == "container":
+    if status == "lost" or stopped == "container":
         return "machine"
-    return "policy" if fate != "running" or stopped or control_answers else "unclear"
+    return "policy" if status != "running" or stopped or control_answers else "unclear"
 
 
 def for_missing_reward(*, starved: bool, control_is_graded: bool = False) -> Blame:

@@ -17,7 +17,7 @@ _LEDGER = ".used"
 
 
 @dataclass(frozen=True)
-class Blobs:
+class BlobStore:
     folder: Path
     quota: int | None = None
     """The most bytes that it may hold, over all the processes that write to it."""
@@ -45,7 +45,7 @@ class Blobs:
                 publish(path, self.folder / name)
         return name
 
-    def adopt(self, name: str, sources: Iterable["Blobs"]) -> None:
+    def adopt(self, name: str, sources: Iterable["BlobStore"]) -> None:
         """Copy a blob in from whichever of `sources` has it, unless it is here."""
         if not (self.folder / name).exists():
             source = next((source for source in sources if (source.folder / name).exists()), self)
@@ -55,7 +55,7 @@ class Blobs:
             with source.verified(name).open("rb") as file:
                 self.put(chunks_of(file), Path(name).suffix)
 
-    def link(self, name: str, source: "Blobs") -> None:
+    def link(self, name: str, source: "BlobStore") -> None:
         """Share a blob of another folder on the same filesystem. Its space is freed when the last folder removes it."""
         with suppress(FileExistsError):
             os.link(source.folder / name, self.folder / name, follow_symlinks=False)

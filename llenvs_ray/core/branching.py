@@ -85,7 +85,7 @@ class BranchConfig(Section):
         return bool(self.actions.taken or self.search)
 
     @property
-    def awaits_the_end(self) -> bool:
+    def needs_finished_trajectory(self) -> bool:
         """Whether a trajectory must be finished before any of its states is branched."""
         return bool(self.sample or self.trajectories != "all" or self.repeats_actions)
 

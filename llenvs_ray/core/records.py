@@ -40,6 +40,22 @@ class TaskKey(NamedTuple):
 
 
 @dataclass(frozen=True)
+class ToolCall:
+    id: str
+    name: str
+    arguments: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class ToolDefinition:
+    name: str
+    description: str
+    parameters: dict[str, Any]
+    """A JSON Schema."""
+    is_terminal: bool = False
+
+
+@dataclass(frozen=True)
 class ToolResult:
     call_id: str
     tool_name: str
@@ -201,7 +217,7 @@ class Risk:
 
 
 @dataclass(frozen=True)
-class Mark:
+class Checkpoint:
     """What saving a state leaves."""
 
     restore: Restore
@@ -220,8 +236,8 @@ class Mark:
         """Whether a replay can go on from its snapshot. One that already does so was given a faithful one."""
         return bool(self.snapshot_id and (self.restore.faithful or not self.is_snapshot))
 
-    def by_replay(self) -> "Mark":
-        return Mark(Restore("replay", None), fingerprint=self.fingerprint, risk=self.risk)
+    def by_replay(self) -> "Checkpoint":
+        return Checkpoint(Restore("replay", None), fingerprint=self.fingerprint, risk=self.risk)
 
 
 @dataclass(frozen=True)
@@ -233,12 +249,12 @@ class SavedState:
     rollout_id: str
     step: int
     parent_state_id: str | None
-    mark: Mark
+    checkpoint: Checkpoint
     check: Check | None = None
 
 
 @dataclass(frozen=True)
-class Planned:
+class RolloutSpec:
     """The identity of one rollout, fixed by the job before it runs."""
 
     rollout_id: str
@@ -260,7 +276,7 @@ class Planned:
 class Rollout:
     """A finished attempt at a rollout. It never has both a reward and an error."""
 
-    planned: Planned
+    spec: RolloutSpec
     stop_reason: StopReason
     attempts: int = 1
     reward: float | None = None
@@ -288,5 +304,5 @@ class Rollout:
     completion_tokens: int | None = None
     shared_network: bool = False
     node: str | None = None
-    marks: tuple[Mark, ...] = ()
+    checkpoints: tuple[Checkpoint, ...] = ()
     """For a runner that captures or probes states: one for each of `turns`, as far as there was a container."""

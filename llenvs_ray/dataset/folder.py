@@ -20,7 +20,7 @@ from filelock import FileLock, Timeout
 from llenvs_ray.core.errors import JobError, MachineError
 from llenvs_ray.core.files import publish, staged
 from llenvs_ray.core.records import Turn
-from llenvs_ray.dataset import manifest, parts
+from llenvs_ray.dataset import manifest, parquet
 from llenvs_ray.dataset.tables import FORMAT_VERSION, SCHEMAS, Row, Rows, arrow, turn_from
 
 UNSTARTED = "unstarted.parquet"
@@ -113,7 +113,7 @@ class Folder:
         """Move such rollouts and their steps to `retried/`, and count them. A crash leaves no step twice in a table."""
         count, columns = 0, ("rollout_id", "parent_rollout_id", "kind", "error")
         for file in self._files("rollouts"):
-            if doomed := {row["rollout_id"] for row in parts.rows([file], columns) if is_doomed(row)}:
+            if doomed := {row["rollout_id"] for row in parquet.rows([file], columns) if is_doomed(row)}:
                 count, name = count + len(doomed), f"{uuid.uuid4().hex[:12]}-{file.name}"
                 for table in ("steps", "rollouts"):
                     if (path := self.path / table / file.name).exists():
@@ -127,13 +127,13 @@ class Folder:
         """
         self.take_back(lambda row: row["parent_rollout_id"] == trajectory)
         for table in ("states", "steps"):
-            rows = ((file, row) for file in self._files(table) for row in parts.rows([file], ("step",), {trajectory}))
+            rows = ((file, row) for file in self._files(table) for row in parquet.rows([file], ("step",), {trajectory}))
             for file in dict.fromkeys(file for file, _ in sorted(rows, key=lambda each: -each[1]["step"])):
                 target = self.path / "retried" / table / f"{uuid.uuid4().hex[:12]}-{file.name}"
                 self._split(table, file, {trajectory}, target)
 
     def _split(self, table: str, file: Path, rollout_ids: Collection[str], target: Path) -> None:
-        rows = list(parts.rows([file]))
+        rows = list(parquet.rows([file]))
         with self.writing():
             target.parent.mkdir(parents=True, exist_ok=True)
         if moved := [row for row in rows if row["rollout_id"] in rollout_ids]:
@@ -156,7 +156,7 @@ class Folder:
         only: Collection[str] | None = None,
     ) -> Iterator[Row]:
         """The committed batches, and with `derived` also those that every run writes anew. `only` has rollout ids."""
-        return parts.rows(self.committed(table, derived=derived), columns, only)
+        return parquet.rows(self.committed(table, derived=derived), columns, only)
 
     def committed(self, table: str, *, derived: bool = False) -> list[Path]:
         if table == "steps":
@@ -166,7 +166,7 @@ class Folder:
     def read_prefixes(self, rollout_ids: Collection[str]) -> dict[str, list[Turn]]:
         """Each trajectory's turns up to its last stored state."""
         turns = defaultdict(list)
-        rows = parts.rows(self._steps_of("states") if rollout_ids else (), None, rollout_ids)
+        rows = parquet.rows(self._steps_of("states") if rollout_ids else (), None, rollout_ids)
         for row in sorted(rows, key=lambda row: row["step"]):
             turns[row["rollout_id"]].append(turn_from(row))
         return turns
@@ -174,7 +174,7 @@ class Folder:
     def read_first_turns(self, rollout_ids: Collection[str]) -> dict[str, Turn]:
         """Of a branch, and for a finished trajectory the one from its last state."""
         firsts: dict[str, Row] = {}
-        for row in parts.rows(self._steps_of("rollouts") if rollout_ids else (), None, rollout_ids):
+        for row in parquet.rows(self._steps_of("rollouts") if rollout_ids else (), None, rollout_ids):
             firsts.setdefault(row["rollout_id"], row)
         return {rollout_id: turn_from(row) for rollout_id, row in firsts.items()}
 

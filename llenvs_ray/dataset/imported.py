@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from llenvs_ray.core.params import EnvironmentConfig
-from llenvs_ray.core.records import Planned, Rollout, SavedState, Turn
+from llenvs_ray.core.records import Rollout, RolloutSpec, SavedState, Turn
 from llenvs_ray.dataset.tables import Row, blame_of
-from llenvs_ray.env.decision import Decision
 from llenvs_ray.env.outcome import reward_under
+from llenvs_ray.env.policy import Decision
 from llenvs_ray.env.written_commands import NotReplayableError, written_command
 
 _NO_COMMAND = "[Your reply has no command, and nothing was run.]"
@@ -66,15 +66,18 @@ class Import:
 
     def states_as_replayed(self, saved: Sequence[SavedState]) -> list[SavedState]:
         """They keep their ids, which therefore do not depend on what a replay prints."""
-        return [replace(old, mark=new.mark, check=new.check) for old, new in zip(self.states, saved, strict=False)]
+        return [
+            replace(old, checkpoint=new.checkpoint, check=new.check)
+            for old, new in zip(self.states, saved, strict=False)
+        ]
 
     def end_as_replayed(self, replay: Rollout, turns: Sequence[Turn]) -> Rollout | None:
         """A trial that failed stays an error, because its agent might have gone on."""
         if not (end := self.end):
             return None
-        planned = Planned(self.rollout_id, replay.planned.task, end["policy_id"], end["rollout_index"])
+        spec = RolloutSpec(self.rollout_id, replay.spec.task, end["policy_id"], end["rollout_index"])
         last = len(self.turns) - 1
-        replay = replace(replay, planned=planned, first_step=last, turns=(turns[last],))
+        replay = replace(replay, spec=spec, first_step=last, turns=(turns[last],))
         replay = replace(replay, prompt_tokens=None, completion_tokens=None)  # This job spent none of them.
         if end["error"]:
             failure = {name: end[name] for name in ("stop_reason", "error", "error_message")}

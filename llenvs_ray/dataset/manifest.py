@@ -14,8 +14,8 @@ from llenvs_ray.core.jobfile import with_overrides
 from llenvs_ray.core.params import OF_THE_MACHINE, TASK_SOURCES
 from llenvs_ray.core.records import TaskKey
 from llenvs_ray.dataset.tables import FORMAT_VERSION
-from llenvs_ray.policies.conversation import Style
-from llenvs_ray.shell.additions import setup_script
+from llenvs_ray.policies.conversation import PromptFormat
+from llenvs_ray.sandbox.additions import setup_script
 from llenvs_ray.tasks.catalog import Catalog
 from llenvs_ray.tasks.task import Task
 
@@ -25,15 +25,15 @@ _MAY_CHANGE = {"rollouts_per_state", "count_unfaithful", "discount", "policy"}
 """Of `branch`. The count and the policy have rules of their own."""
 
 
-def manifest_text(job: Job, tasks: Iterable[Task], collected: Style) -> str:
+def manifest_text(job: Job, tasks: Iterable[Task], collected: PromptFormat) -> str:
     """`collected` is the style of the trajectories, which may have been played elsewhere."""
-    styles = {"collect": collected, "branch": Style.of(job.branch_policy, job.environment.params)}
+    prompt_formats = {"collect": collected, "branch": PromptFormat.of(job.branch_policy, job.environment.params)}
     content = {
         "format_version": FORMAT_VERSION,
         "job": job.model_dump(mode="json"),
         "policy_id": job.policy.policy_id,
         "branch_policy_id": job.branch_policy.policy_id if job.branch else None,
-        "styles": {kind: asdict(style) for kind, style in styles.items()},
+        "styles": {kind: asdict(prompt_format) for kind, prompt_format in prompt_formats.items()},
         "tasks": [task.key._asdict() | {"instruction": task.instruction} for task in tasks],
         "setup_script_checksum": setup_checksum(job),
         "versions": {name: version(name) for name in _PACKAGES},
@@ -44,7 +44,7 @@ def manifest_text(job: Job, tasks: Iterable[Task], collected: Style) -> str:
 @dataclass(frozen=True)
 class Manifest:
     job: Job
-    styles: dict[str, Style]
+    prompt_formats: dict[str, PromptFormat]
     """By a rollout's `kind`."""
     instructions: dict[TaskKey, str]
     setup_script_checksum: str | None
@@ -58,7 +58,7 @@ def read_manifest(folder: Path) -> Manifest:
         if content["format_version"] <= FORMAT_VERSION:
             return Manifest(
                 Job.model_validate(content["job"]),
-                {kind: Style(**style) for kind, style in content["styles"].items()},
+                {kind: PromptFormat(**prompt_format) for kind, prompt_format in content["styles"].items()},
                 {TaskKey(task["name"], task["checksum"]): task["instruction"] for task in content["tasks"]},
                 content["setup_script_checksum"],
             )

@@ -17,9 +17,9 @@ from llenvs_ray.core.errors import JobError, MachineError
 from llenvs_ray.core.records import TaskKey, Turn
 from llenvs_ray.dataset.folder import STATUS, Folder
 from llenvs_ray.dataset.manifest import read_manifest
-from llenvs_ray.dataset.parts import batches
+from llenvs_ray.dataset.parquet import batches
 from llenvs_ray.dataset.tables import SCHEMAS, Row, turn_from
-from llenvs_ray.policies.conversation import Exchange, Style, exchanges
+from llenvs_ray.policies.conversation import Exchange, PromptFormat, exchanges
 from llenvs_ray.policies.model.transport import Json
 
 _NO_TOKENS: Row = dict.fromkeys(("prompt_token_ids", "completion_token_ids", "logprobs"))
@@ -33,11 +33,11 @@ class History:
     row: Row
     turns: list[Turn]
     instruction: str
-    style: Style
+    prompt_format: PromptFormat
 
     @cached_property
     def exchanges(self) -> list[Exchange]:
-        return list(exchanges(self.style, self.instruction, self.turns))
+        return list(exchanges(self.prompt_format, self.instruction, self.turns))
 
     def chose(self, step: int) -> bool:
         """Whether the policy chose that step's action in this rollout."""
@@ -112,7 +112,7 @@ class Reader:
         if len(turns) != row["first_step"] + row["n_steps"]:
             raise JobError(f"{self.path / 'steps'} lacks steps of rollout {row['rollout_id']}. Put back a good copy.")
         instruction = self.manifest.instructions.get(TaskKey(row["task_name"], row["task_checksum"]), "")
-        return History(row, turns, instruction, self.manifest.styles[row["kind"]])
+        return History(row, turns, instruction, self.manifest.prompt_formats[row["kind"]])
 
 
 def _spooled(row: Row) -> tuple[str, int, bytes, int]:

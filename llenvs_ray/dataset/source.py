@@ -13,15 +13,15 @@ from llenvs_ray.core.config import Job
 from llenvs_ray.core.errors import JobError, SnapshotError
 from llenvs_ray.core.files import publish, staged
 from llenvs_ray.core.records import SavedState, Turn
-from llenvs_ray.dataset import images, manifest, parts, tables
+from llenvs_ray.dataset import images, manifest, parquet, tables
 from llenvs_ray.dataset.folder import IMPORTS, Folder
 from llenvs_ray.dataset.imported import Import
 from llenvs_ray.dataset.rekeying import rekeyed_check, rekeyed_rollout
 from llenvs_ray.dataset.study import Study
 from llenvs_ray.dataset.tables import Row
 from llenvs_ray.env.budget import seconds_charged, time_left_after, whole_budget
-from llenvs_ray.env.transitions import part_at
-from llenvs_ray.snapshots.store import SnapshotStore
+from llenvs_ray.env.history import task_step_at
+from llenvs_ray.restore.store import SnapshotStore
 from llenvs_ray.tasks.catalog import Catalog
 from llenvs_ray.tasks.task import Task
 
@@ -43,12 +43,12 @@ class Source:
         self._states = defaultdict[str, list[SavedState]](list)
         for state in sorted((state for state in stored if state.task in self._tasks), key=lambda state: state.step):
             self._states[state.rollout_id].append(state)
-        self._ends = {row["rollout_id"]: row for row in parts.rows(end_files, None, self._states.keys())}
+        self._ends = {row["rollout_id"]: row for row in parquet.rows(end_files, None, self._states.keys())}
         self._imported: set[str] = set()
         self._timings = defaultdict[str, dict[int, Turn]](dict)
         for row in self._folder.read("steps", ("rollout_id", "step", "imported", *_TIMING), only=self._states.keys()):
             self._timings[row["rollout_id"]][row["step"]] = Turn("", "", None, **{name: row[name] for name in _TIMING})
-            if row["imported"] and not self._states[row["rollout_id"]][0].mark.fingerprint:
+            if row["imported"] and not self._states[row["rollout_id"]][0].checkpoint.fingerprint:
                 self._imported.add(row["rollout_id"])
         if problem := self._why_unfit(stored) or self._why_graded_otherwise() or self._why_out_of_budget():
             raise JobError(f"Cannot branch from {path}: {problem}.")
@@ -61,7 +61,7 @@ class Source:
         own = [state for name, found in self._states.items() if name not in waiting for state in found]
         new = [state for state in own if state.state_id not in known]
         if self._job.restore == "replay":
-            new = [replace(state, mark=state.mark.by_replay()) for state in new]
+            new = [replace(state, checkpoint=state.checkpoint.by_replay()) for state in new]
         self._copy_snapshots(target, new)
         ended = self._ends.keys() - waiting - set(rollouts)
         saved = {(state.rollout_id, state.step - 1): state.state_id not in known for state in own}
@@ -94,7 +94,7 @@ class Source:
             return "it has no state of any of this job's tasks"
         if earlier.environment.params.mode != params.mode:
             return f"it was played in {earlier.environment.params.mode}, and this job is in {params.mode}"
-        if job.branch and job.branch.repeats_actions and self.manifest.styles["collect"].agent == "harbor":
+        if job.branch and job.branch.repeats_actions and self.manifest.prompt_formats["collect"].agent == "harbor":
             return "an agent of Harbor's ran whole, so there is no action for `branch` to force or find"
         is_saved = bool(self._states.keys() - self._imported)
         if is_saved and job.restore.startswith("snapshot") and job.restore != earlier.restore:
@@ -141,10 +141,10 @@ class Source:
 
     def _copy_snapshots(self, target: Folder, states: list[SavedState]) -> None:
         store, files = SnapshotStore(self._folder.snapshots), set[Path]()
-        for snapshot_id in {state.mark.snapshot_id for state in states if state.mark.snapshot_id}:
+        for snapshot_id in {state.checkpoint.snapshot_id for state in states if state.checkpoint.snapshot_id}:
             with suppress(SnapshotError):  # A restore names what is missing, and falls back.
                 files.update(self._folder.snapshots / name for name in store.blobs_of(snapshot_id))
-        used = {found.image_id for state in states if (found := state.mark.fingerprint)}
+        used = {found.image_id for state in states if (found := state.checkpoint.fingerprint)}
         files.update(self._folder.path / images.FOLDER / f"{image_id}.tar" for image_id in used)
         with target.writing():
             for file in filter(Path.exists, files):
@@ -159,7 +159,7 @@ class Source:
 
 def check_copies(job: Job, target: Folder, states: Collection[SavedState], rollouts: Collection[str]) -> None:
     """Refuses to resume a job of format 1 that copied its trajectories as they were, and so got them wrong."""
-    unchecked = {state.rollout_id for state in states if state.step == 0 and not state.mark.fingerprint}
+    unchecked = {state.rollout_id for state in states if state.step == 0 and not state.checkpoint.fingerprint}
     ends, key = target.read("rollouts", only=rollouts), job.environment.reward_key
     if unchecked and any(row["imported"] for row in target.read("steps", ("imported",), only=unchecked)):
         problem = "imported trajectories that were never replayed and checked"
@@ -177,14 +177,14 @@ def why_out_of_budget(
     params, is_timed = job.environment.params, bool(job.branch and not job.branch.fresh_budget)
     spent = sum(seconds_charged(params, turn) for turn in turns) if is_timed else 0
     if states[-1].step < params.max_steps and all(
-        spent < whole_budget(task, params, n) for n in range(len(task.parts))
+        spent < whole_budget(task, params, n) for n in range(len(task.steps))
     ):
         return None
     for step in sorted(_branched_steps(job, states, end), reverse=True):
         if step >= params.max_steps:
             return f"it has a state at step {step}, which `max_steps` {params.max_steps} leaves no step"
         if is_timed and (left := time_left_after(task, params, turns[:step])) <= 0:
-            budget = whole_budget(task, params, part_at(turns[:step])[0])
+            budget = whole_budget(task, params, task_step_at(turns[:step])[0])
             return (
                 f"task {task.key.name} has a state at step {step} that took {budget - left:.1f} s to reach, and this "
                 f"job's budget of {budget:g} s leaves it no time. Raise `trajectory_timeout` or `agent_timeout`, set "

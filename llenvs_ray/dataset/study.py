@@ -37,7 +37,7 @@ class Study:
     def add_state(self, state: SavedState) -> None:
         """In the order of their steps."""
         self.states.append(state)
-        if (branch := self._branch) and not branch.awaits_the_end and state.step in branch.steps:
+        if (branch := self._branch) and not branch.needs_finished_trajectory and state.step in branch.steps:
             self._open(branch, state)
 
     def add_rollout(self, row: Row) -> None:
@@ -52,7 +52,7 @@ class Study:
                 self._sample(arm, branch.rollouts_per_state)
         elif not row["error"]:
             self.ending = row["reward"], row["n_steps"]
-            if branch.awaits_the_end and self._is_chosen(branch, row["reward"]):
+            if branch.needs_finished_trajectory and self._is_chosen(branch, row["reward"]):
                 self._open_all(branch)
 
     def _is_chosen(self, branch: BranchConfig, reward: float | None) -> bool:

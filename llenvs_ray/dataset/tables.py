@@ -14,8 +14,8 @@ from llenvs_ray.core.records import (
     CONFIRM,
     SAMPLED,
     Check,
+    Checkpoint,
     Fingerprint,
-    Mark,
     ModelCall,
     Restore,
     Risk,
@@ -222,15 +222,15 @@ def place_columns(state: SavedState) -> Row:
 
 
 def state_row(state: SavedState) -> Row:
-    mark = state.mark
-    row = place_columns(state) | _restore_columns(mark.restore) | _check_columns(state.check)
+    checkpoint = state.checkpoint
+    row = place_columns(state) | _restore_columns(checkpoint.restore) | _check_columns(state.check)
     row |= {
         "parent_state_id": state.parent_state_id,
-        "snapshot_id": mark.snapshot_id,
-        "snapshot_step": mark.snapshot_step,
-        "fingerprint": mark.fingerprint and json.dumps(asdict(mark.fingerprint)),
+        "snapshot_id": checkpoint.snapshot_id,
+        "snapshot_step": checkpoint.snapshot_step,
+        "fingerprint": checkpoint.fingerprint and json.dumps(asdict(checkpoint.fingerprint)),
     }
-    if risk := mark.risk:
+    if risk := checkpoint.risk:
         row |= {
             "fs_restore_risk_now": bool(risk.reasons),
             "fs_restore_risk_ever": risk.ever,
@@ -245,10 +245,10 @@ def state_from(row: Row) -> SavedState:
     if row["probe_baseline"] is not None:
         risk = Risk(tuple(row["fs_restore_risk_reasons"]), row["fs_restore_risk_ever"], tuple(row["probe_baseline"]))
     fingerprint = row["fingerprint"] and Fingerprint.from_dict(json.loads(row["fingerprint"]))
-    mark = Mark(restore, row["snapshot_id"], row["snapshot_step"], fingerprint, risk)
+    checkpoint = Checkpoint(restore, row["snapshot_id"], row["snapshot_step"], fingerprint, risk)
     task = TaskKey(row["task_name"], row["task_checksum"])
     return SavedState(
-        row["state_id"], task, row["rollout_id"], row["step"], row["parent_state_id"], mark, _check_from(row)
+        row["state_id"], task, row["rollout_id"], row["step"], row["parent_state_id"], checkpoint, _check_from(row)
     )
 
 
@@ -273,14 +273,14 @@ def turn_from(row: Row) -> Turn:
 
 
 def rollout_row(rollout: Rollout) -> Row:
-    planned, restore = rollout.planned, rollout.restore
+    spec, restore = rollout.spec, rollout.restore
     row = {
-        "rollout_id": planned.rollout_id,
-        **_task_columns(planned.task),
-        "policy_id": planned.policy_id,
-        "kind": "branch" if planned.state else "collect",
-        "rollout_index": planned.index,
-        "state_id": planned.state.state_id if planned.state else None,
+        "rollout_id": spec.rollout_id,
+        **_task_columns(spec.task),
+        "policy_id": spec.policy_id,
+        "kind": "branch" if spec.state else "collect",
+        "rollout_index": spec.index,
+        "state_id": spec.state.state_id if spec.state else None,
         "status": "error" if rollout.error else "ok",
         "reward": rollout.reward,
         "rewards": None if rollout.rewards is None else json.dumps(rollout.rewards),
@@ -299,15 +299,15 @@ def rollout_row(rollout: Rollout) -> Row:
         "completion_tokens": rollout.completion_tokens,
         "shared_network": rollout.shared_network,
         "node": rollout.node,
-        "parent_rollout_id": planned.state.rollout_id if planned.state else None,
-        "first_step": planned.first_step,
-        "n_steps": max(rollout.first_step + len(rollout.turns) - planned.first_step, 0),
-        "arm": planned.arm,
-        "first_action": rollout.turns[0].action if planned.arm and rollout.turns else None,
+        "parent_rollout_id": spec.state.rollout_id if spec.state else None,
+        "first_step": spec.first_step,
+        "n_steps": max(rollout.first_step + len(rollout.turns) - spec.first_step, 0),
+        "arm": spec.arm,
+        "first_action": rollout.turns[0].action if spec.arm and rollout.turns else None,
         "start_seconds": rollout.start_seconds,
         "grade_seconds": rollout.grade_seconds,
     }
-    if restore and planned.state:
+    if restore and spec.state:
         return row | _restore_columns(restore)
     return row | ({"resume_method": restore.method, "resume_faithful": restore.faithful} if restore else {})
 

@@ -17,8 +17,8 @@ from llenvs_ray.dataset.folder import REPLAYS, SCREENING, STATUS, UNSTARTED, USA
 from llenvs_ray.dataset.source import Source, check_copies
 from llenvs_ray.dataset.studies import Studies
 from llenvs_ray.dataset.tables import Gathered, Row
-from llenvs_ray.policies.conversation import Style
-from llenvs_ray.snapshots.store import SnapshotStore
+from llenvs_ray.policies.conversation import PromptFormat
+from llenvs_ray.restore.store import SnapshotStore
 from llenvs_ray.tasks.catalog import Catalog
 
 _FLUSH_SECONDS = (0.5, 60.0)
@@ -58,9 +58,9 @@ class Dataset:
         self.resumed = bool(self.n_rollouts or self.earlier_states)
         if job.source:
             check_copies(job, folder, self.earlier_states, self.earlier_collections)
-            collected = (source.manifest if source else manifest.read_manifest(folder.path)).styles["collect"]
+            collected = (source.manifest if source else manifest.read_manifest(folder.path)).prompt_formats["collect"]
         else:
-            collected = Style.of(job.policy, job.environment.params)
+            collected = PromptFormat.of(job.policy, job.environment.params)
         folder.prepare(manifest.manifest_text(job, catalog.tasks, collected))
         if source:
             source.copy_to(folder, self.earlier_states, self.earlier_collections)
@@ -172,7 +172,9 @@ class Dataset:
         return 0 if retry is None else folder.take_back(partial(_is_retried, self._job, retry))
 
     def _tidy(self) -> None:
-        self.store.keep_only(state.mark.snapshot_id for state in self.earlier_states if state.mark.snapshot_id)
+        self.store.keep_only(
+            state.checkpoint.snapshot_id for state in self.earlier_states if state.checkpoint.snapshot_id
+        )
         self._derive()
 
     def _check_continues(self, catalog: Catalog, stored: manifest.Manifest) -> None:

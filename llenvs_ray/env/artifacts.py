@@ -7,8 +7,8 @@ from pathlib import Path, PurePosixPath
 
 from llenvs_ray.core.errors import MachineError
 from llenvs_ray.env.transfer import TooLargeError, download, upload
-from llenvs_ray.shell.sandbox import Sandbox
-from llenvs_ray.tasks.parts import Part
+from llenvs_ray.sandbox.sandbox import Sandbox
+from llenvs_ray.tasks.steps import TaskStep
 from llenvs_ray.tasks.variables import secrets
 
 LEFT_OUT = "LEFT-OUT.txt"
@@ -22,15 +22,21 @@ class Artifact:
     problem: str | None = None
 
 
-async def collect(sandbox: Sandbox, part: Part, folder: Path) -> list[Artifact]:
+async def collect(sandbox: Sandbox, task_step: TaskStep, folder: Path) -> list[Artifact]:
     """Run the task's collect hooks, whose status does not matter, and then take what exists."""
-    for hook in part.verifier.collect:
-        seat = sandbox.stage.seat(hook.user)
+    for hook in task_step.verifier.collect:
+        exec_context = sandbox.prepared.exec_context(hook.user)
         argv = ["bash", "-c", hook.command]
-        await sandbox.channel.execute(argv, timeout=hook.timeout_sec, user=seat.user, cwd=seat.cwd, env=seat.env)
+        await sandbox.channel.execute(
+            argv, timeout=hook.timeout_sec, user=exec_context.user, cwd=exec_context.cwd, env=exec_context.env
+        )
     found = []
-    for number, declared in enumerate(part.artifacts):
-        source, copy, problem = str(PurePosixPath(sandbox.seat.cwd, declared.source)), folder / str(number), None
+    for number, declared in enumerate(task_step.artifacts):
+        source, copy, problem = (
+            str(PurePosixPath(sandbox.exec_context.cwd, declared.source)),
+            folder / str(number),
+            None,
+        )
         try:
             await download(sandbox.channel, source, copy, declared.exclude)
         except FileNotFoundError:
@@ -43,14 +49,14 @@ async def collect(sandbox: Sandbox, part: Part, folder: Path) -> list[Artifact]:
     return found
 
 
-async def hand_over(artifacts: list[Artifact], judge: Sandbox) -> None:
+async def hand_over(artifacts: list[Artifact], verifier: Sandbox) -> None:
     """Each goes to the path that it had, in place of what is there. Raises `OSError`."""
     for artifact in artifacts:
         if artifact.problem:
             raise OSError(artifact.problem)
         if artifact.copy.is_dir():
-            await judge.channel.call("script", 'rm -rf -- "$1"; mkdir -p -m 777 -- "$1"', artifact.source)
-        await upload(judge.channel, artifact.copy, artifact.source)
+            await verifier.channel.call("script", 'rm -rf -- "$1"; mkdir -p -m 777 -- "$1"', artifact.source)
+        await upload(verifier.channel, artifact.copy, artifact.source)
 
 
 def keep(artifacts: list[Artifact], target: Path) -> None:

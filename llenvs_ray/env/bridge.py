@@ -15,8 +15,8 @@ from llenvs_ray.core.errors import MachineError
 from llenvs_ray.core.files import tar_of
 from llenvs_ray.env.views import View
 from llenvs_ray.runtimes.isolation.settings import LOGS, TESTS
-from llenvs_ray.shell.output import MAX_CHARS
-from llenvs_ray.shell.stage import Stage
+from llenvs_ray.sandbox.output import MAX_CHARS
+from llenvs_ray.sandbox.prepared_task import PreparedTask
 
 _MAX_REWARD_BYTES = 2**20
 # Harbor's verifier prepares with these two commands. They are done without the container's `rm` and `chmod`.
@@ -27,9 +27,9 @@ _MAKE_EXECUTABLE = re.compile(rf"chmod \+x ({TESTS}/[\w./-]+)")
 class Bridge:
     os = TaskOS.LINUX
 
-    def __init__(self, stage: Stage, view: View, config: VerifierConfig, held: ExitStack) -> None:
+    def __init__(self, prepared: PreparedTask, view: View, config: VerifierConfig, held: ExitStack) -> None:
         """What it keeps on this machine goes when `held` closes."""
-        self._stage, self._view, self._config, self._held = stage, view, config, held
+        self._stage, self._view, self._config, self._held = prepared, view, config, held
         self._has_run = False
         self.was_killed = False
         """Whether the last command ended by SIGKILL, as it does when the container is stopped."""
@@ -58,10 +58,14 @@ class Bridge:
             if script or command == _REMOVE_REWARDS:  # The folder of the rewards starts empty.
                 return ExecResult(stdout="", return_code=0)
         config, self._has_run = self._config, True
-        seat = self._stage.seat(config.user if user is None else user)
+        exec_context = self._stage.exec_context(config.user if user is None else user)
         timeout = min(timeout_sec or config.timeout_sec, config.timeout_sec)
         status, output = await self._view.execute(
-            ["bash", "-c", command], timeout=timeout, user=seat.user, cwd=cwd or seat.cwd, env=seat.env | (env or {})
+            ["bash", "-c", command],
+            timeout=timeout,
+            user=exec_context.user,
+            cwd=cwd or exec_context.cwd,
+            env=exec_context.env | (env or {}),
         )
         if status is None:
             raise TimeoutError

@@ -5,14 +5,14 @@ from collections.abc import Sequence
 
 from llenvs_ray.core.params import EnvParams
 from llenvs_ray.core.records import Turn
-from llenvs_ray.env.transitions import part_at
+from llenvs_ray.env.history import task_step_at
 from llenvs_ray.tasks.task import Task
 
 
-def whole_budget(task: Task, params: EnvParams, part: int) -> float:
+def whole_budget(task: Task, params: EnvParams, task_step: int) -> float:
     """Each part of a task has a budget of its own."""
     cap = params.trajectory_timeout
-    stated = task.parts[part].agent_timeout if cap else None
+    stated = task.steps[task_step].agent_timeout if cap else None
     return min(cap or math.inf, params.agent_timeout or stated or math.inf)
 
 
@@ -21,5 +21,5 @@ def seconds_charged(params: EnvParams, turn: Turn) -> float:
 
 
 def time_left_after(task: Task, params: EnvParams, prefix: Sequence[Turn]) -> float:
-    part, began = part_at(prefix)
-    return whole_budget(task, params, part) - sum(seconds_charged(params, turn) for turn in prefix[began:])
+    task_step, began = task_step_at(prefix)
+    return whole_budget(task, params, task_step) - sum(seconds_charged(params, turn) for turn in prefix[began:])

@@ -12,15 +12,15 @@ from contextlib import suppress
 from harbor.utils.env import resolve_env_vars
 
 from llenvs_ray.core.errors import ContainerDestroyedError, RolloutError, StartError
-from llenvs_ray.env.grading import grade_part
+from llenvs_ray.env.grading import grade_task_step
 from llenvs_ray.env.outcome import is_usable
 from llenvs_ray.env.transfer import upload
 from llenvs_ray.node.disk import await_room
-from llenvs_ray.node.watch import Watch
-from llenvs_ray.shell.preparation import prepare_part
-from llenvs_ray.shell.sandbox import Sandbox
-from llenvs_ray.shell.stage import Stage
-from llenvs_ray.tasks.parts import Part
+from llenvs_ray.node.watch import NodeWatch
+from llenvs_ray.sandbox.preparation import prepare_task_step
+from llenvs_ray.sandbox.prepared_task import PreparedTask
+from llenvs_ray.sandbox.sandbox import Sandbox
+from llenvs_ray.tasks.steps import TaskStep
 
 _TRIES = 3
 _SOLUTION_SECONDS, _ROOM_SECONDS = 900, 30
@@ -28,56 +28,63 @@ _answers: dict[Hashable, bool] = {}
 _locks: dict[Hashable, asyncio.Lock] = defaultdict(asyncio.Lock)
 
 
-async def control_is_graded(stage: Stage, number: int) -> bool:
+async def control_is_graded(prepared: PreparedTask, number: int) -> bool:
     """Whether a control of that part gets a reward. Where the machinery keeps failing, False is given and not kept."""
-    key = stage.runtime.scratch, stage.task.key, stage.image.id, stage.reward_key, repr(stage.params), number
+    key = (
+        prepared.runtime.scratch,
+        prepared.task.key,
+        prepared.image.id,
+        prepared.reward_key,
+        repr(prepared.params),
+        number,
+    )
     async with _locks[key]:
         for _ in range(0 if key in _answers else _TRIES):
             with suppress(RolloutError):
-                _answers[key] = await _is_graded(stage, number, solved=False) or (
-                    _has_solution(stage.task.parts[number]) and await _is_graded(stage, number, solved=True)
+                _answers[key] = await _is_graded(prepared, number, solved=False) or (
+                    _has_solution(prepared.task.steps[number]) and await _is_graded(prepared, number, solved=True)
                 )
                 break
     return _answers.get(key, False)
 
 
-async def _is_graded(stage: Stage, number: int, *, solved: bool) -> bool:
+async def _is_graded(prepared: PreparedTask, number: int, *, solved: bool) -> bool:
     with suppress(TimeoutError):  # A container that waits for this control may be what fills the disk.
-        await asyncio.wait_for(await_room(stage.runtime), _ROOM_SECONDS)
-    watch = Watch(stage.runtime, stage.task)
+        await asyncio.wait_for(await_room(prepared.runtime), _ROOM_SECONDS)
+    watch = NodeWatch(prepared.runtime, prepared.task)
     with watch.covering():
-        sandbox = await Sandbox.start(stage)
+        sandbox = await Sandbox.start(prepared)
         try:
-            for index, part in enumerate(stage.task.parts[: number + 1]):
+            for index, task_step in enumerate(prepared.task.steps[: number + 1]):
                 if index:
-                    await prepare_part(sandbox.stage, sandbox.channel, part)
-                if solved and _has_solution(part):
-                    await _solve(sandbox, part)
-            rewards = (await grade_part(sandbox, number, tests=True, goes_on=False, keep_in=None)).rewards
+                    await prepare_task_step(sandbox.prepared, sandbox.channel, task_step)
+                if solved and _has_solution(task_step):
+                    await _solve(sandbox, task_step)
+            rewards = (await grade_task_step(sandbox, number, tests=True, goes_on=False, keep_in=None)).rewards
         except (StartError, ContainerDestroyedError, OSError):  # A later part's set-up can need the earlier one's work.
             rewards = None
         finally:
             await sandbox.close()
-        if not is_usable(stage, rewards):
+        if not is_usable(prepared, rewards):
             await watch.check()
-    return is_usable(stage, rewards)
+    return is_usable(prepared, rewards)
 
 
-def _has_solution(part: Part) -> bool:
-    return (part.solution / "solve.sh").is_file()
+def _has_solution(task_step: TaskStep) -> bool:
+    return (task_step.solution / "solve.sh").is_file()
 
 
-async def _solve(sandbox: Sandbox, part: Part) -> None:
+async def _solve(sandbox: Sandbox, task_step: TaskStep) -> None:
     """Run the solution as Harbor's oracle does, whatever its exit code."""
-    seat, env = sandbox.stage.seat(part.agent_user), {}
+    exec_context, env = sandbox.prepared.exec_context(task_step.agent_user), {}
     with suppress(ValueError):  # It names a variable that this machine does not have.
-        env = resolve_env_vars(sandbox.stage.task.harbor.config.solution.env)
-    await upload(sandbox.channel, part.solution, "/solution")
+        env = resolve_env_vars(sandbox.prepared.task.harbor.config.solution.env)
+    await upload(sandbox.channel, task_step.solution, "/solution")
     await sandbox.channel.execute(["chmod", "-R", "a+rx", "/solution"], timeout=_SOLUTION_SECONDS)
     await sandbox.channel.execute(
         ["bash", "-c", "/solution/solve.sh"],
-        timeout=part.agent_timeout or _SOLUTION_SECONDS,
-        user=seat.user,
-        cwd=seat.cwd,
-        env=seat.env | env,
+        timeout=task_step.agent_timeout or _SOLUTION_SECONDS,
+        user=exec_context.user,
+        cwd=exec_context.cwd,
+        env=exec_context.env | env,
     )

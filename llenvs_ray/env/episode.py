@@ -7,17 +7,17 @@ from typing import Protocol
 
 from llenvs_ray.core.amending import amended
 from llenvs_ray.core.errors import ContainerDestroyedError, ContainerUnreachableError, MachineError, RuntimeCallError
-from llenvs_ray.core.records import Mark, Restore, StopReason, Turn
+from llenvs_ray.core.records import Checkpoint, Restore, StopReason, Turn
 from llenvs_ray.env.budget import seconds_charged, time_left_after, whole_budget
 from llenvs_ray.env.clock import Clock
-from llenvs_ray.env.decision import Decision
-from llenvs_ray.env.extraction import storable
 from llenvs_ray.env.outcome import Grade
-from llenvs_ray.env.text import TextMode
-from llenvs_ray.env.tools import ToolMode
+from llenvs_ray.env.policy import Decision
 from llenvs_ray.env.trial import Trial
-from llenvs_ray.shell.sandbox import Sandbox
-from llenvs_ray.snapshots.capture import Snapshotter
+from llenvs_ray.restore.snapshotter import Snapshotter
+from llenvs_ray.sandbox.actions.extraction import storable
+from llenvs_ray.sandbox.actions.text import TextMode
+from llenvs_ray.sandbox.actions.tools import ToolMode
+from llenvs_ray.sandbox.sandbox import Sandbox
 
 
 class Mode(Protocol):
@@ -30,7 +30,11 @@ class Mode(Protocol):
 
 class Episode:
     def __init__(
-        self, sandbox: Sandbox, prefix: Sequence[Turn] = (), mark: Mark | None = None, restored: Restore | None = None
+        self,
+        sandbox: Sandbox,
+        prefix: Sequence[Turn] = (),
+        checkpoint: Checkpoint | None = None,
+        restored: Restore | None = None,
     ) -> None:
         """`sandbox` is in the state that `prefix` led to, and the prefix's steps and time are already spent."""
         self.sandbox = sandbox
@@ -38,17 +42,17 @@ class Episode:
         self.stop_reason: StopReason | None = None
         self.restored = restored
         """How the sandbox got to the end of the prefix."""
-        self.mark = mark
+        self.checkpoint = checkpoint
         """That of the newest state that was saved."""
         self.snapshotter = Snapshotter(sandbox)
         self.trial = Trial(sandbox, prefix)
         self.clock = Clock()
-        self._params = sandbox.stage.params
+        self._params = sandbox.prepared.params
         self.mode: Mode = ToolMode(sandbox) if self._params.tool_mode else TextMode(sandbox)
-        self.time_left = time_left_after(sandbox.stage.task, self._params, prefix)
+        self.time_left = time_left_after(sandbox.prepared.task, self._params, prefix)
 
     def renew_budget(self) -> None:
-        self.time_left = whole_budget(self.sandbox.stage.task, self._params, self.trial.part)
+        self.time_left = whole_budget(self.sandbox.prepared.task, self._params, self.trial.task_step)
         self.clock.restart()
 
     def inherit_budget(self, original: "Episode") -> None:

@@ -19,13 +19,13 @@ from llenvs_ray.core.errors import (
 )
 from llenvs_ray.core.records import GradedOn
 from llenvs_ray.env import artifacts
-from llenvs_ray.env.hiding import out_of_sight
+from llenvs_ray.env.hidden_grading import out_of_sight
 from llenvs_ray.env.verifier import verify
 from llenvs_ray.runtimes import procfs
-from llenvs_ray.shell.channel import ChannelClosedError
-from llenvs_ray.shell.sandbox import Sandbox
-from llenvs_ray.shell.stage import Stage
-from llenvs_ray.tasks.parts import Part
+from llenvs_ray.sandbox.channel import ChannelClosedError
+from llenvs_ray.sandbox.prepared_task import PreparedTask
+from llenvs_ray.sandbox.sandbox import Sandbox
+from llenvs_ray.tasks.steps import TaskStep
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,9 @@ class Verdict:
         return Verdict(None, f"{self.output or ''}[{cause}]", self.graded_on, None, ending, cause)
 
 
-async def grade_part(sandbox: Sandbox, number: int, *, tests: bool, goes_on: bool, keep_in: Path | None) -> Verdict:
+async def grade_task_step(
+    sandbox: Sandbox, number: int, *, tests: bool, goes_on: bool, keep_in: Path | None
+) -> Verdict:
     """Store the part's artifacts in `keep_in`, and run its `tests`. Unless it `goes_on`, the container is used up."""
     has_no_memory = False
     try:
@@ -56,7 +58,9 @@ async def grade_part(sandbox: Sandbox, number: int, *, tests: bool, goes_on: boo
                 verdict = await _grade(sandbox, number, tests, goes_on, keep_in)
         except ChannelClosedError:
             await sandbox.reconnect()
-            message = f"The engine's process in the container of {sandbox.stage.task.key.name} was killed in a grading."
+            message = (
+                f"The engine's process in the container of {sandbox.prepared.task.key.name} was killed in a grading."
+            )
             verdict = Verdict(error=VerifierError(message))
     except ContainerDestroyedError as error:  # By something that the policy left running.
         return Verdict().forfeited("container_destroyed", f"The container is destroyed: {error}.")
@@ -78,35 +82,41 @@ async def _starved(sandbox: Sandbox, verdict: Verdict, error: Exception, has_no_
 
 
 async def _grade(sandbox: Sandbox, number: int, tests: bool, goes_on: bool, keep_in: Path | None) -> Verdict:
-    task, part = sandbox.stage.task.harbor, sandbox.stage.task.parts[number]
-    judge = sandbox.stage.judges.get(number) if tests else None
-    collects, found = bool(judge or keep_in), []
-    intrudes = (tests and not judge) or (collects and part.verifier.collect)
+    task, task_step = sandbox.prepared.task.harbor, sandbox.prepared.task.steps[number]
+    verifier = sandbox.prepared.verifiers.get(number) if tests else None
+    collects, found = bool(verifier or keep_in), []
+    intrudes = (tests and not verifier) or (collects and task_step.verifier.collect)
     place: AbstractAsyncContextManager[tuple[Sandbox, GradedOn | None]] = (
         out_of_sight(sandbox) if goes_on and intrudes else nullcontext((sandbox, None))
     )
     graded_on: GradedOn | None = None
-    with tempfile.TemporaryDirectory(dir=sandbox.stage.runtime.scratch) if collects else nullcontext("") as folder:
+    with tempfile.TemporaryDirectory(dir=sandbox.prepared.runtime.scratch) if collects else nullcontext("") as folder:
         try:
             async with place as (graded, graded_on):
                 if collects:
-                    found = await artifacts.collect(graded, part, Path(folder))
+                    found = await artifacts.collect(graded, task_step, Path(folder))
                 if keep_in:
-                    await asyncio.to_thread(artifacts.keep, found, keep_in / (part.name or ""))
-                if not judge:
-                    return Verdict(*await _verify_unless_stopped(graded, task, part), graded_on) if tests else Verdict()
+                    await asyncio.to_thread(artifacts.keep, found, keep_in / (task_step.name or ""))
+                if not verifier:
+                    return (
+                        Verdict(*await _verify_unless_stopped(graded, task, task_step), graded_on)
+                        if tests
+                        else Verdict()
+                    )
             graded_on = "frozen" if graded_on == "frozen" else "separate"
             if not goes_on:
                 await sandbox.close()
-            return Verdict(*await _ask_judge(judge, sandbox.stage, number, found), graded_on)
+            return Verdict(*await _verify_separately(verifier, sandbox.prepared, number, found), graded_on)
         except VerifierError as error:
             return Verdict(output=error.output, graded_on=graded_on, error=error)
 
 
-async def _verify_unless_stopped(sandbox: Sandbox, task: HarborTask, part: Part) -> tuple[dict[str, float], str]:
+async def _verify_unless_stopped(
+    sandbox: Sandbox, task: HarborTask, task_step: TaskStep
+) -> tuple[dict[str, float], str]:
     """Where the policy has every process stopped during the tests, their timeout is not waited out."""
-    verifying = asyncio.ensure_future(verify(sandbox, task, part))
-    watcher = procfs.StopWatcher(sandbox.container.on_host)
+    verifying = asyncio.ensure_future(verify(sandbox, task, task_step))
+    watcher = procfs.StopWatcher(sandbox.container.host_handle)
     try:
         while not (await asyncio.wait([verifying], timeout=1))[0]:
             if await watcher.stays_stopped():
@@ -121,15 +131,15 @@ async def _verify_unless_stopped(sandbox: Sandbox, task: HarborTask, part: Part)
     raise VerifierError(f"The processes in the container of {task.name} were stopped while it was graded.")
 
 
-async def _ask_judge(
-    judge: Stage, stage: Stage, number: int, found: list[artifacts.Artifact]
+async def _verify_separately(
+    verifier: PreparedTask, prepared: PreparedTask, number: int, found: list[artifacts.Artifact]
 ) -> tuple[dict[str, float], str]:
-    sandbox = await Sandbox.start(judge)
+    sandbox = await Sandbox.start(verifier)
     try:
         try:
             await artifacts.hand_over(found, sandbox)
         except (OSError, ContainerDestroyedError) as error:
-            raise VerifierError(f"The verifier of {stage.task.key.name} lacks an artifact: {error}.") from error
-        return await _verify_unless_stopped(sandbox, stage.task.harbor, stage.task.parts[number])
+            raise VerifierError(f"The verifier of {prepared.task.key.name} lacks an artifact: {error}.") from error
+        return await _verify_unless_stopped(sandbox, prepared.task.harbor, prepared.task.steps[number])
     finally:
         await sandbox.close()

@@ -11,8 +11,8 @@ from harbor.environments.capabilities import EnvironmentCapabilities
 
 from llenvs_ray.core.errors import RolloutError
 from llenvs_ray.env.transfer import download, upload
-from llenvs_ray.shell.channel import Channel, ChannelClosedError
-from llenvs_ray.shell.sandbox import Sandbox
+from llenvs_ray.sandbox.channel import Channel, ChannelClosedError
+from llenvs_ray.sandbox.sandbox import Sandbox
 
 _UNLIMITED_SECONDS = 30 * 86400
 _MAX_ARGUMENT_BYTES = 100_000
@@ -58,7 +58,7 @@ class SandboxEnvironment(BaseEnvironment):
         user: str | int | None = None,
     ) -> ExecResult:
         """Both streams are in `stdout`, as under Docker. A call that is cancelled takes its command with it."""
-        seat = self.sandbox.stage.seat(self._resolve_user(user))
+        exec_context = self.sandbox.prepared.exec_context(self._resolve_user(user))
         async with self._channel() as channel:
             if len(command.encode(errors="replace")) > _MAX_ARGUMENT_BYTES:
                 command = f'eval "$(<{await channel.hand_over(command.encode(errors="replace"))})"'
@@ -66,9 +66,9 @@ class SandboxEnvironment(BaseEnvironment):
                 channel.execute(
                     ["bash", "-c", command],
                     timeout=timeout_sec or _UNLIMITED_SECONDS,
-                    user=seat.user,
-                    cwd=cwd or seat.cwd,
-                    env=seat.env | (self._merge_env(env) or {}),
+                    user=exec_context.user,
+                    cwd=cwd or exec_context.cwd,
+                    env=exec_context.env | (self._merge_env(env) or {}),
                 )
             )
             try:

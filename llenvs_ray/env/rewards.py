@@ -10,9 +10,9 @@ from llenvs_ray.core.hooks import hook_name, in_own_thread, load_hook
 from llenvs_ray.core.params import EnvParams
 from llenvs_ray.core.records import RewardType, Signal, Turn
 from llenvs_ray.env.state import Action, Rewards, State, StepResult
-from llenvs_ray.env.tool_calls import calls_in
 from llenvs_ray.env.transitions import Ending, action_of, after, first_state
-from llenvs_ray.shell.stage import Stage
+from llenvs_ray.sandbox.actions.tool_calls import calls_in
+from llenvs_ray.sandbox.prepared_task import PreparedTask
 
 _TERMINATIONS = ("submitted", "container_destroyed", "grading_broken", "min_reward", "setup_failed")
 
@@ -39,19 +39,21 @@ def other_signals(params: EnvParams, state: State, action: Action, next_state: S
     return signals
 
 
-async def rollout_signals(stage: Stage, turns: Sequence[Turn], start: int, ending: Ending) -> list[tuple[int, Signal]]:
+async def rollout_signals(
+    prepared: PreparedTask, turns: Sequence[Turn], start: int, ending: Ending
+) -> list[tuple[int, Signal]]:
     """The other signals of a finished rollout's own steps."""
 
     def compute() -> list[tuple[int, Signal]]:
-        state, found = first_state(stage.task, stage.params), []
+        state, found = first_state(prepared.task, prepared.params), []
         for step, turn in enumerate(turns):
             before, state = state, after(state, turn, ending if step == len(turns) - 1 else None)
             if step >= start:
-                signals = other_signals(stage.params, before, action_of(turn, stage.params), state)
+                signals = other_signals(prepared.params, before, action_of(turn, prepared.params), state)
                 found += [(step, signal) for signal in signals]
         return found
 
-    return await in_own_thread(compute) if stage.params.tool_mode or stage.params.extra_rewards else []
+    return await in_own_thread(compute) if prepared.params.tool_mode or prepared.params.extra_rewards else []
 
 
 def _checked(signal: object) -> Signal:

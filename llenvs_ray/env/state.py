@@ -8,26 +8,19 @@ from typing import Any
 from pydantic import TypeAdapter
 
 from llenvs_ray.core.errors import JobError
-from llenvs_ray.core.records import Fingerprint, RestoreMethod, RewardType, Signal, ToolResult, Turn
+from llenvs_ray.core.records import (
+    Fingerprint,
+    RestoreMethod,
+    RewardType,
+    Signal,
+    ToolCall,
+    ToolDefinition,
+    ToolResult,
+    Turn,
+)
 
 FORMAT_VERSION = 1
 """Of a state as JSON."""
-
-
-@dataclass(frozen=True)
-class ToolCall:
-    id: str
-    name: str
-    arguments: dict[str, Any] = field(default_factory=dict)
-
-
-@dataclass(frozen=True)
-class ToolDefinition:
-    name: str
-    description: str
-    parameters: dict[str, Any]
-    """A JSON Schema."""
-    is_terminal: bool = False
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
 from typing import BinaryIO
 
-from llenvs_ray.shell.channel import Channel
+from llenvs_ray.sandbox.channel import Channel
 
 MAX_DOWNLOAD_BYTES = 2**29
 

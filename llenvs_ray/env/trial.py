@@ -11,12 +11,12 @@ from llenvs_ray.core import blame
 from llenvs_ray.core.errors import ContainerDestroyedError, StartError, VerifierError
 from llenvs_ray.core.records import Check, StopReason, Turn
 from llenvs_ray.env.controls import control_is_graded
-from llenvs_ray.env.grading import Verdict, grade_part
+from llenvs_ray.env.grading import Verdict, grade_task_step
 from llenvs_ray.env.outcome import Grade, chosen, is_usable, outcome, takes_last
-from llenvs_ray.shell.channel import ChannelClosedError
-from llenvs_ray.shell.preparation import prepare_part
-from llenvs_ray.shell.sandbox import Sandbox
-from llenvs_ray.tasks.parts import Part
+from llenvs_ray.sandbox.channel import ChannelClosedError
+from llenvs_ray.sandbox.preparation import prepare_task_step
+from llenvs_ray.sandbox.sandbox import Sandbox
+from llenvs_ray.tasks.steps import TaskStep
 
 _DIAGNOSTIC_CHARS = 4000
 _PART_ENDINGS = ("submitted", "trajectory_timeout", "agent_exited")
@@ -25,7 +25,7 @@ type Ruling = tuple[Turn, StopReason | None]
 
 class Trial:
     def __init__(self, sandbox: Sandbox, prefix: Sequence[Turn]) -> None:
-        self._sandbox, self._stage, self._params = sandbox, sandbox.stage, sandbox.stage.params
+        self._sandbox, self._stage, self._params = sandbox, sandbox.prepared, sandbox.prepared.params
         ends = [turn.check for turn in prefix if turn.sequel == "next_task_step"]
         self._graded = [check.rewards if check else None for check in ends]
         self._active = sum(turn.seconds + turn.wait_seconds for turn in prefix)
@@ -37,13 +37,13 @@ class Trial:
         """Where to keep them."""
 
     @property
-    def part(self) -> int:
+    def task_step(self) -> int:
         return len(self._graded)
 
     async def rule(self, turn: Turn, ending: StopReason | None, steps: int, time_left: float) -> Ruling:
         """What follows `turn`, which is number `steps` and by itself would mean `ending`."""
         steps_left = self._params.max_steps - steps
-        if steps_left > 0 and ending in _PART_ENDINGS and self.part + 1 < len(self._stage.task.parts):
+        if steps_left > 0 and ending in _PART_ENDINGS and self.task_step + 1 < len(self._stage.task.steps):
             turn, ending = await self._end_part(turn, ending)
         elif steps_left > 0 and time_left > 0 and ending == "submitted" and self._stage.continues:
             turn, ending = await self._judge_submit(turn, steps_left, time_left)
@@ -71,13 +71,13 @@ class Trial:
         return ending, outcome(self._stage, [*self._graded, verdict.rewards], verdict.output, cut_short=cut_short)
 
     async def _end_part(self, turn: Turn, ending: StopReason) -> Ruling:
-        part, following = self._stage.task.parts[self.part : self.part + 2]
+        task_step, following = self._stage.task.steps[self.task_step : self.task_step + 2]
         self._last = verdict = await self._grade(goes_on=True, tests=self._is_graded(ending), keep=True)
         if verdict.forfeit or verdict.error:
             return turn, ending
         if self._params.verify:
             turn, rewards = replace(turn, check=self._check(verdict)), verdict.rewards or {}
-            if any(rewards.get(key, -math.inf) < least for key, least in part.min_reward.items()):
+            if any(rewards.get(key, -math.inf) < least for key, least in task_step.min_reward.items()):
                 return turn, "min_reward"
         try:
             await self._prepare(following)
@@ -89,7 +89,7 @@ class Trial:
             if self._params.verify and takes_last(self._stage):
                 lost = VerifierError(f"{error} So the task's final step has no reward.")
                 self._graded.append(verdict.rewards)
-                self._last = await self._against_control(Verdict(error=lost), len(self._stage.task.parts) - 1)
+                self._last = await self._against_control(Verdict(error=lost), len(self._stage.task.steps) - 1)
                 return turn, ending
             self._last = replace(verdict, output=f"{verdict.output or ''}{error}")
             return turn, "setup_failed"
@@ -97,12 +97,12 @@ class Trial:
         self._last = None
         return replace(turn, sequel="next_task_step", notice=following.instruction), None
 
-    async def _prepare(self, part: Part) -> None:
+    async def _prepare(self, task_step: TaskStep) -> None:
         try:
-            await prepare_part(self._stage, self._sandbox.channel, part)
+            await prepare_task_step(self._stage, self._sandbox.channel, task_step)
         except ChannelClosedError as error:
             await self._sandbox.reconnect()
-            raise StartError(f"The set-up of step {part.name} was killed.") from error
+            raise StartError(f"The set-up of step {task_step.name} was killed.") from error
 
     async def _judge_submit(self, turn: Turn, steps_left: int, time_left: float) -> Ruling:
         """The policy asked for this grading, so its time counts. That also bounds a policy that only ever submits."""
@@ -136,18 +136,18 @@ class Trial:
 
     async def _grade(self, *, goes_on: bool, tests: bool = True, keep: bool = False) -> Verdict:
         keep_in = self.artifacts if keep else None
-        verdict = await grade_part(self._sandbox, self.part, tests=tests, goes_on=goes_on, keep_in=keep_in)
+        verdict = await grade_task_step(self._sandbox, self.task_step, tests=tests, goes_on=goes_on, keep_in=keep_in)
         if not tests or verdict.forfeit or is_usable(self._stage, verdict.rewards):
             return verdict
         if not goes_on:
             await self._sandbox.close()  # The control takes its place on the node.
-        return await self._against_control(verdict, self.part)
+        return await self._against_control(verdict, self.task_step)
 
-    async def _against_control(self, verdict: Verdict, part: int) -> Verdict:
+    async def _against_control(self, verdict: Verdict, task_step: int) -> Verdict:
         """A verdict without a reward becomes a forfeit if a control of that part gets one."""
         await self._sandbox.watch.check()
         began = time.monotonic()
-        is_graded = await control_is_graded(self._stage, part)
+        is_graded = await control_is_graded(self._stage, task_step)
         self._control_seconds += time.monotonic() - began
         if blame.for_missing_reward(starved=False, control_is_graded=is_graded) != "policy":
             return verdict

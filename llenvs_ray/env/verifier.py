@@ -17,22 +17,22 @@ from llenvs_ray.env.bridge import Bridge
 from llenvs_ray.env.views import View, verifier_view
 from llenvs_ray.runtimes.harbor.runtime import HarborContainer
 from llenvs_ray.runtimes.isolation.settings import LOGS
-from llenvs_ray.shell.channel import ChannelClosedError
-from llenvs_ray.shell.sandbox import Sandbox
-from llenvs_ray.tasks.parts import Part
+from llenvs_ray.sandbox.channel import ChannelClosedError
+from llenvs_ray.sandbox.sandbox import Sandbox
+from llenvs_ray.tasks.steps import TaskStep
 from llenvs_ray.tasks.variables import redacted
 
 MAX_OUTPUT_BYTES = 20_000
 """Of the verifier's output, this much of the end is stored."""
 
 
-async def verify(sandbox: Sandbox, task: HarborTask, part: Part) -> tuple[dict[str, float], str]:
+async def verify(sandbox: Sandbox, task: HarborTask, task_step: TaskStep) -> tuple[dict[str, float], str]:
     """The rewards and the output. `sandbox` is the task's own, or that of its separate verifier."""
     tail = None
     try:
         try:
             async with verifier_view(sandbox) as view:
-                rewards, problem = await _verify(sandbox, view, task, part)
+                rewards, problem = await _verify(sandbox, view, task, task_step)
                 tail = await view.read(f"{LOGS}/test-stdout.txt", -MAX_OUTPUT_BYTES)
         except OSError as error:
             await _notice_an_ending(sandbox)
@@ -48,7 +48,7 @@ async def verify(sandbox: Sandbox, task: HarborTask, part: Part) -> tuple[dict[s
         except ContainerDestroyedError:
             raise VerifierError(f"The container of {task.name} exited while it was graded.") from error
         raise VerifierError(f"The verifier of {task.name} was killed.") from error
-    output = redacted((tail or b"").decode(errors="replace"), _secret_values(part.verifier.env))
+    output = redacted((tail or b"").decode(errors="replace"), _secret_values(task_step.verifier.env))
     if problem:
         raise VerifierError(f"The verifier of {task.name} gave no reward: {problem}.", output)
     return rewards, output
@@ -62,16 +62,18 @@ async def _notice_an_ending(sandbox: Sandbox) -> None:
         await asyncio.sleep(0.05)
 
 
-async def _verify(sandbox: Sandbox, view: View, task: HarborTask, part: Part) -> tuple[dict[str, float], str | None]:
+async def _verify(
+    sandbox: Sandbox, view: View, task: HarborTask, task_step: TaskStep
+) -> tuple[dict[str, float], str | None]:
     """The rewards, or why there are none."""
     with ExitStack() as held:
-        factory, timeout = sandbox.stage.params.verify_factory, part.verifier.timeout_sec
-        environment: Any = (bridge := Bridge(sandbox.stage, view, part.verifier, held))
+        factory, timeout = sandbox.prepared.params.verify_factory, task_step.verifier.timeout_sec
+        environment: Any = (bridge := Bridge(sandbox.prepared, view, task_step.verifier, held))
         if factory and isinstance(sandbox.container, HarborContainer):
             environment = sandbox.container.environment
-            environment.default_user = part.verifier.user
-        holds_tests = sandbox.stage.task.holds_tests
-        make = load_hook(factory, "verify_factory") if factory else partial(_harbor_verifier, part, holds_tests)
+            environment.default_user = task_step.verifier.user
+        holds_tests = sandbox.prepared.task.holds_tests
+        make = load_hook(factory, "verify_factory") if factory else partial(_harbor_verifier, task_step, holds_tests)
         try:
             # The bridge bounds each command, and the user's verifier may do anything.
             async with asyncio.timeout(timeout if factory else None):
@@ -92,15 +94,15 @@ async def _verify(sandbox: Sandbox, view: View, task: HarborTask, part: Part) ->
     return {}, problem
 
 
-def _harbor_verifier(part: Part, holds_tests: bool, task: HarborTask, environment: Any) -> Verifier:
+def _harbor_verifier(task_step: TaskStep, holds_tests: bool, task: HarborTask, environment: Any) -> Verifier:
     return Verifier(
         task,
         environment.trial_paths,
         environment,
         logger=logging.getLogger(__name__),
         skip_tests_upload=holds_tests,
-        verifier_env=part.verifier.env,
-        step_name=part.name,
+        verifier_env=task_step.verifier.env,
+        step_name=task_step.name,
     )
 
 

@@ -13,15 +13,15 @@ from typing import IO, Protocol
 from filelock import AsyncFileLock
 
 from llenvs_ray.core.errors import MachineError
-from llenvs_ray.runtimes.base import Entrance
+from llenvs_ray.runtimes.base import NamespaceTarget
 from llenvs_ray.runtimes.gvisor.runtime import GvisorContainer
 from llenvs_ray.runtimes.isolation.client import isolated_view
 from llenvs_ray.runtimes.isolation.settings import LOGS, TESTS
 from llenvs_ray.runtimes.podman.limits import unenforced
-from llenvs_ray.shell.channel import Channel, ChannelClosedError
-from llenvs_ray.shell.original_tests import OWN_RECORD, shared_record
-from llenvs_ray.shell.output import MAX_CHARS
-from llenvs_ray.shell.sandbox import Sandbox
+from llenvs_ray.sandbox.channel import Channel, ChannelClosedError
+from llenvs_ray.sandbox.original_tests import OWN_RECORD, shared_record
+from llenvs_ray.sandbox.output import MAX_CHARS
+from llenvs_ray.sandbox.sandbox import Sandbox
 
 _EMPTY = 'rm -rf -- "$1"; mkdir -p -m "$2" -- "$1"'
 _STILL_MOUNTED = 'for path; do [[ $(</proc/self/mounts) == *" $path tmpfs "* ]] || return; done'
@@ -71,16 +71,16 @@ class ChannelView:
 @asynccontextmanager
 async def verifier_view(sandbox: Sandbox) -> AsyncIterator[View]:
     """Raises `OSError` if it cannot be made, or did not stay intact."""
-    if not sandbox.stage.task.parts:  # A separate verifier's container.
+    if not sandbox.prepared.task.steps:  # A separate verifier's container.
         await sandbox.channel.call("script", _EMPTY, LOGS, "777")
         yield ChannelView(sandbox.channel)
         return
     original = await _original_tests(sandbox)
     opening: AbstractAsyncContextManager[View]
-    if entrance := await sandbox.container.entrance():
-        opening = _from_outside(sandbox, entrance)
+    if namespace_target := await sandbox.container.namespace_target():
+        opening = _from_outside(sandbox, namespace_target)
     elif isinstance(sandbox.container, GvisorContainer):
-        opening = _inside_gvisor(sandbox.container, sandbox.stage.shows_tests)
+        opening = _inside_gvisor(sandbox.container, sandbox.prepared.shows_tests)
     else:
         opening = _shared(sandbox.channel)
     async with opening as view:
@@ -90,11 +90,13 @@ async def verifier_view(sandbox: Sandbox) -> AsyncIterator[View]:
         yield view
 
 
-def _from_outside(sandbox: Sandbox, entrance: Entrance) -> AbstractAsyncContextManager[View]:
+def _from_outside(sandbox: Sandbox, namespace_target: NamespaceTarget) -> AbstractAsyncContextManager[View]:
     # Out of memory, the kernel is to kill the tests as readily as a command. `limits.sh` gives those the same score.
-    megabytes = sandbox.stage.task.harbor.config.environment.memory_mb
+    megabytes = sandbox.prepared.task.harbor.config.environment.memory_mb
     score = 2 * min(8 * 10**9 // (megabytes * 2**20) + 1, 500) if megabytes and "memory" not in unenforced() else 0
-    return isolated_view(entrance, shows_tests=sandbox.stage.shows_tests, oom_score=score, max_output=MAX_CHARS)
+    return isolated_view(
+        namespace_target, shows_tests=sandbox.prepared.shows_tests, oom_score=score, max_output=MAX_CHARS
+    )
 
 
 @asynccontextmanager
@@ -125,11 +127,11 @@ async def _original_tests(sandbox: Sandbox) -> Path:
     """A node that has only started copies of the task starts one fresh container to learn them."""
     if (own := sandbox.scratch / OWN_RECORD).exists():
         return own
-    if not (shared := shared_record(sandbox.stage)).exists():
+    if not (shared := shared_record(sandbox.prepared)).exists():
         try:
             async with AsyncFileLock(shared.with_suffix(".lock")):
                 if not shared.exists():
-                    await (await Sandbox.start(sandbox.stage)).close()
+                    await (await Sandbox.start(sandbox.prepared)).close()
         except OSError as error:
             raise MachineError(f"Cannot write to the scratch folder {shared.parent}: {error.strerror}.") from error
     return shared

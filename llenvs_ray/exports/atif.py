@@ -8,10 +8,10 @@ from typing import Any
 from llenvs_ray.core.records import Turn
 from llenvs_ray.dataset.reader import History
 from llenvs_ray.dataset.tables import Row
-from llenvs_ray.env.tool_calls import calls_in
 from llenvs_ray.exports.selection import Selection
 from llenvs_ray.policies.conversation import Exchange
 from llenvs_ray.policies.terminus.policy import is_confirming
+from llenvs_ray.sandbox.actions.tool_calls import calls_in
 
 _SOURCES = {"system": "system", "user": "user", "assistant": "agent", "tool": "user"}
 _ABOUT = (
@@ -23,12 +23,12 @@ _ABOUT = (
 def rows(selection: Selection) -> Iterator[Row]:
     own_version, mode = version("llenvs-ray"), selection.reader.manifest.job.environment.params.mode
     for history in selection.histories():
-        row, style = history.row, history.style
+        row, prompt_format = history.row, history.prompt_format
         agent = {
-            "name": style.agent,
+            "name": prompt_format.agent,
             "version": own_version,
-            "model_name": style.model,
-            "tool_definitions": style.tools,
+            "model_name": prompt_format.model,
+            "tool_definitions": prompt_format.tools,
         }
         steps = [step for each in history.exchanges for step in _steps(history, each)]
         totals = {f"total_{name}": row[name] for name in ("prompt_tokens", "completion_tokens")}
@@ -36,7 +36,7 @@ def rows(selection: Selection) -> Iterator[Row]:
             "schema_version": "ATIF-v1.8",
             "session_id": row["parent_rollout_id"] or row["rollout_id"],
             "trajectory_id": row["rollout_id"],
-            "agent": _present(agent | {"extra": style.parser and {"parser": style.parser}}),
+            "agent": _present(agent | {"extra": prompt_format.parser and {"parser": prompt_format.parser}}),
             "steps": [_present({"step_id": number, **step}) for number, step in enumerate(steps, 1)],
             "final_metrics": _present(totals | {"total_steps": len(steps)}),
             "extra": {name: row[name] for name in _ABOUT}

@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from llenvs_ray.core.records import Turn
 from llenvs_ray.dataset.reader import Reader
-from llenvs_ray.policies.conversation import Style
+from llenvs_ray.policies.conversation import PromptFormat
 from llenvs_ray.policies.model.transport import Json
 
 _THINKING = {"enable_thinking": True, "keep_past_thinking": True}
@@ -38,9 +38,12 @@ class Chat:
         return pa.array([json.dumps(_for_templates(each, names), ensure_ascii=False) for each in messages], self._type)
 
 
-def settings(style: Style) -> Json:
+def settings(prompt_format: PromptFormat) -> Json:
     """What TRL passes to a chat template beside the messages."""
-    return {"tools": json.dumps(style.tools) if style.tools else None, "chat_template_kwargs": _THINKING}
+    return {
+        "tools": json.dumps(prompt_format.tools) if prompt_format.tools else None,
+        "chat_template_kwargs": _THINKING,
+    }
 
 
 def with_reasoning(message: Json, turn: Turn) -> Json:

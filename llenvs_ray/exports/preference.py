@@ -14,12 +14,12 @@ from llenvs_ray.core.errors import JobError
 from llenvs_ray.core.records import GIVEN, SAMPLED, TAKEN
 from llenvs_ray.dataset.reader import History, Reader
 from llenvs_ray.dataset.tables import Row
-from llenvs_ray.env.tool_calls import as_openai_calls, calls_in
 from llenvs_ray.exports.chat import settings, with_reasoning
 from llenvs_ray.exports.columns import ORIGIN, origin
 from llenvs_ray.exports.selection import Selection
 from llenvs_ray.exports.wording import as_reply
 from llenvs_ray.policies.model.transport import Json
+from llenvs_ray.sandbox.actions.tool_calls import as_openai_calls, calls_in
 
 _UNKNOWN_FORM = "pairs with a given command, which only your `answer_extractor` knows how to write"
 
@@ -59,7 +59,7 @@ def rows(selection: Selection) -> Iterator[Row]:
                 "prompt": prompt,
                 "chosen": encode([chosen]),
                 "rejected": encode([loser]),
-                **settings(history.style),
+                **settings(history.prompt_format),
                 "q_chosen": better["q"],
                 "q_rejected": worse["q"],
             }
@@ -107,7 +107,7 @@ def _thoughts(reader: Reader, places: Collection[tuple[str, int]]) -> dict[tuple
 
 def _first_reply(reader: Reader, history: History, thoughts: dict[tuple[str, int], str]) -> Json | None:
     """As a model wrote it, even where the history shows a stand-in, or else as the prompt asks for it."""
-    row, collected = history.row, reader.manifest.styles["collect"]
+    row, collected = history.row, reader.manifest.prompt_formats["collect"]
     first = history.exchanges[row["first_step"]]
     turn, message = first.turn, with_reasoning(first.said, first.turn)
     if turn.action_type == "tool_calls" and not (turn.tool_results or turn.invalid_action):
@@ -118,5 +118,5 @@ def _first_reply(reader: Reader, history: History, thoughts: dict[tuple[str, int
         return message | ({"content": turn.reply} if turn.reply else {})
     if row["arm"].startswith(SAMPLED) or (row["arm"] == TAKEN and collected.system_prompt is not None):
         return message
-    reply = as_reply(turn.action, history.style, reader.manifest.job.environment.params)
+    reply = as_reply(turn.action, history.prompt_format, reader.manifest.job.environment.params)
     return None if reply is None else message | {"content": reply}

@@ -27,12 +27,12 @@ def columns(selection: Selection) -> dict[str, Any]:
 
 def rows(selection: Selection) -> Iterator[Row]:
     for history in selection.histories(token_ids=False):
-        if selection.leaves_out(WHOLE_AGENT if history.style.agent == "harbor" else None):
+        if selection.leaves_out(WHOLE_AGENT if history.prompt_format.agent == "harbor" else None):
             continue
         taught = {step for step, turn in enumerate(history.turns) if history.chose(step) and _is_worth_teaching(turn)}
         if selection.leaves_out(None if taught else "without an action of the policy's own"):
             continue
-        shared = origin(history.row) | {"reward": history.row["reward"]} | settings(history.style)
+        shared = origin(history.row) | {"reward": history.row["reward"]} | settings(history.prompt_format)
         yield from (sample | shared for sample in _samples(history, taught, selection.chat))
 
 

@@ -37,7 +37,9 @@ def rows(selection: Selection) -> Iterator[Row]:
         row = history.row
         known = values[row["rollout_id"]] | ({} if row["reward"] is None else {len(history.turns): row["reward"]})
         ends = sorted(step for step in known if 0 < step <= len(history.turns))
-        unfit = WHOLE_AGENT if history.style.agent == "harbor" else None if ends else "without a value or a reward"
+        unfit = (
+            WHOLE_AGENT if history.prompt_format.agent == "harbor" else None if ends else "without a value or a reward"
+        )
         if selection.leaves_out(doubts.get(row["rollout_id"], unfit)):
             continue
         texts = list(map(_text, history.turns))

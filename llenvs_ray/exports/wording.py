@@ -3,21 +3,21 @@
 import re
 
 from llenvs_ray.core.params import EnvParams
-from llenvs_ray.policies.conversation import Style
+from llenvs_ray.policies.conversation import PromptFormat
 from llenvs_ray.policies.terminus.written import as_written
 
 _TAG_HINT = re.compile(r"<([\w-]+)>\.\.\.</\1>")
 
 
-def as_reply(command: str, style: Style, params: EnvParams) -> str | None:
+def as_reply(command: str, prompt_format: PromptFormat, params: EnvParams) -> str | None:
     """None where only the user's own extractor knows the form. A policy that has no prompt takes the bare command."""
-    if style.parser:
+    if prompt_format.parser:
         submits = command.strip() == params.submit_keyword
-        return as_written(style.parser, "", [] if submits else [(f"{command}\n", 1.0)], submits)
-    if style.system_prompt is None:
+        return as_written(prompt_format.parser, "", [] if submits else [(f"{command}\n", 1.0)], submits)
+    if prompt_format.system_prompt is None:
         return command
     if params.answer_extractor:
-        hinted = _TAG_HINT.search(style.system_prompt)
+        hinted = _TAG_HINT.search(prompt_format.system_prompt)
         tag = hinted[1] if hinted else "answer" if params.answer_extractor.endswith("TagBasedExtractor") else None
         return tag and f"<{tag}>{command}</{tag}>"
     fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", command))])

@@ -16,7 +16,7 @@ from llenvs_ray.core.files import new_output
 from llenvs_ray.core.ids import digest
 from llenvs_ray.core.params import MAX_STEPS
 from llenvs_ray.core.policy_config import HarborAgentConfig
-from llenvs_ray.core.records import Mark, Planned, Restore, Rollout, SavedState, StopReason, TaskKey, Turn
+from llenvs_ray.core.records import Checkpoint, Restore, Rollout, RolloutSpec, SavedState, StopReason, TaskKey, Turn
 from llenvs_ray.dataset import manifest, tables
 from llenvs_ray.dataset.folder import IMPORTS, Folder
 from llenvs_ray.dataset.tables import Row
@@ -24,11 +24,11 @@ from llenvs_ray.env.outcome import reward_under
 from llenvs_ray.imports.documents import documents, find, trial_result
 from llenvs_ray.imports.matching import Matcher
 from llenvs_ray.imports.turns import Transcript, parser_of
-from llenvs_ray.policies.conversation import Style
+from llenvs_ray.policies.conversation import PromptFormat
 from llenvs_ray.tasks.task import Task
 
 _BATCH_BYTES = 32 * 2**20
-_MARK = Mark(Restore("replay", None, "it was imported, and has nothing to check a replay against"))
+_MARK = Checkpoint(Restore("replay", None, "it was imported, and has nothing to check a replay against"))
 
 
 class Importer:
@@ -39,7 +39,7 @@ class Importer:
         self.n_states = self.n_refused = 0
         self.counts: Counter[TaskKey] = Counter()
         self._tasks: dict[TaskKey, Task] = {}
-        self._styles: set[Style] = set()
+        self._styles: set[PromptFormat] = set()
         self._files: dict[str, str] = {}
         """By the id of the trajectory that each holds."""
         self._pending: dict[str, tuple[list[Row], list[Row]]] = {"states": ([], []), "rollouts": ([], [])}
@@ -78,7 +78,7 @@ class Importer:
             return
         self._check_fits(file, first)
         self._files[rollout_id] = str(file)
-        planned = Planned(
+        spec = RolloutSpec(
             rollout_id, task.key, _policy(first.agent.name, first.agent.model_name).policy_id, self.counts[task.key]
         )
         self._tasks[task.key] = task
@@ -96,17 +96,17 @@ class Importer:
         if transcript.cut:
             self._say(f"{file} is taken only up to its state {last}: {transcript.cut}.")
         else:
-            rollout = Rollout(planned, _stop_reason(turns[-1], result), first_step=last, turns=(turns[-1],))
+            rollout = Rollout(spec, _stop_reason(turns[-1], result), first_step=last, turns=(turns[-1],))
             self._pending["rollouts"][0].append(tables.rollout_row(_with_outcome(rollout, first, result)))
 
     def _check_fits(self, file: Path, document: Trajectory) -> None:
-        style = Style(document.agent.name, document.agent.model_name, parser=parser_of(document))
-        is_lasting = style.parser or (document.extra or {}).get("mode") == "tmux_session"
+        prompt_format = PromptFormat(document.agent.name, document.agent.model_name, parser=parser_of(document))
+        is_lasting = prompt_format.parser or (document.extra or {}).get("mode") == "tmux_session"
         mode = "tmux_session" if is_lasting else self._asked_mode or "independent_exec"
-        if self.mode not in (None, mode) or any(other.parser != style.parser for other in self._styles):
+        if self.mode not in (None, mode) or any(other.parser != prompt_format.parser for other in self._styles):
             raise JobError(f"{file} has another kind of shell or reply than the files before it. Import it apart.")
         self.mode = mode
-        self._styles.add(style)
+        self._styles.add(prompt_format)
 
     def _flush(self, folder: Folder) -> None:
         for table, (rows, steps) in self._pending.items():
@@ -114,12 +114,16 @@ class Importer:
         self._pending, self._pending_bytes = {"states": ([], []), "rollouts": ([], [])}, 0
 
     def _manifest(self, output: Path) -> str:
-        style, *others = self._styles
-        style = Style("several", parser=style.parser) if others else style
+        prompt_format, *others = self._styles
+        prompt_format = PromptFormat("several", parser=prompt_format.parser) if others else prompt_format
         folders = [task.harbor.paths.task_dir for task in self._tasks.values()]
         params = {"dataset_path": folders, "text_exec_mode": self.mode, "max_steps": MAX_STEPS}
-        content = {"output": output, "environment": {"params": params}, "policy": _policy(style.agent, style.model)}
-        return manifest.manifest_text(Job.model_validate(content), self._tasks.values(), style)
+        content = {
+            "output": output,
+            "environment": {"params": params},
+            "policy": _policy(prompt_format.agent, prompt_format.model),
+        }
+        return manifest.manifest_text(Job.model_validate(content), self._tasks.values(), prompt_format)
 
 
 def _policy(agent: str, model: str | None) -> HarborAgentConfig:

@@ -35,7 +35,7 @@ class Matcher:
         if len(fitting) != 1:
             wanted = f"the name {name!r:.100}" if name else "its instruction"
             raise JobError(f"{file} needs one task with {wanted}, and `--tasks` has {len(fitting)}.")
-        if len(fitting[0].parts) > 1:
+        if len(fitting[0].steps) > 1:
             raise JobError(f"{file} is of a task of several steps, which cannot be imported.")
         return fitting[0]
 

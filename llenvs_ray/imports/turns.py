@@ -11,7 +11,6 @@ from typing import Any
 from harbor.models.trajectories import ContentPart, Step, ToolCall, Trajectory
 
 from llenvs_ray.core.records import ModelCall, Turn
-from llenvs_ray.env.keystrokes import keys_to_text
 from llenvs_ray.env.written_commands import NotReplayableError, written_command
 from llenvs_ray.policies.model.replies import with_prompt
 from llenvs_ray.policies.model.transport import Json
@@ -19,6 +18,7 @@ from llenvs_ray.policies.terminus.handoff import assistant, user
 from llenvs_ray.policies.terminus.installed import parser, prompt
 from llenvs_ray.policies.terminus.policy import as_memory, is_confirming
 from llenvs_ray.policies.terminus.written import as_written
+from llenvs_ray.sandbox.actions.keystrokes import keys_to_text
 
 _SHELL_TOOLS = {"bash", "bash_command", "shell", "execute_bash", "execute_command", "exec_command", "run_shell_command"}
 _HARMLESS_ARGUMENTS = {"command", "cmd", "description", "timeout", "timeout_ms", "security_risk"}

@@ -180,4 +180,6 @@ def _has_recovered(resource: Resource, before: int, now: Level) -> bool:
 
 
 def _pids(account: Account) -> list[int]:
-    return [on_host.pid for each in list(account.containers) if (on_host := each.on_host) and on_host.pid]
+    return [
+        host_handle.pid for each in list(account.containers) if (host_handle := each.host_handle) and host_handle.pid
+    ]

@@ -14,10 +14,10 @@ from llenvs_ray.tasks.task import Task
 
 _ALLOWED_MB, _ALLOWED_INODES = 1024, 100_000
 """What a task may need of disk or memory where it does not say."""
-_current: ContextVar["Watch | None"] = ContextVar("watch", default=None)
+_current: ContextVar["NodeWatch | None"] = ContextVar("watch", default=None)
 
 
-class Watch:
+class NodeWatch:
     def __init__(self, runtime: Runtime, task: Task, *, caller_may_pause: bool = False) -> None:
         """`caller_may_pause` is for the Python API, whose user may stop the program between two steps."""
         self._monitor, self._caller_may_pause = monitor_of(runtime), caller_may_pause
@@ -29,9 +29,9 @@ class Watch:
         )
 
     @staticmethod
-    def current(runtime: Runtime, task: Task) -> "Watch":
+    def current(runtime: Runtime, task: Task) -> "NodeWatch":
         """The one that is `covering` the caller, or else a new one."""
-        return _current.get() or Watch(runtime, task, caller_may_pause=True)
+        return _current.get() or NodeWatch(runtime, task, caller_may_pause=True)
 
     @contextmanager
     def covering(self) -> Iterator[None]:
@@ -45,9 +45,9 @@ class Watch:
             self._monitor.close(self._account)
 
     def add(self, container: Container, memory_mb: int | None) -> None:
-        if on_host := container.on_host:
-            self._account.containers[container] = MemoryGroup(on_host.pid, memory_mb)
-            self._account.names = self._account.names | {on_host.name}  # The monitor may be reading the old set.
+        if host_handle := container.host_handle:
+            self._account.containers[container] = MemoryGroup(host_handle.pid, memory_mb)
+            self._account.names = self._account.names | {host_handle.name}  # The monitor may be reading the old set.
             self._monitor.open(self._account)
 
     async def remove(self, container: Container) -> None:

@@ -7,7 +7,7 @@ quoted string. Where a shell block has several fences that could close it, bash 
 import re
 from dataclasses import dataclass
 
-from llenvs_ray.shell.syntax import awaited_end
+from llenvs_ray.sandbox.syntax import awaited_end
 
 _SHELLS = {"bash", "sh", "shell", "zsh", "shellscript", "shell-script"}
 _NO_COMMANDS = {

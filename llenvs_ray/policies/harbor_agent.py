@@ -19,12 +19,11 @@ from llenvs_ray.core.errors import JobError, LlenvsError, ModelError, PolicyErro
 from llenvs_ray.core.policy_config import HarborAgentConfig
 from llenvs_ray.core.records import ModelCall, StopReason, Turn
 from llenvs_ray.env import artifacts
-from llenvs_ray.env.decision import Decision
-from llenvs_ray.env.extraction import storable
 from llenvs_ray.env.harbor_view import SandboxEnvironment
-from llenvs_ray.env.transitions import conversation_at, part_at
-from llenvs_ray.policies.base import View
+from llenvs_ray.env.history import conversation_at, task_step_at
+from llenvs_ray.env.policy import Decision, PolicyInput
 from llenvs_ray.policies.model.replies import MAX_NUMBER
+from llenvs_ray.sandbox.actions.extraction import storable
 from llenvs_ray.tasks.variables import redacted
 
 _SETUP_SECONDS = 360
@@ -47,15 +46,15 @@ class HarborAgentPolicy:
         self._agent: Any = None
         self._has_run = False
 
-    async def act(self, view: View) -> Decision:
+    async def act(self, policy_input: PolicyInput) -> Decision:
         if self._agent is None:
-            with view.clock.paused():
-                await self._set_up(view)
-        return Decision(json.dumps({"agent": self._config.agent}), literal=True, agent=partial(self._run, view))
+            with policy_input.clock.paused():
+                await self._set_up(policy_input)
+        return Decision(json.dumps({"agent": self._config.agent}), literal=True, agent=partial(self._run, policy_input))
 
-    async def _set_up(self, view: View) -> None:
-        assert view.sandbox is not None
-        harbor, paths = view.task.harbor, TrialPaths(view.sandbox.scratch / "trial")
+    async def _set_up(self, policy_input: PolicyInput) -> None:
+        assert policy_input.sandbox is not None
+        harbor, paths = policy_input.task.harbor, TrialPaths(policy_input.sandbox.scratch / "trial")
         paths.mkdir()
         stated = harbor.config.environment
         given = {key: value for key in ("mcp_servers", "skills_dir") if (value := getattr(stated, key))}
@@ -63,15 +62,15 @@ class HarborAgentPolicy:
         self._environment = SandboxEnvironment(
             harbor.paths.environment_dir,
             harbor.name,
-            view.sandbox.scratch.name,
+            policy_input.sandbox.scratch.name,
             paths,
             EnvironmentConfig(workdir=stated.workdir),
         )
-        self._environment.sandbox, self._environment.default_user = view.sandbox, view.task.agent_user
+        self._environment.sandbox, self._environment.default_user = policy_input.sandbox, policy_input.task.agent_user
         try:
             create = partial(_factory().create_agent_from_config, _as_harbors(self._config), paths.agent_dir, **given)
             self._agent = await asyncio.to_thread(create, logger=logging.getLogger(__name__))
-            self._agent.session_id = view.sandbox.scratch.name
+            self._agent.session_id = policy_input.sandbox.scratch.name
             async with self._in_container(), asyncio.timeout(_SETUP_SECONDS):
                 await self._agent.setup(environment=self._environment)
         except LlenvsError:
@@ -79,18 +78,18 @@ class HarborAgentPolicy:
         except Exception as error:
             raise StartError(f"The agent cannot be set up. {self._describe(error)}") from error
 
-    async def _run(self, view: View, turn: Turn, seconds: float) -> tuple[Turn, StopReason]:
+    async def _run(self, policy_input: PolicyInput, turn: Turn, seconds: float) -> tuple[Turn, StopReason]:
         agent, context, said = self._agent, AgentContext(), ""
-        instruction, run = conversation_at(view.task, view.turns)[0], agent.run
-        if view.turns and (last := view.turns[-1]).sequel == "same_conversation":
+        instruction, run = conversation_at(policy_input.task, policy_input.turns)[0], agent.run
+        if policy_input.turns and (last := policy_input.turns[-1]).sequel == "same_conversation":
             resumes = self._has_run and agent.capabilities.resume
             instruction, run = (
                 (last.notice or "", agent.resume) if resumes else (f"{instruction}\n\n{last.notice}", run)
             )
-        part, self._has_run = part_at(view.turns)[0], True
+        task_step, self._has_run = task_step_at(policy_input.turns)[0], True
         ending: StopReason = "submitted"
         if self._config.agent == "oracle":
-            agent._step_index = part  # It counts its own runs, and this one may start from a later step.
+            agent._step_index = task_step  # It counts its own runs, and this one may start from a later step.
         try:
             async with self._in_container(), asyncio.timeout(seconds) as limit:
                 await run(instruction=instruction, environment=self._environment, context=context)
@@ -100,11 +99,11 @@ class HarborAgentPolicy:
             said = "" if limit.expired() else self._describe(error)
             ending = "trajectory_timeout" if limit.expired() else self._ending(error, said)
         finally:
-            await self._gather(view, part, context)
+            await self._gather(policy_input, task_step, context)
         call = _counted(context)
         return replace(turn, observation=said, calls=(call,) if call != ModelCall() else ()), ending
 
-    async def _gather(self, view: View, part: int, context: AgentContext) -> None:
+    async def _gather(self, policy_input: PolicyInput, task_step: int, context: AgentContext) -> None:
         """The agent's logs, and from them its tokens."""
         logs = self._environment.trial_paths.agent_dir
         with suppress(OSError, RolloutError):  # The grading finds out what became of the container.
@@ -116,9 +115,9 @@ class HarborAgentPolicy:
             with suppress(Exception):  # Its logs can be cut short, or be anything that the model wrote.
                 await asyncio.to_thread(self._agent.populate_context_post_run, context)
         call = _counted(context)
-        view.spend((call.prompt_tokens or 0) + (call.completion_tokens or 0))
-        if view.artifacts:
-            target = view.artifacts / (view.task.parts[part].name or "")
+        policy_input.spend((call.prompt_tokens or 0) + (call.completion_tokens or 0))
+        if policy_input.artifacts:
+            target = policy_input.artifacts / (policy_input.task.steps[task_step].name or "")
             await asyncio.to_thread(artifacts.keep, [artifacts.Artifact(_LOGS, _LOGS[1:], logs)], target)
 
     @asynccontextmanager

@@ -8,16 +8,15 @@ from functools import partial
 from llenvs_ray.core.params import MAX_STEPS, EnvParams
 from llenvs_ray.core.policy_config import OpenAIConfig
 from llenvs_ray.core.records import Turn
-from llenvs_ray.env.decision import Decision
-from llenvs_ray.env.extraction import Extraction
-from llenvs_ray.env.tool_calls import calls_to_text, tool_definitions
-from llenvs_ray.env.transitions import conversation_at, messages_of
-from llenvs_ray.policies.base import View, no_action
+from llenvs_ray.env.history import conversation_at, messages_of
+from llenvs_ray.env.policy import Decision, PolicyInput, no_action
 from llenvs_ray.policies.fences import command_in, may_ask_bash
 from llenvs_ray.policies.model.carried import remembered, with_carried
 from llenvs_ray.policies.model.client import ModelClient
 from llenvs_ray.policies.model.replies import COMPLAINTS, Reply, rewritten
 from llenvs_ray.policies.model.transport import Json
+from llenvs_ray.sandbox.actions.extraction import Extraction
+from llenvs_ray.sandbox.actions.tool_calls import calls_to_text, tool_definitions
 
 SYSTEM_PROMPT = (
     "You are solving a task in a Linux terminal. End each reply with the next shell command. {form} "
@@ -35,13 +34,15 @@ class OpenAIPolicy:
     def __init__(self, config: OpenAIConfig, client: ModelClient) -> None:
         self._config, self._client, self._tools = config, client, function_tools()
 
-    async def act(self, view: View) -> Decision:
-        instruction, began = conversation_at(view.task, view.turns)
-        own, history = view.turns[began:], self._config.history
-        messages = prompt_messages(system_prompt(self._config, view.params), instruction, own, history)
-        reply = await self._client.complete(view, messages, tools=self._tools if view.params.tool_mode else ())
+    async def act(self, policy_input: PolicyInput) -> Decision:
+        instruction, began = conversation_at(policy_input.task, policy_input.turns)
+        own, history = policy_input.turns[began:], self._config.history
+        messages = prompt_messages(system_prompt(self._config, policy_input.params), instruction, own, history)
+        reply = await self._client.complete(
+            policy_input, messages, tools=self._tools if policy_input.params.tool_mode else ()
+        )
         call = rewritten(reply.call) if hidden_turns(own, history) or (began and not own) else reply.call
-        return replace(await _decision(view, reply), calls=(call,), memory=remembered(reply.carried))
+        return replace(await _decision(policy_input, reply), calls=(call,), memory=remembered(reply.carried))
 
 
 def function_tools() -> list[Json]:
@@ -78,17 +79,17 @@ def turn_messages(turn: Turn) -> tuple[Json, ...]:
     return with_carried(said, turn), *told
 
 
-async def _decision(view: View, reply: Reply) -> Decision:
-    text, params = reply.text, view.params
+async def _decision(policy_input: PolicyInput, reply: Reply) -> Decision:
+    text, params = reply.text, policy_input.params
     if complaint := COMPLAINTS.get(reply.call.finish_reason):
-        return no_action(view, text, complaint)
+        return no_action(policy_input, text, complaint)
     if params.tool_mode:
         if not reply.tool_calls:
-            return no_action(view, text, "[Error: The action has no tool call.]")
+            return no_action(policy_input, text, "[Error: The action has no tool call.]")
         return Decision(calls_to_text(reply.tool_calls), text or None)
     if params.answer_extractor:
         return Decision(text)
     find = partial(command_in, text, params.submit_keyword)
     if not (action := await asyncio.to_thread(find) if may_ask_bash(text) else find()):
-        return no_action(view, text, "[Your reply has no command, and nothing was run.]")
+        return no_action(policy_input, text, "[Your reply has no command, and nothing was run.]")
     return Decision(action, None if text == action else text)

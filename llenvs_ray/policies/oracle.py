@@ -16,11 +16,11 @@ from llenvs_ray.core.errors import TaskError
 from llenvs_ray.core.files import script_text
 from llenvs_ray.core.policy_config import OracleConfig
 from llenvs_ray.core.records import TaskKey
-from llenvs_ray.env.commands import MAX_COMMAND_BYTES
-from llenvs_ray.env.decision import Decision
-from llenvs_ray.env.transitions import part_at
-from llenvs_ray.policies.base import View, run, submit
-from llenvs_ray.shell.syntax import split_commands
+from llenvs_ray.env.history import task_step_at
+from llenvs_ray.env.policy import Decision, PolicyInput
+from llenvs_ray.policies.base import run, submit
+from llenvs_ray.sandbox.actions.commands import MAX_COMMAND_BYTES
+from llenvs_ray.sandbox.syntax import split_commands
 from llenvs_ray.tasks.task import Task
 
 SKIP = ": skipped"
@@ -33,15 +33,22 @@ class OraclePolicy:
         self._noise = config.noise
         self._solutions: dict[tuple[TaskKey, int], asyncio.Task[list[str]]] = {}
 
-    async def act(self, view: View) -> Decision:
-        part, began = part_at(view.turns)
-        if (key := (view.task.key, part)) not in self._solutions:
-            folder, split = view.task.parts[part].solution, view.params.text_exec_mode == "tmux_session"
-            self._solutions[key] = asyncio.create_task(asyncio.to_thread(_commands, view.task, folder, split))
-        commands, step = await asyncio.shield(self._solutions[key]), len(view.turns) - began
+    async def act(self, policy_input: PolicyInput) -> Decision:
+        task_step, began = task_step_at(policy_input.turns)
+        if (key := (policy_input.task.key, task_step)) not in self._solutions:
+            folder, split = (
+                policy_input.task.steps[task_step].solution,
+                policy_input.params.text_exec_mode == "tmux_session",
+            )
+            self._solutions[key] = asyncio.create_task(asyncio.to_thread(_commands, policy_input.task, folder, split))
+        commands, step = await asyncio.shield(self._solutions[key]), len(policy_input.turns) - began
         if step >= len(commands):
-            return submit(view)
-        return run(view, SKIP if random.Random(view.seed).random() < self._noise else commands[step], literal=True)
+            return submit(policy_input)
+        return run(
+            policy_input,
+            SKIP if random.Random(policy_input.seed).random() < self._noise else commands[step],
+            literal=True,
+        )
 
 
 def _commands(task: Task, folder: Path, split: bool) -> list[str]:

@@ -11,10 +11,11 @@ from typing import Any
 from llenvs_ray.core.errors import JobError, PolicyError
 from llenvs_ray.core.hooks import hook_name, in_own_thread
 from llenvs_ray.core.policy_config import PythonConfig
-from llenvs_ray.env.decision import Decision
+from llenvs_ray.env.history import conversation_at
+from llenvs_ray.env.policy import Decision, PolicyInput
 from llenvs_ray.env.state import Action, State
-from llenvs_ray.env.transitions import action_as_text, after, conversation_at, first_state
-from llenvs_ray.policies.base import View, recall
+from llenvs_ray.env.transitions import action_as_text, after, first_state
+from llenvs_ray.policies.base import recall
 from llenvs_ray.tasks.variables import redacted
 
 _KIND = "python"
@@ -43,19 +44,21 @@ class PythonPolicy:
         self._instance: Any = None
         self._state: State | None = None
 
-    async def act(self, view: View) -> Decision:
-        own = view.turns[conversation_at(view.task, view.turns)[1] :]
+    async def act(self, policy_input: PolicyInput) -> Decision:
+        own = policy_input.turns[conversation_at(policy_input.task, policy_input.turns)[1] :]
         kept: Any = next((found for turn in reversed(own) if (found := recall(turn, _KIND)) is not None), {})
-        before, state = json.dumps({_KIND: kept}), self._state_at(view)
+        before, state = json.dumps({_KIND: kept}), self._state_at(policy_input)
         try:
             if self._instance is None or not own:
-                with view.clock.paused():
+                with policy_input.clock.paused():
                     self._instance = await in_own_thread(lambda: load_class(self._config)(**self._config.kwargs))
             wanted = inspect.signature(self._instance.act).parameters
-            offered = {name: value for name, value in {"seed": view.seed, "memory": kept}.items() if name in wanted}
+            offered = {
+                name: value for name, value in {"seed": policy_input.seed, "memory": kept}.items() if name in wanted
+            }
             answer = await in_own_thread(partial(self._instance.act, state, **offered))
             answer = await answer if inspect.isawaitable(answer) else answer
-            action, reply = action_as_text(Action(answer) if isinstance(answer, str) else answer, view.params)
+            action, reply = action_as_text(Action(answer) if isinstance(answer, str) else answer, policy_input.params)
             memory = json.dumps({_KIND: kept})
         except (Exception, SystemExit) as error:
             said = "".join(traceback.format_exception_only(error)).strip()
@@ -66,10 +69,10 @@ class PythonPolicy:
             ) from error
         return Decision(action, reply, memory=None if memory == before else memory)
 
-    def _state_at(self, view: View) -> State:
+    def _state_at(self, policy_input: PolicyInput) -> State:
         """Without the results of gradings, which are not the policy's to see."""
-        state = self._state or first_state(view.task, view.params)
-        for turn in view.turns[len(state.hidden.turns) :]:
+        state = self._state or first_state(policy_input.task, policy_input.params)
+        for turn in policy_input.turns[len(state.hidden.turns) :]:
             state = after(state, replace(turn, check=None))
         self._state = state
         return state

@@ -13,7 +13,7 @@ from llenvs_ray.core.policy_config import (
     ScriptedConfig,
     TerminusConfig,
 )
-from llenvs_ray.policies.base import Policy
+from llenvs_ray.env.policy import Policy
 from llenvs_ray.policies.harbor_agent import HarborAgentPolicy, check_agent
 from llenvs_ray.policies.model.client import ModelClient
 from llenvs_ray.policies.openai import OpenAIPolicy

@@ -3,21 +3,25 @@
 import asyncio
 
 from llenvs_ray.core.policy_config import ScriptedCall, ScriptedConfig
-from llenvs_ray.env.decision import Decision
-from llenvs_ray.policies.base import View, call, run, submit
+from llenvs_ray.env.policy import Decision, PolicyInput
+from llenvs_ray.policies.base import call, run, submit
 
 
 class ScriptedPolicy:
     def __init__(self, config: ScriptedConfig) -> None:
         self._config = config
 
-    async def act(self, view: View) -> Decision:
+    async def act(self, policy_input: PolicyInput) -> Decision:
         await asyncio.sleep(self._config.latency_sec)
-        played, commands = len(view.turns) - view.start, self._config.commands
-        return decision_for(view, commands[played], literal=False) if played < len(commands) else submit(view)
+        played, commands = len(policy_input.turns) - policy_input.start, self._config.commands
+        return (
+            decision_for(policy_input, commands[played], literal=False)
+            if played < len(commands)
+            else submit(policy_input)
+        )
 
 
-def decision_for(view: View, command: str | ScriptedCall, *, literal: bool) -> Decision:
+def decision_for(policy_input: PolicyInput, command: str | ScriptedCall, *, literal: bool) -> Decision:
     if isinstance(command, str):
-        return run(view, command, literal=literal)
-    return call(view, command.name, command.arguments)
+        return run(policy_input, command, literal=literal)
+    return call(policy_input, command.name, command.arguments)

@@ -17,7 +17,7 @@ import pyarrow.compute as pc
 from llenvs_ray.core.config import Job
 from llenvs_ray.dataset.folder import Folder
 from llenvs_ray.dataset.manifest import read_manifest
-from llenvs_ray.dataset.parts import batches
+from llenvs_ray.dataset.parquet import batches
 from llenvs_ray.dataset.tables import Row
 
 MAX_STATES, MAX_COMPARED = 100, 20_000

@@ -5,14 +5,14 @@ from dataclasses import dataclass
 from typing import Literal
 
 from llenvs_ray.core.errors import SnapshotError
-from llenvs_ray.core.records import Mark, Turn
+from llenvs_ray.core.records import Checkpoint, Turn
 from llenvs_ray.env.episode import Episode
 from llenvs_ray.restore.comparison import Verdict
-from llenvs_ray.restore.replay import judge, play_again
-from llenvs_ray.shell.sandbox import Sandbox
-from llenvs_ray.shell.stage import Stage
-from llenvs_ray.snapshots.probe import Probe, probe
-from llenvs_ray.snapshots.store import SnapshotStore
+from llenvs_ray.restore.probe import Probe, probe
+from llenvs_ray.restore.replay import compare_with_record, play_again
+from llenvs_ray.restore.store import SnapshotStore
+from llenvs_ray.sandbox.prepared_task import PreparedTask
+from llenvs_ray.sandbox.sandbox import Sandbox
 
 type Rating = Literal["safe", "unchecked", "unsafe", "unavailable"]
 type Finding = tuple[Rating, str | None]
@@ -29,26 +29,32 @@ class StateReport:
         return self.methods["snapshot_fs"][0] == "unsafe" and self.methods["replay"][0] != "safe"
 
 
-async def audit(stage: Stage, turns: Sequence[Turn], marks: Sequence[Mark], trials: int) -> list[StateReport]:
+async def audit(
+    prepared: PreparedTask, turns: Sequence[Turn], checkpoints: Sequence[Checkpoint], trials: int
+) -> list[StateReport]:
     """`marks` has one for each state, from step 0. The first replay also tries the dumps."""
-    replays: list[list[Verdict]] = [[] for _ in marks]
+    replays: list[list[Verdict]] = [[] for _ in checkpoints]
     dumps: list[Finding] = []
     for trial in range(trials):
-        episode, divergence = Episode(await Sandbox.start(stage), turns), None
+        episode, divergence = Episode(await Sandbox.start(prepared), turns), None
         try:
-            for step, mark in enumerate(marks):
+            for step, checkpoint in enumerate(checkpoints):
                 differs = await play_again(episode, step - 1, turns[step - 1]) if step else None
                 divergence = divergence or differs
                 replays[step].append(
-                    (False, divergence) if divergence else await judge(episode.sandbox, mark.fingerprint)
+                    (False, divergence)
+                    if divergence
+                    else await compare_with_record(episode.sandbox, checkpoint.fingerprint)
                 )
                 if trial == 0:
                     dumps.append(await _try_dump(episode, await probe(episode.sandbox), dumps))
         finally:
             await episode.sandbox.close()
     return [
-        StateReport(step, {"replay": _worst(verdicts), "snapshot_fs": _files_only(stage, mark), "snapshot_exact": dump})
-        for step, (mark, verdicts, dump) in enumerate(zip(marks, replays, dumps, strict=True))
+        StateReport(
+            step, {"replay": _worst(verdicts), "snapshot_fs": _files_only(prepared, checkpoint), "snapshot_exact": dump}
+        )
+        for step, (checkpoint, verdicts, dump) in enumerate(zip(checkpoints, replays, dumps, strict=True))
     ]
 
 
@@ -58,28 +64,28 @@ def _worst(verdicts: list[Verdict]) -> Finding:
     return ratings[faithful], why
 
 
-def _files_only(stage: Stage, mark: Mark) -> Finding:
-    if not mark.fingerprint:
-        return "unchecked", mark.restore.reason
-    if mark.fingerprint.unseen:
-        return "unsafe", mark.fingerprint.unseen
-    return ("unavailable", why) if (why := stage.why_no_snapshot(memory=False)) else ("safe", None)
+def _files_only(prepared: PreparedTask, checkpoint: Checkpoint) -> Finding:
+    if not checkpoint.fingerprint:
+        return "unchecked", checkpoint.restore.reason
+    if checkpoint.fingerprint.unseen:
+        return "unsafe", checkpoint.fingerprint.unseen
+    return ("unavailable", why) if (why := prepared.why_no_snapshot(memory=False)) else ("safe", None)
 
 
 async def _try_dump(episode: Episode, found: Probe, before: list[Finding]) -> Finding:
     """A state with nothing but files is dumped like any other such state, so one try stands for all."""
-    stage = episode.sandbox.stage
-    if why := stage.why_no_snapshot(memory=True):
+    prepared = episode.sandbox.prepared
+    if why := prepared.why_no_snapshot(memory=True):
         return "unavailable", why
     if found.beyond_memory:
         return "unsafe", found.beyond_memory
     if not found.beyond_files and ("safe", None) in before:
         return "safe", None
-    store = SnapshotStore(stage.runtime.scratch / "audit")
+    store = SnapshotStore(prepared.runtime.scratch / "audit")
     store.blobs.folder.mkdir(exist_ok=True)
     try:
         snapshot = store.get((await episode.snapshotter.take(store, found, memory=True))[0])
-        await (await Sandbox.copy(stage, snapshot.capture, store.blobs, None)).close()
+        await (await Sandbox.copy(prepared, snapshot.capture, store.blobs, None)).close()
     except SnapshotError as error:
         return "unavailable", str(error)
     return "safe", None

@@ -3,10 +3,10 @@
 import asyncio
 
 from llenvs_ray.env.episode import Episode
-from llenvs_ray.restore.planner import save
-from llenvs_ray.restore.restorer import restore
-from llenvs_ray.shell.sandbox import Sandbox
-from llenvs_ray.snapshots.store import SnapshotStore
+from llenvs_ray.restore.restoring import restore
+from llenvs_ray.restore.saving import save
+from llenvs_ray.restore.store import SnapshotStore
+from llenvs_ray.sandbox.sandbox import Sandbox
 
 
 async def fork(episode: Episode, count: int, durable: SnapshotStore | None) -> list[Episode]:
@@ -16,13 +16,13 @@ async def fork(episode: Episode, count: int, durable: SnapshotStore | None) -> l
     to its files. So a layer is freed with the last container that stands on it.
     """
     store, copies = durable or _own_store(episode.sandbox), list[Episode]()
-    mark = await save(episode, store, "auto" if count else "replay")
-    needed = store.blobs_of(mark.snapshot_id) if mark.snapshot_id and not durable else []
-    if needed and mark.is_snapshot:
+    checkpoint = await save(episode, store, "auto" if count else "replay")
+    needed = store.blobs_of(checkpoint.snapshot_id) if checkpoint.snapshot_id and not durable else []
+    if needed and checkpoint.is_snapshot:
         store.blobs.keep_only(needed)
 
     async def copy() -> None:
-        copies.append(made := await restore(episode.sandbox.stage, mark, episode.turns, store))
+        copies.append(made := await restore(episode.sandbox.prepared, checkpoint, episode.turns, store))
         if needed:
             made.sandbox.stores = {own := _own_store(made.sandbox).blobs}
             for name in needed:

@@ -6,13 +6,13 @@ import math
 from llenvs_ray.core.errors import ContainerDestroyedError, RestoreError, StartError
 from llenvs_ray.core.records import Fingerprint, Turn
 from llenvs_ray.env.episode import Episode
-from llenvs_ray.env.transitions import part_at
+from llenvs_ray.env.history import task_step_at
 from llenvs_ray.restore.comparison import Verdict, state_verdict, step_difference
-from llenvs_ray.shell.channel import ChannelClosedError
-from llenvs_ray.shell.preparation import prepare_part
-from llenvs_ray.shell.sandbox import Sandbox
-from llenvs_ray.snapshots.probe import probe
-from llenvs_ray.snapshots.survey import WALKED, fingerprint, survey, walk
+from llenvs_ray.restore.fingerprint import WALKED, digest_files, fingerprint, walk
+from llenvs_ray.restore.probe import probe
+from llenvs_ray.sandbox.channel import ChannelClosedError
+from llenvs_ray.sandbox.preparation import prepare_task_step
+from llenvs_ray.sandbox.sandbox import Sandbox
 
 _SETTLING = (0.1, 0.3, 0.6)
 """Pauses in which a process can catch up with its original, which had the policy's thinking time."""
@@ -30,8 +30,8 @@ async def play_again(episode: Episode, step: int, turn: Turn) -> str | None:
     try:
         again = turn if turn.invalid_action or turn.late else (await episode.mode.play(turn, math.inf))[0]
         if turn.sequel == "next_task_step":
-            part = sandbox.stage.task.parts[part_at(episode.turns[: step + 1])[0]]
-            await prepare_part(sandbox.stage, sandbox.channel, part)
+            task_step = sandbox.prepared.task.steps[task_step_at(episode.turns[: step + 1])[0]]
+            await prepare_task_step(sandbox.prepared, sandbox.channel, task_step)
     except StartError as error:
         raise RestoreError(f"The replay failed after step {step}. {error}") from error
     except ContainerDestroyedError as error:
@@ -39,7 +39,7 @@ async def play_again(episode: Episode, step: int, turn: Turn) -> str | None:
     return step_difference(step, turn, again)
 
 
-async def judge(sandbox: Sandbox, recorded: Fingerprint | None) -> Verdict:
+async def compare_with_record(sandbox: Sandbox, recorded: Fingerprint | None) -> Verdict:
     """Compare the container with the record."""
     if recorded is None:
         return None, "not compared: nothing was recorded of the state"
@@ -47,7 +47,7 @@ async def judge(sandbox: Sandbox, recorded: Fingerprint | None) -> Verdict:
         try:
             found = await probe(sandbox)
             is_walked = (recorded.files or "").startswith(WALKED)
-            files = await (walk(sandbox) if is_walked else survey(sandbox, found, listing=True))
+            files = await (walk(sandbox) if is_walked else digest_files(sandbox, found, listing=True))
             replayed = await fingerprint(sandbox, found, files, with_tmpfs=recorded.tmpfs is not None)
         except ChannelClosedError as error:
             return None, str(error)

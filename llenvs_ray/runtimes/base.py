@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
-from llenvs_ray.core.blame import Fate
-from llenvs_ray.core.blobs import Blobs
+from llenvs_ray.core.blame import ContainerStatus
+from llenvs_ray.core.blobs import BlobStore
 from llenvs_ray.core.files import script_text
 from llenvs_ray.core.params import HarborSnapshotOptions
 from llenvs_ray.tasks.images import Healthcheck, ImageSource
@@ -48,7 +48,7 @@ class ContainerSpec:
     """The task's other services, by name."""
 
 
-class Survey(NamedTuple):
+class FilesDigest(NamedTuple):
     """Of a container's files."""
 
     digest: str
@@ -69,7 +69,7 @@ class Capture:
     """Changes to the image's files, oldest first. A plus joins the blobs of one."""
     memory: str | None = None
     """Its processes, which are only valid on exactly those layers."""
-    survey: Survey | None = field(default=None, compare=False)
+    digest_files: FilesDigest | None = field(default=None, compare=False)
     """Where taking it gave one at no cost."""
 
     @property
@@ -77,7 +77,7 @@ class Capture:
         return [name for part in (*self.layers, self.memory) if part for name in part.split("+")]
 
 
-class OnHost(NamedTuple):
+class HostHandle(NamedTuple):
     """How to find a container from outside."""
 
     name: str
@@ -88,7 +88,7 @@ class OnHost(NamedTuple):
     """Where it has a kernel of its own, a command for this machine that prints each process's `/proc/PID/stat`."""
 
 
-class Entrance(NamedTuple):
+class NamespaceTarget(NamedTuple):
     """What the keeper needs to start a process in a running container by itself."""
 
     session: str
@@ -120,7 +120,7 @@ class Container(Protocol):
     """The spec's, with whatever the runtime only learns by starting it."""
 
     @property
-    def on_host(self) -> OnHost | None:
+    def host_handle(self) -> HostHandle | None:
         """None where the runtime is not the engine's own, and so may run it on another machine."""
 
     async def attach(self, argv: Sequence[str]) -> Pipe:
@@ -133,19 +133,19 @@ class Container(Protocol):
     def terminal(self, argv: Sequence[str], *, tty: bool) -> list[str]:
         """A command for this machine that runs `argv` as root, on the caller's own standard streams."""
 
-    async def entrance(self) -> Entrance | None:
+    async def namespace_target(self) -> NamespaceTarget | None:
         """None where its processes are not this node's own."""
 
-    async def survey(self, *, idle: bool, listing: bool = False) -> Survey | None:
+    async def digest_files(self, *, idle: bool, listing: bool = False) -> FilesDigest | None:
         """None where the files cannot be read from outside."""
 
-    async def capture(self, blobs: Blobs, *, memory: bool, idle: bool) -> Capture:
+    async def capture(self, blobs: BlobStore, *, memory: bool, idle: bool) -> Capture:
         """Store what changed since the last capture, and leave the container running as it was.
 
         `idle` promises that no process can write meanwhile. Raises `SnapshotError` if nothing was captured.
         """
 
-    async def fate(self) -> Fate: ...
+    async def status(self) -> ContainerStatus: ...
 
     async def remove(self) -> None: ...
 
@@ -187,7 +187,7 @@ class Runtime(Protocol):
     async def earlier_image(self, image_id: str, archive: Path) -> Image | None:
         """The image with that id, from this machine or else from its export, if either has it."""
 
-    async def start(self, spec: ContainerSpec, origin: tuple[Capture, Blobs] | None = None) -> Container:
+    async def start(self, spec: ContainerSpec, origin: tuple[Capture, BlobStore] | None = None) -> Container:
         """Start a container, on the image alone or as a copy of a capture."""
 
     async def disk_usage(self) -> dict[str, tuple[int, int]]:

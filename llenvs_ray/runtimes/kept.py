@@ -11,9 +11,9 @@ from typing import ClassVar, Self
 from llenvs_ray.core.errors import RuntimeCallError, SnapshotError, StartError, TaskError
 from llenvs_ray.runtimes.base import Container, ContainerSpec
 from llenvs_ray.runtimes.keeper.client import ask_keeper
+from llenvs_ray.runtimes.network_settings import NetworkSettings
 from llenvs_ray.runtimes.sessions import SOCKETS
 from llenvs_ray.runtimes.shelf import Shelf
-from llenvs_ray.runtimes.site import Site
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,7 +21,7 @@ class KeptRuntime:
     session: str
     why_no_layers: str | None
     shelf: Shelf
-    site: Site
+    site: NetworkSettings
     shelves: bool = False
     owner: str = "main"
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from llenvs_ray.core.blame import Stopped
 from llenvs_ray.core.errors import LlenvsError
 from llenvs_ray.runtimes import programs
-from llenvs_ray.runtimes.base import OnHost
+from llenvs_ray.runtimes.base import HostHandle
 
 _CGROUPS = Path("/sys/fs/cgroup")
 _CHANNEL_NAME = "llenvs-ray"
@@ -20,18 +20,20 @@ _CROWD, _CROWDED_LOOKS, _NEARLY_ALL = 500, 5, 0.9
 _STATS_SECONDS, _LOOKS_PER_COMMAND = 10, 8
 
 
-async def stopped(on_host: OnHost | None) -> Stopped | None:
+async def stopped(host_handle: HostHandle | None) -> Stopped | None:
     """Whether the container was stopped as a whole, or a process that serves its channel cannot run."""
     stats: list[str] = []
-    if on_host and (pid := on_host.pid):
+    if host_handle and (pid := host_handle.pid):
         if (first := _STAT.match(text_of(f"/proc/{pid}/stat"))) and (first["state"] == "T" or _is_frozen(pid)):
             return "container"
         if _is_crowded(pid):
             return "crowded_out"
         stats = [text_of(f"{folder}/stat") for folder in _processes(pid)]
-    elif on_host and on_host.stats_command:
+    elif host_handle and host_handle.stats_command:
         with suppress(LlenvsError):
-            stats = (await asyncio.to_thread(programs.run, on_host.stats_command, _STATS_SECONDS)).stdout.splitlines()
+            stats = (
+                await asyncio.to_thread(programs.run, host_handle.stats_command, _STATS_SECONDS)
+            ).stdout.splitlines()
     found = list(filter(None, map(_STAT.match, stats)))
     groups = {each["group"] for each in found if each["name"] == _CHANNEL_NAME}
     return "channel" if any(each["state"] == "T" and each["group"] in groups for each in found) else None
@@ -40,8 +42,8 @@ async def stopped(on_host: OnHost | None) -> Stopped | None:
 class StopWatcher:
     """Looks, once a second while the engine waits for a container, whether that wait is in vain."""
 
-    def __init__(self, on_host: OnHost | None) -> None:
-        self._on_host, self._looks, self._looks_stopped = on_host, 0, 0
+    def __init__(self, host_handle: HostHandle | None) -> None:
+        self._on_host, self._looks, self._looks_stopped = host_handle, 0, 0
 
     async def stays_stopped(self) -> bool:
         """Once is not enough, because the channel itself stops a command's processes before it kills them."""

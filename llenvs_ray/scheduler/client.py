@@ -26,18 +26,17 @@ from llenvs_ray.core.errors import (
 from llenvs_ray.core.records import GIVEN, Rollout, SavedState, TaskKey
 from llenvs_ray.dataset.images import StoredImages
 from llenvs_ray.dataset.writer import Dataset
-from llenvs_ray.env.decision import Decision
+from llenvs_ray.env.policy import Decision, PolicyInput
 from llenvs_ray.node.disk import is_full
-from llenvs_ray.policies.base import View
 from llenvs_ray.policies.scripted import decision_for
-from llenvs_ray.restore.trial import why_no_snapshot
+from llenvs_ray.restore.pruning import Pruner
+from llenvs_ray.restore.self_test import why_no_snapshot
+from llenvs_ray.sandbox.prepared_task import PreparedTask
 from llenvs_ray.scheduler.lineup import Assignment
 from llenvs_ray.scheduler.methods import refusal
 from llenvs_ray.scheduler.placement import Placement
 from llenvs_ray.scheduler.plan import Plan, turn_to_repeat
 from llenvs_ray.scheduler.progress import Pace, Progress
-from llenvs_ray.shell.stage import Stage
-from llenvs_ray.snapshots.pruning import Pruner
 from llenvs_ray.tasks.catalog import Catalog
 
 MAX_FAILURES = 10
@@ -77,44 +76,44 @@ class JobClient:
         self._pruner = Pruner(dataset.store) if job.snapshots.keep == "needed" else None
         if self._pruner:
             needed = [state for state in dataset.earlier_states if state.rollout_id in self.lineup.left]
-            dataset.store.keep_only(state.mark.snapshot_id for state in needed if state.mark.snapshot_id)
+            dataset.store.keep_only(state.checkpoint.snapshot_id for state in needed if state.checkpoint.snapshot_id)
             for state in needed:
                 self._hold(state)
 
-    def work(self, assignment: Assignment, stage: Stage) -> Work:
-        job, branch, is_branch = self._job, self._job.branch, bool(assignment.planned.state)
+    def work(self, assignment: Assignment, prepared: PreparedTask) -> Work:
+        job, branch, is_branch = self._job, self._job.branch, bool(assignment.spec.state)
         keeps = job.keep_artifacts == "all" or (job.keep_artifacts == "collect" and not is_branch)
         return Work(
-            planned=assignment.planned,
+            spec=assignment.spec,
             attempt=assignment.attempt,
-            stage=stage,
+            prepared=prepared,
             policy=job.branch_policy if is_branch else job.policy,
             store=self._dataset.store,
             start=assignment.start,
             prefix=assignment.prefix,
             earlier=assignment.earlier,
-            shortcut_bytes=0 if job.restore == "replay" else job.snapshots.cache_bytes,
+            replay_cache_bytes=0 if job.restore == "replay" else job.snapshots.cache_bytes,
             save_by="replay" if is_branch else job.restore,
             save_at=branch.steps if branch else None,
             count_unfaithful=bool(branch and branch.count_unfaithful),
-            forced=self._forced(assignment, stage),
+            forced=self._forced(assignment, prepared),
             fresh_budget=bool(is_branch and branch and branch.fresh_budget),
             scores_states=not is_branch,
-            artifacts=self._dataset.artifacts / assignment.planned.rollout_id if keeps else None,
+            artifacts=self._dataset.artifacts / assignment.spec.rollout_id if keeps else None,
         )
 
-    async def prepare(self, stage: Stage) -> Stage:
+    async def prepare(self, prepared: PreparedTask) -> PreparedTask:
         """A job that insists on exact snapshots gets one real dump and restore before any work."""
         if self._job.restore == "snapshot_exact":
-            if (kind := stage.params.environment_type) not in self._proofs:
-                self._proofs[kind] = asyncio.create_task(why_no_snapshot(stage.runtime, stage.image, memory=True))
+            if (kind := prepared.params.environment_type) not in self._proofs:
+                self._proofs[kind] = asyncio.create_task(why_no_snapshot(prepared.runtime, prepared.image, memory=True))
             if why := await self._proofs[kind]:
                 raise refusal("snapshot_exact", why)
-        self._shares_scratch_disk |= stage.runtime.scratch.stat().st_dev == self._job.output.stat().st_dev
-        stage = await self._images.as_saved(stage)
+        self._shares_scratch_disk |= prepared.runtime.scratch.stat().st_dev == self._job.output.stat().st_dev
+        prepared = await self._images.as_saved(prepared)
         if self._job.snapshots.with_images:
-            await self._images.keep(stage)
-        return stage
+            await self._images.keep(prepared)
+        return prepared
 
     def give_up(self, task: TaskKey, error: RolloutError) -> None:
         self._drop(task, error)
@@ -188,21 +187,23 @@ class JobClient:
         self._observer.progress(progress)
         dataset.store_status(asdict(progress), now=state != "running")
 
-    def _forced(self, assignment: Assignment, stage: Stage) -> Decision | None:
-        if self._job.branch and (arm := assignment.planned.arm or "").startswith(GIVEN):
-            view = View(stage.task, stage.params, assignment.prefix, start=0, seed=0)
-            return decision_for(view, self._job.branch.actions.given[int(arm.removeprefix(GIVEN))], literal=True)
+    def _forced(self, assignment: Assignment, prepared: PreparedTask) -> Decision | None:
+        if self._job.branch and (arm := assignment.spec.arm or "").startswith(GIVEN):
+            policy_input = PolicyInput(prepared.task, prepared.params, assignment.prefix, start=0, seed=0)
+            return decision_for(
+                policy_input, self._job.branch.actions.given[int(arm.removeprefix(GIVEN))], literal=True
+            )
         return Decision.repeating(turn) if (turn := turn_to_repeat(assignment)) else None
 
     def _drop(self, task: TaskKey, error: RolloutError) -> None:
         """An interrupted collection stays as it is, for a later run to go on with."""
-        dropped = [each.planned for each in self.lineup.abandon(task) if each.planned.state or not each.start]
-        self._dataset.add_unstarted([failure(planned, error).rollout for planned in dropped])
+        dropped = [each.spec for each in self.lineup.abandon(task) if each.spec.state or not each.start]
+        self._dataset.add_unstarted([failure(spec, error).rollout for spec in dropped])
         if self.lineup.add_branches():  # An error row can complete a round, which asks for the next.
             self._drop(task, error)
 
     def _watch_for_failing(self, rollout: Rollout) -> None:
-        task = rollout.planned.task
+        task = rollout.spec.task
         if rollout.error not in _NOT_THE_TASKS:
             self._failures[task] = self._failures[task] + 1 if rollout.error else 0
         if task in self._failing:
@@ -213,5 +214,5 @@ class JobClient:
             self.give_up(task, self._failing[task])
 
     def _hold(self, state: SavedState) -> None:
-        if self._pruner and state.mark.snapshot_id:
-            self._pruner.hold(state.rollout_id, state.mark.snapshot_id)
+        if self._pruner and state.checkpoint.snapshot_id:
+            self._pruner.hold(state.rollout_id, state.checkpoint.snapshot_id)

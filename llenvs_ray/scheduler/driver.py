@@ -15,7 +15,7 @@ from harbor.utils.env import get_required_host_vars
 from llenvs_ray.actors.agent import Order, Setting
 from llenvs_ray.actors.messages import Event, Fatal, Finished, Joined, Left, Notice, Saved, Spent, Work
 from llenvs_ray.actors.pool import SLOTS_PER_ACTOR, RayPool
-from llenvs_ray.core.allocation import Room
+from llenvs_ray.core.allocation import Resources
 from llenvs_ray.core.config import ClusterConfig
 from llenvs_ray.core.errors import LlenvsError, MachineError, RolloutError
 from llenvs_ray.core.params import EnvironmentConfig
@@ -24,10 +24,10 @@ from llenvs_ray.core.records import Rollout, TaskKey
 from llenvs_ray.core.suspension import suspended_since, suspended_so_far
 from llenvs_ray.policies.registry import check_policy
 from llenvs_ray.runtimes.base import CACHE_BYTES, Runtime
-from llenvs_ray.scheduler.lineup import Assignment, Lineup
+from llenvs_ray.sandbox.prepared_task import PreparedTask, prepare_task
+from llenvs_ray.scheduler.lineup import Assignment, RolloutQueue
 from llenvs_ray.scheduler.placement import Placement, share_of
-from llenvs_ray.scheduler.sizing import SMALLEST, Need
-from llenvs_ray.shell.stage import Stage, build_stage
+from llenvs_ray.scheduler.sizing import SMALLEST, Requirements
 from llenvs_ray.tasks.task import Task
 
 _BUILDS_AT_ONCE = 2
@@ -40,14 +40,14 @@ class Client(Protocol):
     """Says what each rollout is, and takes what comes of it."""
 
     @property
-    def lineup(self) -> Lineup: ...
+    def lineup(self) -> RolloutQueue: ...
 
     @property
     def policies(self) -> Iterable[PolicyConfig]: ...
 
-    def work(self, assignment: Assignment, stage: Stage) -> Work: ...
+    def work(self, assignment: Assignment, prepared: PreparedTask) -> Work: ...
 
-    async def prepare(self, stage: Stage) -> Stage:
+    async def prepare(self, prepared: PreparedTask) -> PreparedTask:
         """The stage to use. Raise to stop the run before the task's first rollout."""
 
     def give_up(self, task: TaskKey, error: RolloutError) -> None: ...
@@ -73,7 +73,7 @@ class Driver:
         """`runtimes` are by `environment_type`."""
         self._client, self._lineup, self._runtimes, self._environment = client, client.lineup, runtimes, environment
         self._tasks = {task.key: task for task in tasks}
-        self._stages: dict[TaskKey, Stage] = {}
+        self._stages: dict[TaskKey, PreparedTask] = {}
         self._building: dict[TaskKey, float] = {}
         """When each build that is under way began."""
         self._inbox: asyncio.Queue[Sequence[Event]] = asyncio.Queue()
@@ -94,12 +94,14 @@ class Driver:
                 building.cancel()
                 await asyncio.gather(building, return_exceptions=True)
 
-    def _actors_for(self, max_containers: int | None, room: Room, rooms: Sequence[Room]) -> int:
+    def _actors_for(self, max_containers: int | None, resources: Resources, all_resources: Sequence[Resources]) -> int:
         """Each has a share of a model's concurrency, and needs at least one request."""
-        all_cpus = sum(each.cpus for each in rooms)
-        slots = share_of(max_containers, room, all_cpus) if max_containers else SMALLEST.times_in(room)
+        all_cpus = sum(each.cpus for each in all_resources)
+        slots = share_of(max_containers, resources, all_cpus) if max_containers else SMALLEST.times_in(resources)
         limits = [each.max_concurrency for each in self._client.policies if isinstance(each, ModelConfig)]
-        return min([math.ceil(slots / SLOTS_PER_ACTOR), *(max(most // len(rooms), 1) for most in limits if most)])
+        return min(
+            [math.ceil(slots / SLOTS_PER_ACTOR), *(max(most // len(all_resources), 1) for most in limits if most)]
+        )
 
     async def _dispatch(self, pool: RayPool, building: asyncio.Task[None]) -> None:
         placement = self._placement
@@ -108,7 +110,7 @@ class Driver:
                 if building.done():
                     building.result()
                 for node, taken in placement.place().items():
-                    pool.submit(node, [self._client.work(each, self._stages[each.planned.task]) for each in taken])
+                    pool.submit(node, [self._client.work(each, self._stages[each.spec.task]) for each in taken])
                 pool.show_running(placement.running)
                 self._client.tick(placement, self._slow_builds())
                 with suppress(TimeoutError):
@@ -132,13 +134,13 @@ class Driver:
             match event:
                 case Saved():
                     self._client.saved(event)
-                case Joined(node_id, room):
-                    self._placement.join(node_id, room)
+                case Joined(node_id, resources):
+                    self._placement.join(node_id, resources)
                 case Left(node_id):
                     self._placement.leave(node_id)
                 case Finished(rollout, retry):
-                    self._placement.release(rollout.planned.rollout_id)
-                    if self._lineup.finish(rollout.planned.rollout_id, retry, rollout.error):
+                    self._placement.release(rollout.spec.rollout_id)
+                    if self._lineup.finish(rollout.spec.rollout_id, retry, rollout.error):
                         self._client.finished(rollout)
                 case Spent(tokens):
                     self._client.spent(tokens)
@@ -181,14 +183,14 @@ class Driver:
                 except RolloutError as error:
                     failures[kind] = error
                     raise
-                stage = await _past_suspensions(
-                    partial(build_stage, runtime, task, params, self._environment.reward_key)
+                prepared = await _past_suspensions(
+                    partial(prepare_task, runtime, task, params, self._environment.reward_key)
                 )
             except RolloutError as error:
                 self._client.give_up(task.key, error)
             else:
-                self._stages[task.key] = await self._client.prepare(stage)
-                self._placement.open(task.key, Need.of(task, stage.containers))
+                self._stages[task.key] = await self._client.prepare(prepared)
+                self._placement.open(task.key, Requirements.of(task, prepared.containers))
             del self._building[task.key]
             self._inbox.put_nowait([])
 
@@ -197,8 +199,8 @@ class Driver:
             *self._environment.params.pass_env,
             *(name for each in self._client.policies for name in each.variables),
         }
-        for part in (part for task in self._tasks.values() for part in task.parts):
-            names.update(name for name, _ in get_required_host_vars(part.verifier.env))
+        for task_step in (task_step for task in self._tasks.values() for task_step in task.steps):
+            names.update(name for name, _ in get_required_host_vars(task_step.verifier.env))
         return Setting.with_variables(names)
 
 

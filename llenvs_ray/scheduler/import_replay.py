@@ -14,7 +14,7 @@ from llenvs_ray.core.config import Job
 from llenvs_ray.core.errors import JobError, VerifierError
 from llenvs_ray.core.params import MAX_STEPS
 from llenvs_ray.core.policy_config import ScriptedConfig
-from llenvs_ray.core.records import Planned, Rollout
+from llenvs_ray.core.records import Rollout, RolloutSpec
 from llenvs_ray.dataset.images import StoredImages
 from llenvs_ray.dataset.imported import Import
 from llenvs_ray.dataset.source import why_out_of_budget
@@ -22,12 +22,12 @@ from llenvs_ray.dataset.tables import Row, rollout_row
 from llenvs_ray.dataset.writer import Dataset
 from llenvs_ray.env.written_commands import NotReplayableError
 from llenvs_ray.runtimes.base import Runtime
+from llenvs_ray.sandbox.prepared_task import PreparedTask
 from llenvs_ray.scheduler.batch import Batch, Request
 from llenvs_ray.scheduler.client import Observer
 from llenvs_ray.scheduler.driver import Driver
 from llenvs_ray.scheduler.placement import Placement
 from llenvs_ray.scheduler.progress import Progress
-from llenvs_ray.shell.stage import Stage
 from llenvs_ray.tasks.task import Task
 
 _THEN_SUBMIT = ScriptedConfig(type="scripted", commands=[])
@@ -116,8 +116,8 @@ class _Replays(Batch):
         absences.store()
         super().__init__(requests, _THEN_SUBMIT, note=observer.note)
 
-    async def prepare(self, stage: Stage) -> Stage:
-        return await self._images.as_saved(stage)
+    async def prepare(self, prepared: PreparedTask) -> PreparedTask:
+        return await self._images.as_saved(prepared)
 
     def saved(self, event: Saved) -> None:
         if event.state.step == 0:  # A further attempt starts over.
@@ -125,7 +125,7 @@ class _Replays(Batch):
         self._states[event.state.rollout_id].append(event)
 
     def finished(self, rollout: Rollout) -> None:
-        each, saved = self._imports[rollout.planned.rollout_id], self._states.pop(rollout.planned.rollout_id, [])
+        each, saved = self._imports[rollout.spec.rollout_id], self._states.pop(rollout.spec.rollout_id, [])
         if rollout.error and (rollout.error != VerifierError.code or each.has_reward):
             problem = f"its replay failed with {rollout.error}, and the next run tries again. {rollout.error_message}"
             self._leave_out(each, problem.rstrip("."), for_good=False)
@@ -149,10 +149,10 @@ class _Replays(Batch):
 
     def _request(self, each: Import, index: int) -> Request:
         job, first = self._job, each.states[0]
-        planned = Planned(each.rollout_id, first.task, _THEN_SUBMIT.policy_id, index)
+        spec = RolloutSpec(each.rollout_id, first.task, _THEN_SUBMIT.policy_id, index)
         branched = {state.step for state in each.states if job.branch and state.step in job.branch.steps}
-        work = partial(Work, planned=planned, policy=_THEN_SUBMIT, store=self._dataset.store, start=None, prefix=())
-        return Request(planned, partial(work, recorded=each.decisions(), save_by=job.restore, save_at=branched))
+        work = partial(Work, spec=spec, policy=_THEN_SUBMIT, store=self._dataset.store, start=None, prefix=())
+        return Request(spec, partial(work, recorded=each.decisions(), save_by=job.restore, save_at=branched))
 
     def _store(self, each: Import, saved: Sequence[Saved], replay: Rollout) -> None:
         turns = [*(event.turn for event in saved if event.turn), *replay.turns]

@@ -10,12 +10,12 @@ from llenvs_ray.core.records import TaskKey
 from llenvs_ray.dataset.writer import Dataset, open_dataset
 from llenvs_ray.runtimes.base import Runtime
 from llenvs_ray.runtimes.registry import is_own, open_runtime
+from llenvs_ray.sandbox.additions import setup_script
 from llenvs_ray.scheduler.client import JobClient, Observer
 from llenvs_ray.scheduler.driver import Driver
 from llenvs_ray.scheduler.import_replay import replay_imports
 from llenvs_ray.scheduler.methods import check_method
 from llenvs_ray.scheduler.screening import screen
-from llenvs_ray.shell.additions import setup_script
 from llenvs_ray.tasks.catalog import Catalog, load_catalog
 
 

@@ -15,7 +15,7 @@ from dataclasses import dataclass, field, replace
 
 from llenvs_ray.core.errors import DISTURBANCES, SHORTAGES
 from llenvs_ray.core.ids import digest
-from llenvs_ray.core.records import Planned, SavedState, TaskKey, Turn
+from llenvs_ray.core.records import RolloutSpec, SavedState, TaskKey, Turn
 
 MAX_ATTEMPTS = 3
 MAX_SHORTAGES, MAX_DISTURBANCES = 5, 10
@@ -37,13 +37,13 @@ class Trail:
 
     def marks_before(self, step: int) -> tuple[bytes, ...]:
         """Pickled, each of them once."""
-        self._marks += [pickle.dumps(state.mark) for state in self.states[len(self._marks) : step]]
+        self._marks += [pickle.dumps(state.checkpoint) for state in self.states[len(self._marks) : step]]
         return tuple(self._marks[:step])
 
 
 @dataclass(frozen=True)
 class Assignment:
-    planned: Planned
+    spec: RolloutSpec
     trail: Trail
     attempt: int = 1
     disturbances: tuple[str, ...] = ()
@@ -55,7 +55,7 @@ class Assignment:
 
     @property
     def start(self) -> SavedState | None:
-        return self.planned.state or next(reversed(self.trail.states), None)
+        return self.spec.state or next(reversed(self.trail.states), None)
 
     @property
     def prefix(self) -> tuple[Turn, ...]:
@@ -77,8 +77,8 @@ class _Queue:
 
     def add(self, source: Iterator[Assignment]) -> None:
         if head := next(source, None):
-            round_ = head.planned.index if head.planned.state else -1
-            heapq.heappush(self._heap, (head.trail.index, round_, head.planned.rollout_id, head, source))
+            round_ = head.spec.index if head.spec.state else -1
+            heapq.heappush(self._heap, (head.trail.index, round_, head.spec.rollout_id, head, source))
 
     def pop(self) -> Assignment:
         *_, head, source = heapq.heappop(self._heap)
@@ -86,7 +86,7 @@ class _Queue:
         return head
 
 
-class Lineup:
+class RolloutQueue:
     def __init__(self, tasks: Iterable[TaskKey], seed: int) -> None:
         self._queues = {task: _Queue() for task in tasks}
         self._lots = {task: digest(seed, task) for task in self._queues}
@@ -135,12 +135,12 @@ class Lineup:
         taken: list[Assignment] = []
         while len(taken) < count and (self._retries or self._waiting) and not self.halted:
             taken.append(self._retries.popleft() if self._retries else self._next_in_turn())
-        self._running |= {assignment.planned.rollout_id: assignment for assignment in taken}
+        self._running |= {assignment.spec.rollout_id: assignment for assignment in taken}
         return taken
 
     def put_back(self, assignment: Assignment) -> None:
         """One that was taken, and not begun."""
-        self._retries.append(self._running.pop(assignment.planned.rollout_id))
+        self._retries.append(self._running.pop(assignment.spec.rollout_id))
 
     def finish(self, rollout_id: str, retry: bool, cause: str | None = None) -> bool:
         """True if this attempt was the rollout's last, and so is the one to store."""
@@ -159,7 +159,7 @@ class Lineup:
         together = [each for each in self._deferred if each.shortages == 2]
         self._deferred = [each for each in self._deferred if each.shortages > 2]
         self._retries.extend(together or [self._deferred.pop(0)])
-        self._alone = None if together else self._retries[0].planned.rollout_id
+        self._alone = None if together else self._retries[0].spec.rollout_id
 
     def _next_in_turn(self) -> Assignment:
         *_, task = heapq.heappop(self._waiting)

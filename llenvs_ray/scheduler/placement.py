@@ -11,35 +11,35 @@ from collections import defaultdict, deque
 from dataclasses import dataclass, field
 from statistics import fmean
 
-from llenvs_ray.core.allocation import Room
+from llenvs_ray.core.allocation import Resources
 from llenvs_ray.core.records import TaskKey
-from llenvs_ray.scheduler.lineup import Assignment, Lineup
-from llenvs_ray.scheduler.sizing import SMALLEST, Need
+from llenvs_ray.scheduler.lineup import Assignment, RolloutQueue
+from llenvs_ray.scheduler.sizing import SMALLEST, Requirements
 
 _LEAST_LOOKAHEAD = 16
 _ROUNDING = 1e-6
 
 
-def share_of(max_containers: int, room: Room, all_cpus: float) -> int:
-    return math.ceil(max_containers * room.cpus / max(all_cpus, room.cpus))
+def share_of(max_containers: int, resources: Resources, all_cpus: float) -> int:
+    return math.ceil(max_containers * resources.cpus / max(all_cpus, resources.cpus))
 
 
 @dataclass(eq=False)
 class _Node:
     id: str
-    room: Room
+    resources: Resources
     share: int = 0
-    used: Need = field(default_factory=Need)
+    used: Requirements = field(default_factory=Requirements)
     queue: deque[Assignment] = field(default_factory=deque)
 
 
 class Placement:
-    def __init__(self, lineup: Lineup, max_containers: int | None) -> None:
+    def __init__(self, lineup: RolloutQueue, max_containers: int | None) -> None:
         self._lineup, self._max_containers = lineup, max_containers
         self._nodes: dict[str, _Node] = {}
-        self._needs: dict[TaskKey, Need] = {}
+        self._needs: dict[TaskKey, Requirements] = {}
         self._unclaimed: deque[Assignment] = deque()
-        self._running: dict[str, tuple[_Node, Need]] = {}
+        self._running: dict[str, tuple[_Node, Requirements]] = {}
         self._queueing: dict[_Node, None] = {}
         """The nodes whose queue is not empty."""
         self._waiting = self._containers = 0
@@ -58,17 +58,17 @@ class Placement:
         """About how many rollouts run at once."""
         if not (needs := self._needs.values()):
             return 0
-        mean = Need(1, fmean(need.cpus for need in needs), fmean(need.memory_mb for need in needs))
+        mean = Requirements(1, fmean(need.cpus for need in needs), fmean(need.memory_mb for need in needs))
         if self._max_containers:
             return max(self._max_containers / fmean(need.containers for need in needs), 1)
-        return sum(mean.times_in(node.room) for node in self._nodes.values())
+        return sum(mean.times_in(node.resources) for node in self._nodes.values())
 
-    def open(self, task: TaskKey, need: Need) -> None:
+    def open(self, task: TaskKey, need: Requirements) -> None:
         self._needs[task] = need
         self._lineup.open(task)
 
-    def join(self, node_id: str, room: Room) -> None:
-        self._nodes[node_id] = _Node(node_id, room)
+    def join(self, node_id: str, resources: Resources) -> None:
+        self._nodes[node_id] = _Node(node_id, resources)
         self._share_out()
 
     def leave(self, node_id: str) -> None:
@@ -89,7 +89,7 @@ class Placement:
                 self._give_back(queue)
             self._queueing.clear()
         while hungry := [node for node in hungry if self._fits(node, SMALLEST)]:
-            round_, hungry = sorted(hungry, key=lambda node: node.used.cpus / node.room.cpus), []
+            round_, hungry = sorted(hungry, key=lambda node: node.used.cpus / node.resources.cpus), []
             for node in round_:
                 if assignment := self._next_for(node):
                     placed[node.id].append(assignment)
@@ -102,13 +102,13 @@ class Placement:
             self._route(taken[0], node)
         giver = node if node.queue else None if self._unclaimed else self._giver_to(node)
         queue = giver.queue if giver else self._unclaimed
-        if not queue or not self._fits(node, need := self._needs[queue[0].planned.task]):
+        if not queue or not self._fits(node, need := self._needs[queue[0].spec.task]):
             return None
         assignment = queue.popleft()
         if giver and not queue:
             del self._queueing[giver]
         assignment.trail.nodes.add(node.id)
-        self._running[assignment.planned.rollout_id] = node, need
+        self._running[assignment.spec.rollout_id] = node, need
         node.used = node.used.plus(need)
         self._waiting, self._containers = self._waiting - 1, self._containers + need.containers
         return assignment
@@ -118,7 +118,7 @@ class Placement:
         holders, memory_mb = assignment.trail.nodes, self._memory_for(assignment)
         homes = [asking] if asking.id in holders else [self._nodes[n] for n in sorted(holders) if n in self._nodes]
         if not homes and memory_mb > self._least_memory_mb:
-            homes = [node for node in self._nodes.values() if node.room.memory_mb >= memory_mb]
+            homes = [node for node in self._nodes.values() if node.resources.memory_mb >= memory_mb]
         if homes:
             self._queueing[home := min(homes, key=lambda node: len(node.queue))] = None
             home.queue.append(assignment)
@@ -129,32 +129,35 @@ class Placement:
     def _giver_to(self, thief: _Node) -> _Node | None:
         """The one with the longest queue, but not one that can start its only waiting rollout now."""
         for node in sorted(self._queueing, key=lambda node: -len(node.queue)):
-            is_busy = len(node.queue) > 1 or not self._fits(node, self._needs[node.queue[0].planned.task])
-            if is_busy and thief.room.memory_mb >= self._memory_for(node.queue[0]):
+            is_busy = len(node.queue) > 1 or not self._fits(node, self._needs[node.queue[0].spec.task])
+            if is_busy and thief.resources.memory_mb >= self._memory_for(node.queue[0]):
                 return node
         return None
 
     def _memory_for(self, assignment: Assignment) -> float:
         """What its node must have. Any will do where none has enough."""
-        memory_mb = self._needs[assignment.planned.task].memory_mb
+        memory_mb = self._needs[assignment.spec.task].memory_mb
         return memory_mb if memory_mb <= self._most_memory_mb else 0
 
-    def _fits(self, node: _Node, need: Need) -> bool:
-        used, room = node.used, node.room
+    def _fits(self, node: _Node, need: Requirements) -> bool:
+        used, resources = node.used, node.resources
         if most := self._max_containers:
             overall = not self._containers or self._containers + need.containers <= most
             return overall and (not used.containers or used.containers + need.containers <= node.share)
         return not used.containers or (
-            used.cpus + need.cpus <= room.cpus + _ROUNDING
-            and used.memory_mb + need.memory_mb <= room.memory_mb + _ROUNDING
+            used.cpus + need.cpus <= resources.cpus + _ROUNDING
+            and used.memory_mb + need.memory_mb <= resources.memory_mb + _ROUNDING
         )
 
     def _share_out(self) -> None:
-        rooms = [node.room for node in self._nodes.values()]
-        memories, all_cpus = [room.memory_mb for room in rooms], sum(room.cpus for room in rooms)
+        all_resources = [node.resources for node in self._nodes.values()]
+        memories, all_cpus = (
+            [resources.memory_mb for resources in all_resources],
+            sum(resources.cpus for resources in all_resources),
+        )
         self._least_memory_mb, self._most_memory_mb = min(memories, default=0), max(memories, default=0)
         for node in self._nodes.values() if self._max_containers else ():
-            node.share = share_of(self._max_containers or 0, node.room, all_cpus)
+            node.share = share_of(self._max_containers or 0, node.resources, all_cpus)
 
     def _give_back(self, queue: deque[Assignment]) -> None:
         while queue:

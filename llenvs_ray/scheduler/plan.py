@@ -6,10 +6,10 @@ from typing import Protocol
 
 from llenvs_ray.core.config import Job
 from llenvs_ray.core.ids import digest
-from llenvs_ray.core.records import CONFIRM_TAKEN, SAMPLED, TAKEN, Planned, Rollout, SavedState, TaskKey, Turn
+from llenvs_ray.core.records import CONFIRM_TAKEN, SAMPLED, TAKEN, Rollout, RolloutSpec, SavedState, TaskKey, Turn
 from llenvs_ray.dataset.arms import Arm
 from llenvs_ray.dataset.studies import Studies
-from llenvs_ray.scheduler.lineup import Assignment, Lineup, Trail
+from llenvs_ray.scheduler.lineup import Assignment, RolloutQueue, Trail
 
 
 class Record(Protocol):
@@ -24,7 +24,7 @@ class Record(Protocol):
     def first_turns(self, rollout_ids: Collection[str], /) -> Mapping[str, Turn]: ...
 
 
-class Plan(Lineup):
+class Plan(RolloutQueue):
     def __init__(self, job: Job, tasks: Iterable[TaskKey], record: Record) -> None:
         super().__init__(tasks, job.seed)
         self._job, self._studies, self._finished = job, record.studies, record.earlier_collections
@@ -54,13 +54,13 @@ class Plan(Lineup):
 
     def stored(self, rollout: Rollout) -> str | None:
         """Returns the rollout's trajectory if nothing more will start from its states."""
-        planned = rollout.planned
-        trajectory = planned.state.rollout_id if planned.state else planned.rollout_id
+        spec = rollout.spec
+        trajectory = spec.state.rollout_id if spec.state else spec.rollout_id
         if (trail := self._trails.get(trajectory)) and rollout.turns and not rollout.turns[0].forced:
-            if not planned.state:
+            if not spec.state:
                 trail.turns.append(rollout.turns[0])
-            elif planned.arm and planned.arm.startswith(SAMPLED):
-                trail.sampled[planned.first_step, planned.arm] = rollout.turns[0]
+            elif spec.arm and spec.arm.startswith(SAMPLED):
+                trail.sampled[spec.first_step, spec.arm] = rollout.turns[0]
         self.add_branches()
         self.left[trajectory] -= 1
         if self.left[trajectory] > 0:
@@ -81,23 +81,25 @@ class Plan(Lineup):
         # A state's id covers the seed of the job that collected it, which is not this one's under `branch.from`.
         more = [self._job.seed] * bool(self._job.source) + [arm.name] * bool(arm.name)
 
-        def planned(index: int) -> Planned:
+        def spec(index: int) -> RolloutSpec:
             rollout_id = digest("branch", state.state_id, policy_id, index, *more)
-            return Planned(rollout_id, state.task, policy_id, index, state, arm.name)
+            return RolloutSpec(rollout_id, state.task, policy_id, index, state, arm.name)
 
         self.total += count
         self.left[state.rollout_id] += count
-        self.add(state.task, (Assignment(planned(index), trail) for index in indices))
+        self.add(state.task, (Assignment(spec(index), trail) for index in indices))
 
-    def _collection(self, task: TaskKey, index: int) -> Planned:
-        return Planned(digest("collect", self._job.seed, task, self._policy_id, index), task, self._policy_id, index)
+    def _collection(self, task: TaskKey, index: int) -> RolloutSpec:
+        return RolloutSpec(
+            digest("collect", self._job.seed, task, self._policy_id, index), task, self._policy_id, index
+        )
 
     def _resume(self, record: Record) -> None:
         begun, wanted = self._studies.by_trajectory, self._studies.hand_out()
         own = {
-            planned.rollout_id: planned
+            spec.rollout_id: spec
             for task in {study.states[0].task for study in begun.values()}
-            for planned in (self._collection(task, index) for index in range(self._collections))
+            for spec in (self._collection(task, index) for index in range(self._collections))
         }
         unfinished = (own.keys() & begun.keys()) - self._finished
         prefixes = record.prefixes(needed := unfinished | {arm.state.rollout_id for arm, *_ in wanted})
@@ -132,13 +134,13 @@ class Plan(Lineup):
 
     def _fresh(self, task: TaskKey, begun: Collection[str]) -> Iterator[Assignment]:
         for index in range(self._collections):
-            planned = self._collection(task, index)
-            if planned.rollout_id not in self._finished and planned.rollout_id not in begun:
-                yield Assignment(planned, Trail(index))
+            spec = self._collection(task, index)
+            if spec.rollout_id not in self._finished and spec.rollout_id not in begun:
+                yield Assignment(spec, Trail(index))
 
 
 def turn_to_repeat(assignment: Assignment) -> Turn | None:
-    planned, trail = assignment.planned, assignment.trail
-    if planned.arm in (TAKEN, CONFIRM_TAKEN):
-        return trail.turns[planned.first_step]
-    return trail.sampled.get((planned.first_step, planned.arm or ""))
+    spec, trail = assignment.spec, assignment.trail
+    if spec.arm in (TAKEN, CONFIRM_TAKEN):
+        return trail.turns[spec.first_step]
+    return trail.sampled.get((spec.first_step, spec.arm or ""))

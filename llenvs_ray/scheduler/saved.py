@@ -11,7 +11,7 @@ from llenvs_ray.dataset import tables
 from llenvs_ray.dataset.folder import Folder
 from llenvs_ray.dataset.images import StoredImages
 from llenvs_ray.runtimes.base import Runtime
-from llenvs_ray.shell.stage import Stage, build_stage
+from llenvs_ray.sandbox.prepared_task import PreparedTask, prepare_task
 from llenvs_ray.tasks.catalog import Catalog
 from llenvs_ray.tasks.task import Task
 
@@ -22,10 +22,10 @@ class SavedTrajectory:
     states: list[SavedState]
     turns: list[Turn]
 
-    async def stage(self, job: Job, runtimes: dict[str, Runtime]) -> Stage:
+    async def prepared(self, job: Job, runtimes: dict[str, Runtime]) -> PreparedTask:
         params = job.environment.params_for(*self.task.names)
-        stage = await build_stage(runtimes[params.environment_type], self.task, params, job.environment.reward_key)
-        return await StoredImages(job.output, self.states).as_saved(stage)
+        prepared = await prepare_task(runtimes[params.environment_type], self.task, params, job.environment.reward_key)
+        return await StoredImages(job.output, self.states).as_saved(prepared)
 
 
 def saved_states(job: Job) -> list[SavedState]:

@@ -11,7 +11,7 @@ from llenvs_ray.core.errors import JobError, VerifierError
 from llenvs_ray.core.ids import digest
 from llenvs_ray.core.params import OF_THE_MACHINE, EnvParams
 from llenvs_ray.core.policy_config import OracleConfig, PolicyConfig, ScriptedConfig
-from llenvs_ray.core.records import Planned, Rollout, TaskKey
+from llenvs_ray.core.records import Rollout, RolloutSpec, TaskKey
 from llenvs_ray.runtimes.base import Runtime
 from llenvs_ray.runtimes.registry import is_own
 from llenvs_ray.scheduler.batch import Batch, Request
@@ -61,7 +61,7 @@ async def screen(
 
 def _hides_tests(job: Job, task: Task) -> bool:
     params = job.environment.params_for(*task.names)
-    return is_own(params) and not params.shows_tests_of(*task.names) and len(task.judges) < len(task.parts)
+    return is_own(params) and not params.shows_tests_of(*task.names) and len(task.verifiers) < len(task.steps)
 
 
 async def _play(
@@ -76,10 +76,8 @@ async def _play(
     requests: list[Request] = []
     for task in tasks:
         for policy in policies:
-            planned = Planned(digest("screen", task.key, policy.type), task.key, policy.policy_id, len(requests))
-            requests.append(
-                Request(planned, partial(Work, planned=planned, policy=policy, store=None, start=None, prefix=()))
-            )
+            spec = RolloutSpec(digest("screen", task.key, policy.type), task.key, policy.policy_id, len(requests))
+            requests.append(Request(spec, partial(Work, spec=spec, policy=policy, store=None, start=None, prefix=())))
     batch = Batch(requests, *policies, note=note)
     driver = Driver(batch, runtimes, job.environment.model_copy(update={"params": params}), tasks)
     await driver.run(job.cluster, job.snapshots.cache_bytes)
@@ -90,7 +88,7 @@ def _judge(task: Task, oracle: Rollout, idle: Rollout) -> Finding:
     found = partial(Finding, oracle_reward=oracle.reward, idle_reward=idle.reward)
     if (idle.reward or 0) >= 1:
         return found("passes_without_work")
-    if not all((part.solution / "solve.sh").is_file() for part in task.parts):
+    if not all((task_step.solution / "solve.sh").is_file() for task_step in task.steps):
         return (
             found("no_oracle")
             if idle.error in (None, VerifierError.code)

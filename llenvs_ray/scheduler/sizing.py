@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Self
 
-from llenvs_ray.core.allocation import Room, own_room
+from llenvs_ray.core.allocation import Resources, own_resources
 from llenvs_ray.tasks.task import Task
 
 _CPU_SHARE = 0.5
@@ -14,7 +14,7 @@ _MEMORY_SHARE = 0.8
 
 
 @dataclass(frozen=True)
-class Need:
+class Requirements:
     containers: int = 0
     cpus: float = 0
     memory_mb: float = 0
@@ -26,20 +26,20 @@ class Need:
         memory_mb = (config.memory_mb or _DEFAULT_MEMORY_MB) * containers / _MEMORY_SHARE
         return cls(containers, max(config.cpus or 1, 1) * _CPU_SHARE, memory_mb)
 
-    def plus(self, other: "Need", times: int = 1) -> "Need":
-        return Need(
+    def plus(self, other: "Requirements", times: int = 1) -> "Requirements":
+        return Requirements(
             self.containers + times * other.containers,
             self.cpus + times * other.cpus,
             self.memory_mb + times * other.memory_mb,
         )
 
-    def times_in(self, room: Room) -> int:
-        return max(1, int(min(room.cpus / self.cpus, room.memory_mb / self.memory_mb)))
+    def times_in(self, resources: Resources) -> int:
+        return max(1, int(min(resources.cpus / self.cpus, resources.memory_mb / self.memory_mb)))
 
 
-SMALLEST = Need(1, _CPU_SHARE, 1)
+SMALLEST = Requirements(1, _CPU_SHARE, 1)
 
 
 def default_capacity(tasks: Iterable[Task]) -> int:
     """For work on this machine alone."""
-    return min(Need.of(task).times_in(own_room()) for task in tasks)
+    return min(Requirements.of(task).times_in(own_resources()) for task in tasks)

@@ -136,7 +136,7 @@ def _naming(folder: Path, copied: Path, task: Task) -> Task:
         copy_of=folder,
         image=named(task.image),
         services={name: replace(each, image=each.image and named(each.image)) for name, each in task.services.items()},
-        judges={number: _naming(folder, copied, judge) for number, judge in task.judges.items()},
+        verifiers={number: _naming(folder, copied, verifier) for number, verifier in task.verifiers.items()},
     )
 
 

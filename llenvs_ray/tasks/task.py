@@ -17,8 +17,8 @@ from llenvs_ray.core.errors import TaskError
 from llenvs_ray.core.ids import digest
 from llenvs_ray.core.records import TaskKey
 from llenvs_ray.tasks.images import ImageSource, checksum
-from llenvs_ray.tasks.parts import Part, continues, parts_of
 from llenvs_ray.tasks.services import MAIN, Service, load_services
+from llenvs_ray.tasks.steps import TaskStep, continues, steps_of
 from llenvs_ray.tasks.variables import container_env, is_from_host_secret
 
 
@@ -33,9 +33,9 @@ class Task:
     """Those of a compose task, `main` among them, each after those that it depends on."""
     why_not_own: str | None
     """Why only an environment of Harbor's could run it."""
-    parts: tuple[Part, ...] = ()
+    steps: tuple[TaskStep, ...] = ()
     """Harbor's steps, or the whole task as one."""
-    judges: dict[int, "Task"] = field(default_factory=dict)
+    verifiers: dict[int, "Task"] = field(default_factory=dict)
     """The separate verifier containers, by the number of their part."""
     holds_tests: bool = False
     """For such a container, whether the tests are in its image."""
@@ -48,11 +48,11 @@ class Task:
 
     @property
     def instruction(self) -> str:
-        return self.parts[0].instruction
+        return self.steps[0].instruction
 
     @property
     def agent_user(self) -> str | int | None:
-        return self.parts[0].agent_user if self.parts else None
+        return self.steps[0].agent_user if self.steps else None
 
     @property
     def names(self) -> tuple[str, str]:
@@ -65,7 +65,7 @@ class Task:
 
     def refusal(self, *, own_runtime: bool) -> TaskError | None:
         """Harbor's environments refuse for themselves what they cannot give."""
-        reasons = [each.why_not_own for each in (self, *self.judges.values()) if own_runtime and each.why_not_own]
+        reasons = [each.why_not_own for each in (self, *self.verifiers.values()) if own_runtime and each.why_not_own]
         cause = _needs(_never_offered(self)) or next(iter(reasons), None)
         return _unusable(self.copy_of or self.harbor.paths.task_dir, cause) if cause else None
 
@@ -77,9 +77,13 @@ def load_task(source: Path | HarborTask, *, graded: bool = True) -> Task:
         _check_saved_as_unix(folder)
         content = checksum(folder)
         harbor = _read(folder, content, graded) if isinstance(source, Path) else source
-        parts = parts_of(harbor)
-        judges = {number: _judge(harbor, part) for number, part in enumerate(parts) if part.separate and graded}
-        return replace(_task(harbor, content), parts=parts, judges=judges, continues=continues(harbor))
+        steps = steps_of(harbor)
+        verifiers = {
+            number: _verifier_task(harbor, task_step)
+            for number, task_step in enumerate(steps)
+            if task_step.separate and graded
+        }
+        return replace(_task(harbor, content), steps=steps, verifiers=verifiers, continues=continues(harbor))
     except ValidationError as error:
         cause = "; ".join(f"task.toml: {'.'.join(map(str, e['loc']))}: {e['msg']}" for e in error.errors())
     except tomllib.TOMLDecodeError as error:
@@ -110,12 +114,12 @@ class _PathsWith(TaskPaths):
         return self._environment_dir
 
 
-def _judge(harbor: HarborTask, part: Part) -> Task:
-    assert part.separate is not None
-    phase = part.verifier.network_mode and part.verifier.model_dump(include={"network_mode", "allowed_hosts"})
-    config = part.separate.config.model_copy(update=phase or {})
-    judge = bare_environment(harbor.name, part.separate.directory, config, harbor)
-    return replace(judge, holds_tests=part.separate.bundled_tests)
+def _verifier_task(harbor: HarborTask, task_step: TaskStep) -> Task:
+    assert task_step.separate is not None
+    phase = task_step.verifier.network_mode and task_step.verifier.model_dump(include={"network_mode", "allowed_hosts"})
+    config = task_step.separate.config.model_copy(update=phase or {})
+    verifier = bare_environment(harbor.name, task_step.separate.directory, config, harbor)
+    return replace(verifier, holds_tests=task_step.separate.bundled_tests)
 
 
 @lru_cache(maxsize=10_000)
@@ -162,12 +166,12 @@ def _needs(wishes: dict[str, object]) -> str | None:
 
 
 def _never_offered(task: Task) -> dict[str, object]:
-    config, parts = task.harbor.config, task.parts
+    config, steps = task.harbor.config, task.steps
     environment = config.environment
     phases: list[AgentConfig | VerifierConfig] = [config.agent, *(step.agent for step in config.steps or ())]
-    phases += [part.verifier for part in parts if not part.separate]
-    services = {artifact.service for part in parts for artifact in part.artifacts}
-    services |= {hook.service for part in parts for hook in part.verifier.collect}
+    phases += [task_step.verifier for task_step in steps if not task_step.separate]
+    services = {artifact.service for task_step in steps for artifact in task_step.artifacts}
+    services |= {hook.service for task_step in steps for hook in task_step.verifier.collect}
     return {
         "Windows": environment.os != TaskOS.LINUX,
         "a network that changes between phases": any(
@@ -175,7 +179,7 @@ def _never_offered(task: Task) -> dict[str, object]:
             or (phase.allowed_hosts and phase.allowed_hosts != environment.allowed_hosts)
             for phase in phases
         ),
-        "another agent user for each step": len({part.agent_user for part in parts}) > 1,
+        "another agent user for each step": len({task_step.agent_user for task_step in steps}) > 1,
         "artifacts or collect hooks of a sidecar": services - {None, MAIN},
     }
 

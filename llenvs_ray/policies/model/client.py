@@ -23,7 +23,7 @@ from llenvs_ray.core.errors import (
 from llenvs_ray.core.ids import derive_seed, digest
 from llenvs_ray.core.policy_config import ModelConfig
 from llenvs_ray.core.records import ModelCall
-from llenvs_ray.policies.base import View
+from llenvs_ray.env.policy import PolicyInput
 from llenvs_ray.policies.model.endpoint import Endpoint
 from llenvs_ray.policies.model.failures import TIMED_OUT, Diagnosis, Failure
 from llenvs_ray.policies.model.keys import Keys
@@ -61,21 +61,21 @@ class ModelClient:
         self._outage_began = math.inf
 
     async def complete(
-        self, view: View, messages: list[Json], *, tools: Sequence[Json] = (), purpose: str = "action"
+        self, policy_input: PolicyInput, messages: list[Json], *, tools: Sequence[Json] = (), purpose: str = "action"
     ) -> Reply:
-        seed = view.seed if purpose == "action" else derive_seed(view.seed, purpose)
+        seed = policy_input.seed if purpose == "action" else derive_seed(policy_input.seed, purpose)
         request = {"messages": messages, "seed": seed} | ({"tools": list(tools)} if tools else {})
         tries = _Tries()
         while True:
-            endpoint = self._endpoint(view.family)
+            endpoint = self._endpoint(policy_input.family)
             async with AsyncExitStack() as held:
-                with view.clock.paused():
+                with policy_input.clock.paused():
                     for queue in (self._alone, self._slots) if tries.goes_alone else (self._slots,):
                         await held.enter_async_context(queue)
                 began = time.monotonic()
                 try:
-                    reply = await endpoint.ask(request, view.turns)
-                    view.spend(reply.tokens)
+                    reply = await endpoint.ask(request, policy_input.turns)
+                    policy_input.spend(reply.tokens)
                     endpoint.check_token_ids(reply)
                     break
                 except Failure as failure:
@@ -84,11 +84,11 @@ class ModelClient:
                         tries.failures.append(endpoint.describe(failure))
                         reply = Reply("", (), ModelCall(finish_reason=UNPARSABLE))
                         break
-                    view.clock.refund(time.monotonic() - began)
-                    with view.clock.paused():
-                        pause = await self._pause_after(view, endpoint, request, failure, diagnosis, tries)
+                    policy_input.clock.refund(time.monotonic() - began)
+                    with policy_input.clock.paused():
+                        pause = await self._pause_after(policy_input, endpoint, request, failure, diagnosis, tries)
                     tries.goes_alone = failure.status == 500 and tries.retries >= _LASTING_RETRIES
-            with view.clock.paused():
+            with policy_input.clock.paused():
                 await asyncio.sleep(pause)
         endpoint.absent_at, self._outage_began = -math.inf, math.inf
         text = None if purpose == "action" else reply.text
@@ -106,7 +106,13 @@ class ModelClient:
         return min(self.endpoints, key=lambda each: (max(each.absent_at, recent), digest(family, each.url)))
 
     async def _pause_after(
-        self, view: View, endpoint: Endpoint, request: Json, failure: Failure, diagnosis: Diagnosis, tries: _Tries
+        self,
+        policy_input: PolicyInput,
+        endpoint: Endpoint,
+        request: Json,
+        failure: Failure,
+        diagnosis: Diagnosis,
+        tries: _Tries,
     ) -> float:
         """Raises where no further try is due."""
         config, said, cause = self._config, endpoint.describe(failure), diagnosis.cause
@@ -114,16 +120,16 @@ class ModelClient:
             tries.failures.append(said)
         if cause == "absent":
             tries.retries, tries.first_absence = 0, min(tries.first_absence, time.monotonic())
-            if not (pause := self._note_absence(view, endpoint, said, tries.first_absence)):
+            if not (pause := self._note_absence(policy_input, endpoint, said, tries.first_absence)):
                 return 0
         elif cause == "overflow":
             raise ContextOverflowError(said) from None
         elif cause == "wrong_job" or (cause == "maybe_wrong_job" and await endpoint.refuses_greeting(request)):
             raise JobError(f"{said} {endpoint.advice(diagnosis)}") from None
         elif cause != "transient":
-            raise (ConversationRefusedError if view.turns else ModelError)(said) from None
+            raise (ConversationRefusedError if policy_input.turns else ModelError)(said) from None
         elif tries.retries >= config.max_retries:
-            await self._check_lasting(view, endpoint, request, failure, tries)
+            await self._check_lasting(policy_input, endpoint, request, failure, tries)
             return 0
         else:
             pause = min(_FIRST_PAUSE * 2 ** min(tries.retries, 10), _LONGEST_PAUSE) * random.uniform(0.5, 1)
@@ -135,7 +141,7 @@ class ModelClient:
         return max(pause if cause == "absent" else 0, wanted)
 
     async def _check_lasting(
-        self, view: View, endpoint: Endpoint, request: Json, failure: Failure, tries: _Tries
+        self, policy_input: PolicyInput, endpoint: Endpoint, request: Json, failure: Failure, tries: _Tries
     ) -> None:
         """Raises, unless the server answers a greeting. The request then gets one more try.
 
@@ -146,14 +152,14 @@ class ModelClient:
         is_suspect = failure.status == TIMED_OUT or (failure.status >= 500 and failure.status != _OVERLOADED)
         if is_suspect and tries.server_works:
             raise ConversationRefusedError(f"{said} It does so for this conversation, and answers others.") from None
-        if is_suspect and view.turns and tries.retries >= _LASTING_RETRIES:
+        if is_suspect and policy_input.turns and tries.retries >= _LASTING_RETRIES:
             with suppress(Failure):
                 await endpoint.greet(request)
                 tries.server_works = True
                 return
         raise ModelError(f"{said} That was try {tries.retries + 1 + tries.server_works}, the last.") from None
 
-    def _note_absence(self, view: View, endpoint: Endpoint, said: str, first_absence: float) -> float:
+    def _note_absence(self, policy_input: PolicyInput, endpoint: Endpoint, said: str, first_absence: float) -> float:
         """The pause before the next try: none while another endpoint may be there."""
         now, limit = time.monotonic(), self._config.max_outage_sec
         endpoint.absent_at = now
@@ -163,5 +169,5 @@ class ModelClient:
             raise ModelUnreachableError(f"{said} No server answered within `max_outage_sec`, {limit:g} s.") from None
         if self._outage_began == math.inf:
             self._outage_began = now
-            view.tell(f"{said} Waiting for it for up to {limit:g} s.")
+            policy_input.tell(f"{said} Waiting for it for up to {limit:g} s.")
         return _POLL_SECONDS

@@ -7,12 +7,12 @@ from collections.abc import Sequence
 from llenvs_ray.core.errors import JobError
 from llenvs_ray.core.policy_config import ModelConfig
 from llenvs_ray.core.records import Turn
-from llenvs_ray.env.extraction import storable
 from llenvs_ray.policies.model.dialect import Dialect
 from llenvs_ray.policies.model.failures import TIMED_OUT, Diagnosis, Failure
 from llenvs_ray.policies.model.keys import Keys
 from llenvs_ray.policies.model.replies import Reply, read_reply
 from llenvs_ray.policies.model.transport import Json, Transport
+from llenvs_ray.sandbox.actions.extraction import storable
 
 _FOR_TOKENS = frozenset({"return_token_ids", "logprobs"})
 _LIMITS = ("max_tokens", "max_completion_tokens", "max_output_tokens", "max_new_tokens")

@@ -12,8 +12,7 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, Field, StrictInt, ValidationError
 
-from llenvs_ray.core.records import ModelCall, Turn
-from llenvs_ray.env.state import ToolCall
+from llenvs_ray.core.records import ModelCall, ToolCall, Turn
 from llenvs_ray.policies.model.carried import STANDARD_CALL_FIELDS, STANDARD_MESSAGE_FIELDS, extras
 from llenvs_ray.policies.model.failures import CUT, Failure
 from llenvs_ray.policies.model.transport import Json

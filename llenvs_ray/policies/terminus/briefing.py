@@ -8,31 +8,33 @@ import yaml
 from llenvs_ray.core.bounded_yaml import BoundedLoader
 from llenvs_ray.core.errors import ContainerDestroyedError
 from llenvs_ray.core.files import script_text
-from llenvs_ray.env.extraction import storable
-from llenvs_ray.policies.base import View
+from llenvs_ray.env.policy import PolicyInput
 from llenvs_ray.policies.terminus.installed import prompt, template
-from llenvs_ray.shell.output import Outcome
-from llenvs_ray.shell.terminal import WHOLE
-from llenvs_ray.shell.tmux import TmuxShell
+from llenvs_ray.sandbox.actions.extraction import storable
+from llenvs_ray.sandbox.output import CommandResult
+from llenvs_ray.sandbox.terminal import WHOLE
+from llenvs_ray.sandbox.tmux import TmuxShell
 
 _MAX_BYTES = 10_000
 
 
-async def first_prompt(view: View, form: str, instruction: str) -> str:
-    extras = _servers(view) + await _skills(view)
-    return template(form).format(instruction=instruction + extras, terminal_state=shortened(WHOLE + await screen(view)))
+async def first_prompt(policy_input: PolicyInput, form: str, instruction: str) -> str:
+    extras = _servers(policy_input) + await _skills(policy_input)
+    return template(form).format(
+        instruction=instruction + extras, terminal_state=shortened(WHOLE + await screen(policy_input))
+    )
 
 
-async def screen(view: View) -> str:
-    assert view.sandbox is not None
-    shell = view.sandbox.shell
+async def screen(policy_input: PolicyInput) -> str:
+    assert policy_input.sandbox is not None
+    shell = policy_input.sandbox.shell
 
-    async def look() -> Outcome:
+    async def look() -> CommandResult:
         assert isinstance(shell, TmuxShell)
-        return Outcome(await shell.terminal.screen(), 0)
+        return CommandResult(await shell.terminal.screen(), 0)
 
     with suppress(ContainerDestroyedError):  # The next step finds that out, and ends the episode.
-        return (await view.sandbox.guarded(look)).text
+        return (await policy_input.sandbox.guarded(look)).text
     return ""
 
 
@@ -43,24 +45,24 @@ def shortened(output: str) -> str:
     return prompt("output limited to", head, _MAX_BYTES, len(content) - len((head + tail).encode()), tail)
 
 
-def _servers(view: View) -> str:
+def _servers(policy_input: PolicyInput) -> str:
     lines = [
         prompt("stdio transport", server.name, server.command, " ".join(server.args))
         if server.transport == "stdio"
         else prompt(" transport, url", server.name, server.transport, server.url)
-        for server in view.task.harbor.config.environment.mcp_servers
+        for server in policy_input.task.harbor.config.environment.mcp_servers
     ]
     return prompt("The following MCP servers") + "".join(lines) if lines else ""
 
 
-async def _skills(view: View) -> str:
-    sandbox, folder = view.sandbox, view.task.harbor.config.environment.skills_dir
+async def _skills(policy_input: PolicyInput) -> str:
+    sandbox, folder = policy_input.sandbox, policy_input.task.harbor.config.environment.skills_dir
     if not (sandbox and folder):
         return ""
 
-    async def read() -> Outcome:
+    async def read() -> CommandResult:
         _, found = await sandbox.channel.call("script", script_text(__package__, "skills.sh"), folder)
-        return Outcome(found.decode(errors="replace"), 0)
+        return CommandResult(found.decode(errors="replace"), 0)
 
     fields, listing = [], ElementTree.Element("available_skills")
     with suppress(ContainerDestroyedError):

@@ -5,7 +5,7 @@ from contextlib import suppress
 
 from llenvs_ray.core.errors import ContextOverflowError
 from llenvs_ray.core.records import ModelCall
-from llenvs_ray.policies.base import View
+from llenvs_ray.env.policy import PolicyInput
 from llenvs_ray.policies.model.client import ModelClient
 from llenvs_ray.policies.model.replies import Reply
 from llenvs_ray.policies.model.transport import Json
@@ -26,8 +26,8 @@ def assistant(text: str) -> Json:
 
 
 class Handoff:
-    def __init__(self, client: ModelClient, view: View, instruction: str) -> None:
-        self._client, self._view, self._instruction = client, view, instruction
+    def __init__(self, client: ModelClient, policy_input: PolicyInput, instruction: str) -> None:
+        self._client, self._view, self._instruction = client, policy_input, instruction
         self.calls: list[ModelCall] = []
 
     async def contexts(self, history: list[Json]) -> AsyncGenerator[list[Json]]:

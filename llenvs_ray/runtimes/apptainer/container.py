@@ -4,12 +4,20 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from llenvs_ray.core.blame import Fate
-from llenvs_ray.core.blobs import Blobs
+from llenvs_ray.core.blame import ContainerStatus
+from llenvs_ray.core.blobs import BlobStore
 from llenvs_ray.core.errors import RuntimeCallError, SnapshotError
 from llenvs_ray.core.files import script_text
 from llenvs_ray.runtimes.apptainer.launches import entering
-from llenvs_ray.runtimes.base import Capture, ContainerSpec, Entrance, OnHost, Pipe, Survey, users_script
+from llenvs_ray.runtimes.base import (
+    Capture,
+    ContainerSpec,
+    FilesDigest,
+    HostHandle,
+    NamespaceTarget,
+    Pipe,
+    users_script,
+)
 from llenvs_ray.runtimes.defaults import DEFAULT_PATH
 from llenvs_ray.runtimes.fifos import piped
 from llenvs_ray.runtimes.keeper.client import ask_keeper
@@ -24,14 +32,14 @@ class ApptainerContainer:
         self.image, self._spec, self._session, self._name = spec.image, spec, session, name
         self._pid = 0
 
-    async def start(self, origin: tuple[Capture, Blobs] | None) -> None:
+    async def start(self, origin: tuple[Capture, BlobStore] | None) -> None:
         layers, blobs = (origin[0].layers, origin[1]) if origin else ((), None)
         await self._keeper("mount", image=self.image.id, layers=layers, blobs=blobs, loopback=False)
         await self._launch(workdir="/" if origin else None)
 
     @property
-    def on_host(self) -> OnHost:
-        return OnHost(self._name, self._pid if self._spec.own_pids else 0)
+    def host_handle(self) -> HostHandle:
+        return HostHandle(self._name, self._pid if self._spec.own_pids else 0)
 
     async def attach(self, argv: Sequence[str]) -> Pipe:
         return await piped(SOCKETS / self._session, lambda ends: self._ask("execute", argv=list(argv), streams=ends))
@@ -39,20 +47,20 @@ class ApptainerContainer:
     def terminal(self, argv: Sequence[str], *, tty: bool) -> list[str]:
         return entering(self._pid, SOCKETS / self._session / "scratch" / "containers" / self._name, argv)
 
-    async def entrance(self) -> Entrance:
-        return Entrance(self._session, self._name, self._pid, f"containers/{self._name}/config.json")
+    async def namespace_target(self) -> NamespaceTarget:
+        return NamespaceTarget(self._session, self._name, self._pid, f"containers/{self._name}/config.json")
 
-    async def survey(self, *, idle: bool, listing: bool = False) -> Survey:
-        return Survey(*await self._keeper("survey", pid=self._watched(idle), listing=listing))
+    async def digest_files(self, *, idle: bool, listing: bool = False) -> FilesDigest:
+        return FilesDigest(*await self._keeper("digest_files", pid=self._watched(idle), listing=listing))
 
-    async def capture(self, blobs: Blobs, *, memory: bool, idle: bool) -> Capture:
+    async def capture(self, blobs: BlobStore, *, memory: bool, idle: bool) -> Capture:
         if memory:
             raise SnapshotError(NO_MEMORY)
         try:
-            survey, layers = await self._keeper("capture", blobs=blobs, pid=self._watched(idle))
+            digest_files, layers = await self._keeper("capture", blobs=blobs, pid=self._watched(idle))
         except RuntimeCallError as error:
             raise SnapshotError(str(error)) from error
-        return Capture(tuple(layers), survey=Survey(*survey))
+        return Capture(tuple(layers), digest_files=FilesDigest(*digest_files))
 
     async def export_checkpoint(self, archive: Path) -> None:
         await self._ask("export", archive=str(archive))
@@ -62,9 +70,9 @@ class ApptainerContainer:
         await self._ask("replace_files", archive=str(archive))
         await self._launch(command, "/")
 
-    async def fate(self) -> Fate:
-        fate: Fate = await self._ask("fate")
-        return fate
+    async def status(self) -> ContainerStatus:
+        status: ContainerStatus = await self._ask("status")
+        return status
 
     async def remove(self) -> None:
         await self._ask("stop")

@@ -108,14 +108,14 @@ class Launches:
         return running.pid
 
     def execute(self, name: str, argv: list[str], streams: str) -> None:
-        if self.fate(name) != "running":
+        if self.status(name) != "running":
             raise RuntimeCallError("The container's first process is gone.")
         running = self._running[name]
         with ExitStack() as stack:
             command = entering(running.pid, Path("containers", name), argv)
             running.entered.append(subprocess.Popen(command, env=ENV, **far_ends(streams, stack)))
 
-    def fate(self, name: str) -> str:
+    def status(self, name: str) -> str:
         status = self._running[name].apptainer.poll() if name in self._running else -signal.SIGKILL
         return "running" if status is None else "lost" if status in (-signal.SIGKILL, 137) else "exited"
 

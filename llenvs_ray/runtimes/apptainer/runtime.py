@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import ClassVar
 
-from llenvs_ray.core.blobs import Blobs
+from llenvs_ray.core.blobs import BlobStore
 from llenvs_ray.core.errors import BuildError, MachineError, RuntimeCallError, SnapshotError
 from llenvs_ray.core.files import publish, staged
 from llenvs_ray.core.params import DEFAULT_PARAMS, EnvParams
@@ -20,11 +20,11 @@ from llenvs_ray.runtimes.keeper.client import ask_keeper
 from llenvs_ray.runtimes.keeper.session import open_session
 from llenvs_ray.runtimes.keeper.settings import Settings
 from llenvs_ray.runtimes.kept import KeptRuntime, check_network, refuse_services, starting
+from llenvs_ray.runtimes.network_settings import NetworkSettings
 from llenvs_ray.runtimes.podman.images import qualified
 from llenvs_ray.runtimes.podman.runtime import PodmanRuntime, open_podman
 from llenvs_ray.runtimes.programs import which
 from llenvs_ray.runtimes.shelf import Description, Shelf, image_from
-from llenvs_ray.runtimes.site import Site
 from llenvs_ray.tasks.images import ImageSource
 
 _WORKDIR = "/app"
@@ -67,7 +67,7 @@ class ApptainerRuntime(KeptRuntime):
     async def earlier_image(self, image_id: str, archive: Path) -> Image | None:
         return image_from(found, _WORKDIR) if (found := self.shelf.find(image_id)) else None
 
-    async def start(self, spec: ContainerSpec, origin: tuple[Capture, Blobs] | None = None) -> Container:
+    async def start(self, spec: ContainerSpec, origin: tuple[Capture, BlobStore] | None = None) -> Container:
         refuse_services(spec, "Apptainer")
         check_network(spec)
         if origin and origin[0].memory:
@@ -113,7 +113,7 @@ class ApptainerRuntime(KeptRuntime):
 def open_apptainer(params: EnvParams = DEFAULT_PARAMS, cache_bytes: int = CACHE_BYTES) -> Iterator[ApptainerRuntime]:
     if why := why_no_apptainer():
         raise MachineError(f"`environment_type` apptainer-hpc cannot work here: {why}.")
-    shelf, site = Shelf(params.shared_images, "sif"), Site.of(params)
+    shelf, site = Shelf(params.shared_images, "sif"), NetworkSettings.of(params)
     with open_session(Settings(None, str(shelf.folder), "sif", params.rootfs_mode, cache_bytes)) as (session, why_not):
         if why_not:
             raise MachineError(f"`rootfs_mode` {params.rootfs_mode} cannot work here: {why_not}. Try `sandbox`.")

@@ -8,12 +8,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar
 
-from llenvs_ray.core.blame import Fate
-from llenvs_ray.core.blobs import Blobs
+from llenvs_ray.core.blame import ContainerStatus
+from llenvs_ray.core.blobs import BlobStore
 from llenvs_ray.core.errors import JobError, RuntimeCallError, SnapshotError, TaskError
 from llenvs_ray.core.files import script_text
 from llenvs_ray.core.params import DEFAULT_PARAMS, EnvParams
-from llenvs_ray.runtimes.base import CACHE_BYTES, Capture, Container, ContainerSpec, OnHost, Pipe, users_script
+from llenvs_ray.runtimes.base import CACHE_BYTES, Capture, Container, ContainerSpec, HostHandle, Pipe, users_script
 from llenvs_ray.runtimes.defaults import CAPABILITIES, DEFAULT_PATH
 from llenvs_ray.runtimes.fifos import FifoPipe, piped
 from llenvs_ray.runtimes.gvisor.sandboxes import runsc
@@ -42,7 +42,7 @@ class GvisorContainer:
         self._prefix: tuple[str, ...] = ()
         self._capabilities: tuple[str, ...] = ()
 
-    async def start(self, origin: tuple[Capture, Blobs] | None) -> None:
+    async def start(self, origin: tuple[Capture, BlobStore] | None) -> None:
         spec, self._is_copy = self._spec, bool(origin)
         memory, blobs = (origin[0].memory, origin[1]) if origin else (None, None)
         try:
@@ -56,8 +56,8 @@ class GvisorContainer:
             self._door.handed_over()
 
     @property
-    def on_host(self) -> OnHost:
-        return OnHost(self._name, 0, self.terminal(("bash", "-c", _PRINT_STATS), tty=False))
+    def host_handle(self) -> HostHandle:
+        return HostHandle(self._name, 0, self.terminal(("bash", "-c", _PRINT_STATS), tty=False))
 
     async def attach(self, argv: Sequence[str]) -> Pipe:
         self._attaches += 1
@@ -74,7 +74,7 @@ class GvisorContainer:
         command = runsc(self._session, self._name, "exec", "--user=0:0", "--cwd=/", self._name[-8:], *argv)
         return podman("unshare", *command) if os.geteuid() else command
 
-    async def entrance(self) -> None:
+    async def namespace_target(self) -> None:
         return None
 
     def isolated(self, shows_tests: bool) -> "GvisorContainer":
@@ -84,10 +84,10 @@ class GvisorContainer:
         handle._capabilities = (*CAPABILITIES, "SYS_ADMIN")
         return handle
 
-    async def survey(self, *, idle: bool, listing: bool = False) -> None:
+    async def digest_files(self, *, idle: bool, listing: bool = False) -> None:
         return None
 
-    async def capture(self, blobs: Blobs, *, memory: bool, idle: bool) -> Capture:
+    async def capture(self, blobs: BlobStore, *, memory: bool, idle: bool) -> Capture:
         if not memory:
             raise SnapshotError(NO_LAYERS)
         if self._attaches > 1:
@@ -97,9 +97,9 @@ class GvisorContainer:
         except RuntimeCallError as error:
             raise SnapshotError(str(error)) from error
 
-    async def fate(self) -> Fate:
-        fate: Fate = await self._ask("fate")
-        return fate
+    async def status(self) -> ContainerStatus:
+        status: ContainerStatus = await self._ask("status")
+        return status
 
     async def remove(self) -> None:
         self._door.close()
@@ -114,7 +114,7 @@ class GvisorContainer:
 class GvisorRuntime(PodmanRuntime):
     why_no_memory: ClassVar[None] = None
 
-    async def start(self, spec: ContainerSpec, origin: tuple[Capture, Blobs] | None = None) -> Container:
+    async def start(self, spec: ContainerSpec, origin: tuple[Capture, BlobStore] | None = None) -> Container:
         refuse_services(spec, "gVisor")
         if spec.host_network:
             raise TaskError("gVisor cannot copy a sandbox on the host's network. Remove `share_host_network`.")

@@ -12,7 +12,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from llenvs_ray.core.blobs import Blobs
+from llenvs_ray.core.blobs import BlobStore
 from llenvs_ray.runtimes import oci, slirp
 from llenvs_ray.runtimes.deadlines import SHORT_SECONDS, seconds_for
 from llenvs_ray.runtimes.fifos import far_ends
@@ -57,7 +57,7 @@ class Sandboxes:
         self._running: dict[str, _Running] = {}
 
     def start(
-        self, name: str, spec: dict[str, Any], network: bool, streams: str, memory: str | None, blobs: Blobs | None
+        self, name: str, spec: dict[str, Any], network: bool, streams: str, memory: str | None, blobs: BlobStore | None
     ) -> None:
         """The root is mounted, and `streams` is a folder with the FIFOs 0, 1 and 2."""
         syscalls.adopt_orphans()
@@ -91,7 +91,7 @@ class Sandboxes:
         with ExitStack() as stack:
             self._running[name].helpers.append(subprocess.Popen(command, env=ENV, **far_ends(streams, stack)))
 
-    def checkpoint(self, name: str, blobs: Blobs) -> str:
+    def checkpoint(self, name: str, blobs: BlobStore) -> str:
         dump = self._home(name) / "dump" / "root"
         try:
             options = ("--leave-running", "--compression=none", f"--image-path={dump}")
@@ -100,7 +100,7 @@ class Sandboxes:
         finally:
             shutil.rmtree(dump.parent, ignore_errors=True)
 
-    def fate(self, name: str) -> str:
+    def status(self, name: str) -> str:
         if not (running := self._running.get(name)):
             return "lost"
         sandbox, files = (os.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT) for pid in running.pids)

@@ -12,8 +12,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, ClassVar
 
-from llenvs_ray.core.blame import Fate
-from llenvs_ray.core.blobs import Blobs
+from llenvs_ray.core.blame import ContainerStatus
+from llenvs_ray.core.blobs import BlobStore
 from llenvs_ray.core.errors import JobError, SnapshotError, StartError, TaskError
 from llenvs_ray.core.hooks import load_hook
 from llenvs_ray.core.params import EnvParams
@@ -31,7 +31,7 @@ _log = logging.getLogger(__name__)
 
 
 class HarborContainer:
-    on_host = None
+    host_handle = None
 
     def __init__(self, environment: Any, image: Image, task: Task, trial: Path) -> None:
         self.environment, self.image, self._task, self._trial = environment, image, task, trial
@@ -52,16 +52,16 @@ class HarborContainer:
     def terminal(self, argv: Sequence[str], *, tty: bool) -> list[str]:
         raise JobError("Harbor's environments have no terminal. Add environment.params.environment_type=podman.")
 
-    async def entrance(self) -> None:
+    async def namespace_target(self) -> None:
         return None
 
-    async def survey(self, *, idle: bool, listing: bool = False) -> None:
+    async def digest_files(self, *, idle: bool, listing: bool = False) -> None:
         return None
 
-    async def capture(self, blobs: Blobs, *, memory: bool, idle: bool) -> Capture:
+    async def capture(self, blobs: BlobStore, *, memory: bool, idle: bool) -> Capture:
         raise SnapshotError(NOT_OUR_RUNTIME)
 
-    async def fate(self) -> Fate:
+    async def status(self) -> ContainerStatus:
         """An exec cannot tell who stopped a container, so only a missing shell is laid on the policy."""
         with suppress(Exception):
             result = await self.environment.exec("true", cwd="/", timeout_sec=30, user="root")
@@ -123,7 +123,7 @@ class HarborRuntime:
     async def earlier_image(self, image_id: str, archive: Path) -> None:
         return None
 
-    async def start(self, spec: ContainerSpec, origin: tuple[Capture, Blobs] | None = None) -> Container:
+    async def start(self, spec: ContainerSpec, origin: tuple[Capture, BlobStore] | None = None) -> Container:
         if origin:
             raise SnapshotError(NOT_OUR_RUNTIME)
         assert spec.task is not None

@@ -15,12 +15,12 @@ from llenvs_ray.runtimes.hpc.discovery import discover
 from llenvs_ray.runtimes.hpc.migration import migrate
 from llenvs_ray.runtimes.keeper.session import open_session
 from llenvs_ray.runtimes.keeper.settings import Settings
+from llenvs_ray.runtimes.network_settings import NetworkSettings
 from llenvs_ray.runtimes.podman.command import podman
 from llenvs_ray.runtimes.podman.images import LocalImages
 from llenvs_ray.runtimes.podman.runtime import PodmanRuntime
 from llenvs_ray.runtimes.programs import output_of
 from llenvs_ray.runtimes.shelf import Description, Shelf, image_from
-from llenvs_ray.runtimes.site import Site
 from llenvs_ray.tasks.images import ImageSource
 
 _LOCAL_NAME = re.compile(r"localhost/.+|[0-9a-f]{64}")
@@ -82,6 +82,6 @@ class HpcRuntime(PodmanRuntime):
 
 @contextmanager
 def open_hpc(params: EnvParams = DEFAULT_PARAMS, cache_bytes: int = CACHE_BYTES) -> Iterator[HpcRuntime]:
-    command, shelf, site = discover().podman, Shelf(params.shared_images, "squash"), Site.of(params)
+    command, shelf, site = discover().podman, Shelf(params.shared_images, "squash"), NetworkSettings.of(params)
     with open_session(Settings(command, str(shelf.folder), "squash", cache_bytes=cache_bytes)) as (session, why_not):
         yield HpcRuntime(session=session, why_no_layers=why_not, shelf=shelf, site=site, podman=command)

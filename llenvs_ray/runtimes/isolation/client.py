@@ -8,7 +8,7 @@ from contextlib import asynccontextmanager, closing, suppress
 from typing import IO
 
 from llenvs_ray.core.errors import RuntimeCallError
-from llenvs_ray.runtimes.base import Entrance
+from llenvs_ray.runtimes.base import NamespaceTarget
 from llenvs_ray.runtimes.isolation.service import SOCKET
 from llenvs_ray.runtimes.keeper.client import ask_keeper
 from llenvs_ray.runtimes.sessions import SOCKETS
@@ -72,18 +72,20 @@ class IsolatedView:
 
 @asynccontextmanager
 async def isolated_view(
-    entrance: Entrance, *, shows_tests: bool, oom_score: int, max_output: int
+    namespace_target: NamespaceTarget, *, shows_tests: bool, oom_score: int, max_output: int
 ) -> AsyncIterator[IsolatedView]:
     """On leaving, the verifier's processes and private files are gone from the container."""
-    session = entrance.session
-    folder, confinement = await ask_keeper(session, "isolate", name=entrance.name, spec_file=entrance.spec_file)
+    session = namespace_target.session
+    folder, confinement = await ask_keeper(
+        session, "isolate", name=namespace_target.name, spec_file=namespace_target.spec_file
+    )
     try:
         reader, writer = await asyncio.open_unix_connection(SOCKETS / session / SOCKET)
     except OSError as error:
         raise RuntimeCallError(f"The process that isolates the tests is gone ({error.strerror}).") from error
     with closing(writer):
         view = IsolatedView(reader, writer, max_output)
-        own = {"pid": entrance.pid, "folder": folder, "shows_tests": shows_tests, "oom_score": oom_score}
+        own = {"pid": namespace_target.pid, "folder": folder, "shows_tests": shows_tests, "oom_score": oom_score}
         await view.ask(confinement | own)
         try:
             yield view

@@ -12,7 +12,7 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
-from llenvs_ray.core.blobs import Blobs
+from llenvs_ray.core.blobs import BlobStore
 from llenvs_ray.core.errors import LlenvsError, MachineError
 from llenvs_ray.runtimes import deadlines
 from llenvs_ray.runtimes.keeper import namespace, sweep
@@ -70,7 +70,7 @@ def _serve(keeper: Keeper, address: Path) -> None:
                 return
             method, arguments = json.loads(request)
             if blobs := arguments.get("blobs"):
-                arguments["blobs"] = Blobs(Path(blobs["folder"]), blobs["quota"])
+                arguments["blobs"] = BlobStore(Path(blobs["folder"]), blobs["quota"])
             reply: dict[str, Any]
             try:
                 reply = {"result": getattr(keeper, method)(**arguments)}

@@ -5,7 +5,7 @@ import json
 from contextlib import closing, suppress
 from typing import Any
 
-from llenvs_ray.core.blobs import Blobs
+from llenvs_ray.core.blobs import BlobStore
 from llenvs_ray.core.errors import MachineError, RuntimeCallError
 from llenvs_ray.runtimes.deadlines import LONG_SECONDS, STALL_SECONDS
 from llenvs_ray.runtimes.sessions import SOCKETS
@@ -15,7 +15,7 @@ _MOST_MISSED_PINGS = 2
 
 async def ask_keeper(session: str, method: str, **arguments: object) -> Any:
     """The keeper's own calls have deadlines, so a request is waited for as long as the keeper shows that it runs."""
-    if isinstance(blobs := arguments.get("blobs"), Blobs):
+    if isinstance(blobs := arguments.get("blobs"), BlobStore):
         arguments["blobs"] = {"folder": str(blobs.folder), "quota": blobs.quota}
     try:
         reader, writer = await asyncio.open_unix_connection(SOCKETS / session / "keeper.sock")

@@ -6,7 +6,7 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
-from llenvs_ray.core.blobs import Blobs
+from llenvs_ray.core.blobs import BlobStore
 from llenvs_ray.core.errors import RuntimeCallError
 from llenvs_ray.runtimes.apptainer.launches import Launches
 from llenvs_ray.runtimes.apptainer.sif import build_sif
@@ -19,7 +19,7 @@ from llenvs_ray.runtimes.keeper.lower import image_folder, load_if_missing
 from llenvs_ray.runtimes.keeper.settings import Settings
 from llenvs_ray.runtimes.overlay import syscalls
 from llenvs_ray.runtimes.overlay.cache import Cache
-from llenvs_ray.runtimes.overlay.roots import Roots, Surveyed
+from llenvs_ray.runtimes.overlay.roots import DigestedRoot, Roots
 from llenvs_ray.runtimes.podman import links
 from llenvs_ray.runtimes.programs import run
 from llenvs_ray.runtimes.runc import command
@@ -36,7 +36,7 @@ class Keeper:
         self._isolation = IsolationService(session)
         self._removed: queue.SimpleQueue[str] = queue.SimpleQueue()
 
-    def mount(self, name: str, image: str, layers: list[str], blobs: Blobs | None, loopback: bool) -> str:
+    def mount(self, name: str, image: str, layers: list[str], blobs: BlobStore | None, loopback: bool) -> str:
         """Mount a container's root. With `loopback`, a network namespace is beside it, as `net`."""
         root = self._roots.mount(name, self._image(name, image), layers, blobs)
         if loopback:
@@ -55,11 +55,11 @@ class Keeper:
     def make_sif(self, image: str, target: str) -> None:
         build_sif(self._image("", image), Path(target))
 
-    def survey(self, name: str, pid: int | None, listing: bool = False) -> Surveyed:
-        return self._roots.survey(name, pid, listing)
+    def digest_files(self, name: str, pid: int | None, listing: bool = False) -> DigestedRoot:
+        return self._roots.digest_files(name, pid, listing)
 
-    def capture(self, name: str, blobs: Blobs, pid: int | None) -> tuple[Surveyed, tuple[str, ...]]:
-        return self.survey(name, pid), self._roots.capture(name, blobs)
+    def capture(self, name: str, blobs: BlobStore, pid: int | None) -> tuple[DigestedRoot, tuple[str, ...]]:
+        return self.digest_files(name, pid), self._roots.capture(name, blobs)
 
     def disk_usage(self) -> dict[str, tuple[int, int]]:
         return usage.disk_usage(Path("containers"))

@@ -12,7 +12,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from llenvs_ray.core.blobs import Blobs
+from llenvs_ray.core.blobs import BlobStore
 from llenvs_ray.core.errors import SnapshotError
 from llenvs_ray.runtimes.deadlines import SHORT_SECONDS, StalledError, seconds_for, watched
 from llenvs_ray.runtimes.programs import ENV, run
@@ -28,7 +28,7 @@ TAR = (
 )
 
 
-def pack(root: Path, paths: Iterable[str], header: dict[str, Any], blobs: Blobs) -> str:
+def pack(root: Path, paths: Iterable[str], header: dict[str, Any], blobs: BlobStore) -> str:
     """Store `paths`, which start with `.`, from a directory that is itself named `root`."""
     (root.parent / "header.json").write_text(json.dumps({"format_version": FORMAT_VERSION, **header}))
     members = ["header.json", *sorted(root.name + path[1:] for path in paths)]
@@ -40,7 +40,7 @@ def pack(root: Path, paths: Iterable[str], header: dict[str, Any], blobs: Blobs)
         return blobs.put(_output(command, listing.fileno(), root.parent), ".tar")
 
 
-def pack_folder(root: Path, header: dict[str, Any], blobs: Blobs) -> str:
+def pack_folder(root: Path, header: dict[str, Any], blobs: BlobStore) -> str:
     return pack(root, [".", *(f"./{path.relative_to(root)}" for path in root.rglob("*"))], header, blobs)
 
 
@@ -49,7 +49,7 @@ def check_version(content: dict[str, Any], file: Path) -> None:
         raise SnapshotError(f"{file.name} has format {content.get('format_version')}; upgrade llenvs-ray to read it")
 
 
-def unpack_folder(name: str, blobs: Blobs, folder: Path) -> tuple[Path, int]:
+def unpack_folder(name: str, blobs: BlobStore, folder: Path) -> tuple[Path, int]:
     return (folder / "root").absolute(), unpack(blobs.verified(name), folder)
 
 

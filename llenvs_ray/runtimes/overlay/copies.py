@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
-from llenvs_ray.core.blobs import Blobs
+from llenvs_ray.core.blobs import BlobStore
 from llenvs_ray.runtimes.overlay import layers
 from llenvs_ray.runtimes.overlay.roots import RootRecord, Roots
 from llenvs_ray.runtimes.programs import output_of
@@ -16,7 +16,7 @@ class CopiedRoots(Roots):
 
     watched = "root"
 
-    def mount(self, name: str, image: Path, inherited: Sequence[str], blobs: Blobs | None) -> Path:
+    def mount(self, name: str, image: Path, inherited: Sequence[str], blobs: BlobStore | None) -> Path:
         (root := Path("containers", name, "root")).parent.mkdir(parents=True)
         output_of(["cp", "-a", "--reflink=auto", str(image), str(root)])
         output_of(["cp", "-a", "--remove-destination", "hosts/etc/hosts", f"{root}/etc/hosts"])
@@ -34,6 +34,6 @@ class CopiedRoots(Roots):
         return root.absolute()
 
 
-def _fetch(layer: str, blobs: Blobs, folder: Path) -> tuple[list[Path], int]:
+def _fetch(layer: str, blobs: BlobStore, folder: Path) -> tuple[list[Path], int]:
     files = [Path(shutil.copy(blobs.verified(name), folder)) for name in layer.split("+")]
     return files, sum(file.stat().st_size for file in files)

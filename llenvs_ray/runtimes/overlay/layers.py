@@ -16,7 +16,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from llenvs_ray.core.blobs import Blobs
+from llenvs_ray.core.blobs import BlobStore
 from llenvs_ray.core.errors import SnapshotError
 from llenvs_ray.runtimes.overlay import archives
 from llenvs_ray.runtimes.overlay.changes import Changes
@@ -33,11 +33,11 @@ class Layer:
     """The bytes of its archive."""
 
 
-def archive_of(name: str, blobs: Blobs) -> Path:
+def archive_of(name: str, blobs: BlobStore) -> Path:
     return blobs.folder / name.partition("+")[0]
 
 
-def pack(root: Path, changes: Changes, descriptions: Mapping[str, str], blobs: Blobs) -> str:
+def pack(root: Path, changes: Changes, descriptions: Mapping[str, str], blobs: BlobStore) -> str:
     """Returns the names of its blobs, joined by a plus."""
     found = {}
     for path in sorted(changes.written):
@@ -60,7 +60,7 @@ def pack(root: Path, changes: Changes, descriptions: Mapping[str, str], blobs: B
     return f"{archive}+{blobs.put([json.dumps(index).encode()], '.json')}"
 
 
-def unpack(name: str, blobs: Blobs, folder: Path, xattr_prefix: str) -> tuple[Layer, int]:
+def unpack(name: str, blobs: BlobStore, folder: Path, xattr_prefix: str) -> tuple[Layer, int]:
     """With about the bytes that it takes."""
     archive, index_file = map(blobs.verified, name.split("+"))
     index, root = _read_index(index_file), folder / "root"

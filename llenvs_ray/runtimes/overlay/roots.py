@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
-from llenvs_ray.core.blobs import Blobs
+from llenvs_ray.core.blobs import BlobStore
 from llenvs_ray.core.sketch import sketch_of
 from llenvs_ray.runtimes.overlay import contents, layers, lifting, syscalls
 from llenvs_ray.runtimes.overlay.cache import Cache
@@ -29,7 +29,7 @@ _MOST_WASTE, _SMALL_BYTES = 3, 64 * 2**20
 
 _TAR_HEADER_BYTES = 2048
 
-type Surveyed = tuple[str, str, str, dict[str, str] | None]
+type DigestedRoot = tuple[str, str, str, dict[str, str] | None]
 """The fields of a `Survey`, as they travel from the keeper."""
 _CLOCK_TICK_NS = 10_000_000
 
@@ -86,7 +86,7 @@ class Roots:
         self.mount("check", empty, (), None)
         self.release("check")
 
-    def mount(self, name: str, image: Path, inherited: Sequence[str], blobs: Blobs | None) -> Path:
+    def mount(self, name: str, image: Path, inherited: Sequence[str], blobs: BlobStore | None) -> Path:
         # The kernel refuses a directory that is stacked twice. The newer of two equal layers hides all of the older.
         newest_first = list(dict.fromkeys(reversed(inherited)))
         stack = [self._unpacked(name, layer, blobs) for layer in newest_first if blobs]
@@ -121,7 +121,7 @@ class Roots:
             before = next(layer.root / parent for layer in root.stack if parent in layer.descriptions).stat()
             os.utime(home / "root" / parent, ns=(before.st_atime_ns, before.st_mtime_ns))
 
-    def survey(self, name: str, pid: int | None, listing: bool = False) -> Surveyed:
+    def digest_files(self, name: str, pid: int | None, listing: bool = False) -> DigestedRoot:
         """A digest and a sketch of the files, and a stamp that changes whenever anything about them does.
 
         A write through a shared memory map need not touch a file's times, so the files that the container of process
@@ -143,7 +143,7 @@ class Roots:
         root.surveyed = now | marked if marked else now
         return f"overlay:{root.digest}", str(root.generation), root.sketch, root.present if listing else None
 
-    def capture(self, name: str, blobs: Blobs) -> tuple[str, ...]:
+    def capture(self, name: str, blobs: BlobStore) -> tuple[str, ...]:
         """Store what changed between the last capture and the last survey, and return all the root's layers."""
         root, mount = self._roots[name], Path("containers", name, "root")
         if root.surveyed is not root.captured and root.surveyed != root.captured:
@@ -170,7 +170,7 @@ class Roots:
         syscalls.unmount(home / "net")
         shutil.rmtree(home, ignore_errors=True)
 
-    def _unpacked(self, holder: str, layer: str, blobs: Blobs) -> layers.Layer:
+    def _unpacked(self, holder: str, layer: str, blobs: BlobStore) -> layers.Layer:
         unpack = partial(layers.unpack, layer, blobs, xattr_prefix=self._xattr_prefix)
         return self._cache.hold(holder, layer, unpack, layers.archive_of(layer, blobs))
 

@@ -7,10 +7,10 @@ from contextlib import asynccontextmanager, closing, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
-from llenvs_ray.core.blame import Fate
-from llenvs_ray.core.blobs import Blobs
+from llenvs_ray.core.blame import ContainerStatus
+from llenvs_ray.core.blobs import BlobStore
 from llenvs_ray.core.errors import RuntimeCallError, SnapshotError
-from llenvs_ray.runtimes.base import Capture, ContainerSpec, Entrance, OnHost, Pipe, Survey
+from llenvs_ray.runtimes.base import Capture, ContainerSpec, FilesDigest, HostHandle, NamespaceTarget, Pipe
 from llenvs_ray.runtimes.fifos import piped
 from llenvs_ray.runtimes.podman.client import Client, NotFoundError
 from llenvs_ray.runtimes.podman.command import Podman
@@ -28,7 +28,7 @@ class PodmanContainer:
         self._client, self._podman, self._spec = client, podman, spec
         self._path = f"/containers/{name}"
         self._has_own_root = False
-        self.on_host = OnHost(name)
+        self.host_handle = HostHandle(name)
 
     async def create(self, request: dict[str, Any]) -> None:
         self._has_own_root = "rootfs" in request
@@ -97,28 +97,28 @@ class PodmanContainer:
     def terminal(self, argv: Sequence[str], *, tty: bool) -> list[str]:
         return self._podman("exec", "--interactive", *["--tty"] * tty, "--user=0:0", "--workdir=/", self.name, *argv)
 
-    async def entrance(self) -> Entrance:
+    async def namespace_target(self) -> NamespaceTarget:
         details = await self._inspect()
-        return Entrance(self._client.session, self.name, details["State"]["Pid"], details["OCIConfigPath"])
+        return NamespaceTarget(self._client.session, self.name, details["State"]["Pid"], details["OCIConfigPath"])
 
-    async def survey(self, *, idle: bool, listing: bool = False) -> Survey | None:
+    async def digest_files(self, *, idle: bool, listing: bool = False) -> FilesDigest | None:
         if not self._has_own_root:
             return None
         pid = None if idle else await self._pid()
-        return Survey(*await self._client.keeper("survey", name=self.name, pid=pid, listing=listing))
+        return FilesDigest(*await self._client.keeper("digest_files", name=self.name, pid=pid, listing=listing))
 
-    async def capture(self, blobs: Blobs, *, memory: bool, idle: bool) -> Capture:
+    async def capture(self, blobs: BlobStore, *, memory: bool, idle: bool) -> Capture:
         if memory:
             raise SnapshotError("Podman started this container, and only those that runc starts directly are dumped")
         pid = None if idle else await self._pid()
         try:
             async with self._paused() if pid and os.geteuid() == 0 else nullcontext():  # A user has no freezer.
-                survey, layers = await self._client.keeper("capture", name=self.name, blobs=blobs, pid=pid)
+                digest_files, layers = await self._client.keeper("capture", name=self.name, blobs=blobs, pid=pid)
         except RuntimeCallError as error:
             raise SnapshotError(str(error)) from error
-        return Capture(tuple(layers), survey=Survey(*survey))
+        return Capture(tuple(layers), digest_files=FilesDigest(*digest_files))
 
-    async def fate(self) -> Fate:
+    async def status(self) -> ContainerStatus:
         try:
             state = (await self._inspect())["State"]
         except NotFoundError:
@@ -139,8 +139,8 @@ class PodmanContainer:
         return await self._client.podman("get", f"{self._path}/json")
 
     async def _pid(self) -> int:
-        self.on_host = OnHost(self.name, int((await self._inspect())["State"]["Pid"]))
-        return self.on_host.pid
+        self.host_handle = HostHandle(self.name, int((await self._inspect())["State"]["Pid"]))
+        return self.host_handle.pid
 
     @asynccontextmanager
     async def _paused(self) -> AsyncIterator[None]:

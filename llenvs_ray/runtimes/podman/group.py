@@ -6,10 +6,18 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from llenvs_ray.core.blame import Fate
-from llenvs_ray.core.blobs import Blobs
+from llenvs_ray.core.blame import ContainerStatus
+from llenvs_ray.core.blobs import BlobStore
 from llenvs_ray.core.errors import RuntimeCallError, SnapshotError, StartError
-from llenvs_ray.runtimes.base import SEVERAL_CONTAINERS, Capture, ContainerSpec, Entrance, OnHost, Pipe, Survey
+from llenvs_ray.runtimes.base import (
+    SEVERAL_CONTAINERS,
+    Capture,
+    ContainerSpec,
+    FilesDigest,
+    HostHandle,
+    NamespaceTarget,
+    Pipe,
+)
 from llenvs_ray.runtimes.health import await_health
 from llenvs_ray.runtimes.podman.client import Client
 from llenvs_ray.runtimes.podman.command import Podman
@@ -53,8 +61,8 @@ class PodmanGroup:
             await self._refuse_failure(name)
 
     @property
-    def on_host(self) -> OnHost:
-        return OnHost(self._name, self._members[MAIN].on_host.pid)
+    def host_handle(self) -> HostHandle:
+        return HostHandle(self._name, self._members[MAIN].host_handle.pid)
 
     async def attach(self, argv: Sequence[str]) -> Pipe:
         return await self._members[MAIN].attach(argv)
@@ -62,17 +70,17 @@ class PodmanGroup:
     def terminal(self, argv: Sequence[str], *, tty: bool) -> list[str]:
         return self._members[MAIN].terminal(argv, tty=tty)
 
-    async def entrance(self) -> Entrance:
-        return await self._members[MAIN].entrance()
+    async def namespace_target(self) -> NamespaceTarget:
+        return await self._members[MAIN].namespace_target()
 
-    async def survey(self, *, idle: bool, listing: bool = False) -> Survey | None:
-        return await self._members[MAIN].survey(idle=idle, listing=listing)
+    async def digest_files(self, *, idle: bool, listing: bool = False) -> FilesDigest | None:
+        return await self._members[MAIN].digest_files(idle=idle, listing=listing)
 
-    async def capture(self, blobs: Blobs, *, memory: bool, idle: bool) -> Capture:
+    async def capture(self, blobs: BlobStore, *, memory: bool, idle: bool) -> Capture:
         raise SnapshotError(SEVERAL_CONTAINERS)
 
-    async def fate(self) -> Fate:
-        return await self._members[MAIN].fate()
+    async def status(self) -> ContainerStatus:
+        return await self._members[MAIN].status()
 
     async def remove(self) -> None:
         await _all(member.remove() for member in self._members.values())

@@ -13,13 +13,13 @@ from filelock import AsyncFileLock
 from llenvs_ray.core.errors import BuildError, MachineError, RuntimeCallError
 from llenvs_ray.core.files import publish, staged
 from llenvs_ray.runtimes.deadlines import LONG_SECONDS, in_thread, kill_tree
+from llenvs_ray.runtimes.network_settings import NetworkSettings
 from llenvs_ray.runtimes.podman.client import Client, NotFoundError
 from llenvs_ray.runtimes.podman.command import TASK_IMAGES, Podman, ulimit_options
 from llenvs_ray.runtimes.programs import ENV, output_of, run
 from llenvs_ray.runtimes.quotas import raise_if_at_a_limit
 from llenvs_ray.runtimes.sessions import SOCKETS
 from llenvs_ray.runtimes.shelf import Description
-from llenvs_ray.runtimes.site import Site
 from llenvs_ray.tasks.images import ImageSource
 
 _LOG_TAIL_BYTES = 2000
@@ -56,7 +56,7 @@ class LocalImages:
             return True
         return False
 
-    async def ensure(self, source: ImageSource, site: Site) -> Description:
+    async def ensure(self, source: ImageSource, site: NetworkSettings) -> Description:
         name = name_of(source)
         if found := await self.find(name):
             return found
@@ -94,7 +94,7 @@ class LocalImages:
                 await in_thread(output_of, self.podman("tag", image_id, name or f"{TASK_IMAGES}:{image_id[:32]}"))
         return await self.find(image_id)
 
-    async def _make(self, source: ImageSource, name: str, site: Site) -> None:
+    async def _make(self, source: ImageSource, name: str, site: NetworkSettings) -> None:
         """By `image` commands, because podman-hpc's own `pull` migrates under no lock, and its `build` adds an ENV."""
         if not source.context:
             await _run(self.podman("image", "pull", qualified(name)), source)

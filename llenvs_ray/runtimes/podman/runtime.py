@@ -12,7 +12,7 @@ from typing import Any
 
 from filelock import AsyncFileLock
 
-from llenvs_ray.core.blobs import Blobs
+from llenvs_ray.core.blobs import BlobStore
 from llenvs_ray.core.errors import MachineError, SnapshotError, StartError, TaskError
 from llenvs_ray.core.ids import digest
 from llenvs_ray.core.params import DEFAULT_PARAMS, EnvParams
@@ -20,6 +20,7 @@ from llenvs_ray.runtimes.base import CACHE_BYTES, Capture, Container, ContainerS
 from llenvs_ray.runtimes.keeper.session import open_session
 from llenvs_ray.runtimes.keeper.settings import Settings
 from llenvs_ray.runtimes.kept import KeptRuntime, check_network, starting
+from llenvs_ray.runtimes.network_settings import NetworkSettings
 from llenvs_ray.runtimes.overlay.roots import HOSTNAME
 from llenvs_ray.runtimes.podman.client import Client, client_for
 from llenvs_ray.runtimes.podman.command import Podman, podman
@@ -31,7 +32,6 @@ from llenvs_ray.runtimes.programs import ulimits, which
 from llenvs_ray.runtimes.runc.container import RuncContainer
 from llenvs_ray.runtimes.sessions import LABEL
 from llenvs_ray.runtimes.shelf import Description, Shelf, image_from
-from llenvs_ray.runtimes.site import Site
 from llenvs_ray.tasks.images import ImageSource
 
 
@@ -83,7 +83,7 @@ class PodmanRuntime(KeptRuntime):
         found = await self.local.load(image_id, archive if archive.exists() else self.shelf.file(image_id))
         return image_from(found) if found else None
 
-    async def start(self, spec: ContainerSpec, origin: tuple[Capture, Blobs] | None = None) -> Container:
+    async def start(self, spec: ContainerSpec, origin: tuple[Capture, BlobStore] | None = None) -> Container:
         check_network(spec)
         if origin and (why := self.why_no_memory if origin[0].memory else self.why_no_layers):
             raise SnapshotError(why)
@@ -110,7 +110,7 @@ class PodmanRuntime(KeptRuntime):
         return client_for(self.session)
 
     async def _start_directly(
-        self, name: str, spec: ContainerSpec, origin: tuple[Capture, Blobs] | None
+        self, name: str, spec: ContainerSpec, origin: tuple[Capture, BlobStore] | None
     ) -> RuncContainer | None:
         """None where only Podman can do it, as with settings of its own that a spec does not hold."""
         if not which("runc") or (spec.network and not spec.host_network and not which("slirp4netns")):
@@ -145,7 +145,7 @@ class PodmanRuntime(KeptRuntime):
         container: PodmanContainer,
         spec: ContainerSpec,
         settings: dict[str, Any],
-        origin: tuple[Capture, Blobs] | None = None,
+        origin: tuple[Capture, BlobStore] | None = None,
     ) -> None:
         root, (layers, blobs) = None, (origin[0].layers, origin[1]) if origin else ((), None)
         if self.why_no_layers:
@@ -193,6 +193,6 @@ class PodmanRuntime(KeptRuntime):
 def open_podman(params: EnvParams = DEFAULT_PARAMS, cache_bytes: int = CACHE_BYTES) -> Iterator[PodmanRuntime]:
     if not which("podman"):
         raise MachineError("Podman is not installed. Run `make setup`, or install it with your package manager.")
-    shelf, site = Shelf(params.shared_images, "archive"), Site.of(params)
+    shelf, site = Shelf(params.shared_images, "archive"), NetworkSettings.of(params)
     with open_session(Settings(podman, str(shelf.folder), cache_bytes=cache_bytes)) as (session, why_no_layers):
         yield PodmanRuntime(session=session, why_no_layers=why_no_layers, shelf=shelf, site=site)

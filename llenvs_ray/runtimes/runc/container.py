@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from llenvs_ray.core.blame import Fate
-from llenvs_ray.core.blobs import Blobs
+from llenvs_ray.core.blame import ContainerStatus
+from llenvs_ray.core.blobs import BlobStore
 from llenvs_ray.core.errors import RuntimeCallError, SnapshotError
-from llenvs_ray.runtimes.base import Capture, ContainerSpec, Entrance, OnHost, Pipe, Survey
+from llenvs_ray.runtimes.base import Capture, ContainerSpec, FilesDigest, HostHandle, NamespaceTarget, Pipe
 from llenvs_ray.runtimes.fifos import piped
 from llenvs_ray.runtimes.keeper.client import ask_keeper
 from llenvs_ray.runtimes.podman.command import Podman
@@ -25,12 +25,12 @@ class RuncContainer:
         self._pid = 0
         self._starting: list[asyncio.Task[None]] = []
 
-    async def start(self, pattern: Path, origin: tuple[Capture, Blobs] | None) -> None:
+    async def start(self, pattern: Path, origin: tuple[Capture, BlobStore] | None) -> None:
         """The keeper goes on with a start that is cancelled, so a removal waits for it."""
         self._starting.append(asyncio.create_task(self._start(pattern, origin)))
         await asyncio.shield(self._starting[0])
 
-    async def _start(self, pattern: Path, origin: tuple[Capture, Blobs] | None) -> None:
+    async def _start(self, pattern: Path, origin: tuple[Capture, BlobStore] | None) -> None:
         spec, (capture, blobs) = self._spec, origin or (Capture(()), None)
         network = spec.network and not spec.host_network
         # runc's own empty network comes back from a dump with `lo` down. One that the keeper made has it up beforehand.
@@ -49,8 +49,8 @@ class RuncContainer:
         )
 
     @property
-    def on_host(self) -> OnHost:
-        return OnHost(self.name, self._pid)
+    def host_handle(self) -> HostHandle:
+        return HostHandle(self.name, self._pid)
 
     async def attach(self, argv: Sequence[str]) -> Pipe:
         return await piped(SOCKETS / self._session, lambda ends: self._ask("execute", argv=list(argv), streams=ends))
@@ -59,26 +59,28 @@ class RuncContainer:
         command = runc(self._session, "exec", *["--tty"] * tty, "--user=0:0", "--cwd=/", self.name, *argv)
         return self._podman("unshare", *command) if os.geteuid() else command
 
-    async def entrance(self) -> Entrance:
-        return Entrance(self._session, self.name, self._pid, f"containers/{self.name}/config.json")
+    async def namespace_target(self) -> NamespaceTarget:
+        return NamespaceTarget(self._session, self.name, self._pid, f"containers/{self.name}/config.json")
 
-    async def survey(self, *, idle: bool, listing: bool = False) -> Survey:
+    async def digest_files(self, *, idle: bool, listing: bool = False) -> FilesDigest:
         pid = None if idle else self._pid
-        return Survey(*await ask_keeper(self._session, "survey", name=self.name, pid=pid, listing=listing))
+        return FilesDigest(*await ask_keeper(self._session, "digest_files", name=self.name, pid=pid, listing=listing))
 
-    async def capture(self, blobs: Blobs, *, memory: bool, idle: bool) -> Capture:
+    async def capture(self, blobs: BlobStore, *, memory: bool, idle: bool) -> Capture:
         wanted = {"--tcp-established": self._spec.dump.tcp_established, "--file-locks": self._spec.dump.file_locks}
         flags = [option for option, is_on in wanted.items() if is_on] if memory else None
         freeze = os.geteuid() == 0 and (memory or not idle)  # Without root there is no freezer, and no memory to match.
         try:
-            survey, layers, dump = await self._ask("capture", blobs=blobs, idle=idle, freeze=freeze, dump_options=flags)
+            digest_files, layers, dump = await self._ask(
+                "capture", blobs=blobs, idle=idle, freeze=freeze, dump_options=flags
+            )
         except RuntimeCallError as error:
             raise SnapshotError(str(error)) from error
-        return Capture(tuple(layers), dump, Survey(*survey))
+        return Capture(tuple(layers), dump, FilesDigest(*digest_files))
 
-    async def fate(self) -> Fate:
-        fate: Fate = await self._ask("fate")
-        return "broken" if fate == "running" and has_hit_limits(self._pid, self._spec) else fate
+    async def status(self) -> ContainerStatus:
+        status: ContainerStatus = await self._ask("status")
+        return "broken" if status == "running" and has_hit_limits(self._pid, self._spec) else status
 
     async def remove(self) -> None:
         if self._starting and not self._starting[0].done():

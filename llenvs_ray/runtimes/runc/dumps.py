@@ -10,7 +10,7 @@ import stat
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
-from llenvs_ray.core.blobs import Blobs
+from llenvs_ray.core.blobs import BlobStore
 from llenvs_ray.core.errors import SnapshotError
 from llenvs_ray.runtimes.overlay import archives
 from llenvs_ray.runtimes.runc import images
@@ -35,7 +35,7 @@ class Dump:
     """Whether it was taken with `tcp_close`. The probe judged it by that, whatever the restoring job says."""
 
 
-def unpack(name: str, blobs: Blobs, root: Path, folder: Path) -> tuple[Dump, int]:
+def unpack(name: str, blobs: BlobStore, root: Path, folder: Path) -> tuple[Dump, int]:
     """`root` has the files that the dump was taken on. Also returns the bytes that the dump takes."""
     folder, size = archives.unpack_folder(name, blobs, folder)
     try:

@@ -14,7 +14,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from llenvs_ray.core.blobs import Blobs
+from llenvs_ray.core.blobs import BlobStore
 from llenvs_ray.core.errors import RuntimeCallError
 from llenvs_ray.runtimes import deadlines, oci, slirp
 from llenvs_ray.runtimes.deadlines import StalledError
@@ -68,7 +68,7 @@ class Containers:
         network: bool,
         tcp_close: bool,
         memory: str | None,
-        blobs: Blobs | None,
+        blobs: BlobStore | None,
     ) -> int:
         """Its root is mounted, and beside that is its network namespace, unless the pattern's will do."""
         syscalls.adopt_orphans()
@@ -108,7 +108,7 @@ class Containers:
             self._call(name, "exec", *options, **far_ends(streams, stack))
             orphans.reap_in_time(int((home / "pid").read_text()))
 
-    def capture(self, name: str, blobs: Blobs, idle: bool, freeze: bool, dump_options: list[str] | None) -> object:
+    def capture(self, name: str, blobs: BlobStore, idle: bool, freeze: bool, dump_options: list[str] | None) -> object:
         """Its survey, its layers and its dump, which come from one instant."""
         dump = self._home(name) / "dump" / "root"
         with self._held(name) as running, ExitStack() as later:
@@ -120,11 +120,11 @@ class Containers:
                     self._dump(name, dump, dump_options)
                 elif freeze:
                     self._call(name, "pause")
-                survey = self._roots.survey(name, None if idle else running.pid)
+                digest_files = self._roots.digest_files(name, None if idle else running.pid)
                 layers = self._roots.capture(name, blobs)
-            return survey, layers, None if dump_options is None else archives.pack_folder(dump, {}, blobs)
+            return digest_files, layers, None if dump_options is None else archives.pack_folder(dump, {}, blobs)
 
-    def fate(self, name: str) -> str:
+    def status(self, name: str) -> str:
         with suppress(RuntimeCallError), self._held(name) as running:
             if running.is_damaged:
                 return "lost"

@@ -1,0 +1,74 @@
+"""What a policy is given, and what it returns.
+
+Its next action depends on the `PolicyInput` alone, so a branch knows all that its parent knew.
+"""
+
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Protocol
+
+from llenvs_ray.core.params import EnvParams
+from llenvs_ray.core.records import ModelCall, StopReason, Turn
+from llenvs_ray.env.clock import Clock
+from llenvs_ray.sandbox.actions.tool_calls import calls_to_text
+from llenvs_ray.sandbox.sandbox import Sandbox
+from llenvs_ray.tasks.task import Task
+
+type AgentRun = Callable[[Turn, float], Awaitable[tuple[Turn, StopReason]]]
+"""Acts in the container by itself for at most so many seconds. Gives the turn with its outcome, and why it stopped."""
+
+
+@dataclass(frozen=True)
+class Decision:
+    action: str
+    reply: str | None = None
+    """The model's whole reply, where the action is only a part of it."""
+    literal: bool = False
+    """The action is a command already, and passes no extractor."""
+    keystrokes: bool = False
+    complaint: str | None = None
+    """Nothing is run, and the policy is told this."""
+    calls: tuple[ModelCall, ...] = ()
+    memory: str | None = None
+    agent: AgentRun | None = None
+    forced: bool = False
+
+    @staticmethod
+    def repeating(turn: Turn) -> "Decision":
+        """Without the turn's requests, whose tokens were sampled in another rollout."""
+        complaint = turn.observation if turn.invalid_action and not turn.tool_results else None
+        typed = turn.action_type == "keystrokes"
+        return Decision(turn.action, turn.reply, True, typed, complaint, memory=turn.memory)
+
+
+@dataclass(frozen=True)
+class PolicyInput:
+    task: Task
+    params: EnvParams
+    turns: Sequence[Turn]
+    """The whole episode so far, with a branch's prefix."""
+    start: int
+    """The step at which the policy took over."""
+    seed: int
+    """Particular to this rollout and this turn."""
+    family: str = ""
+    """The same for all rollouts from one state."""
+    clock: Clock = field(default_factory=Clock)
+    sandbox: Sandbox | None = None
+    artifacts: Path | None = None
+    """Where the rollout keeps files, if it does."""
+    tell: Callable[[str], None] = lambda _: None
+    """Shows the user a message."""
+    spend: Callable[[int | None], None] = lambda _: None
+    """Takes the tokens of a request, or None where the server did not count them."""
+
+
+class Policy(Protocol):
+    async def act(self, policy_input: PolicyInput) -> Decision: ...
+
+
+def no_action(policy_input: PolicyInput, said: str, complaint: str) -> Decision:
+    if policy_input.params.tool_mode:
+        return Decision(calls_to_text([]), said, complaint=complaint)
+    return Decision(said, complaint=complaint)

@@ -1,0 +1,74 @@
+"""What a container holds right now beside its files, and so what a snapshot of it would miss."""
+
+from collections import Counter, defaultdict
+from dataclasses import dataclass
+
+from llenvs_ray.core.files import script_text
+from llenvs_ray.core.records import Risk
+from llenvs_ray.sandbox.prepared_task import IDLE
+from llenvs_ray.sandbox.sandbox import Sandbox
+
+_MAX_NAMED = 10
+_KINDS = {  # The name of the risk, and how a restore's reason puts it.
+    "process": ("extra_processes", "running: {}"),
+    "port": ("new_listening_ports", "listening on {}"),
+    "mount": ("mounts_changed", "mounted or unmounted: {}"),
+    "tmpfs": ("tmpfs_files", "changed in memory: {}"),
+    "ipc": ("ipc_objects", "System V {} is in use"),
+    "descriptor": ("open_descriptors", "the shell holds descriptor {}"),
+    "shell": ("shell_settings", "the shell has its own {}"),
+    "edited": ("edited_mounts", "{} was changed"),
+    "engine": ("engine_changed", "the process that starts commands has other {}"),
+    "connection": ("open_connections", "a connection is open {}"),
+    "staging": ("staging_content", None),  # Part of the files here, so no snapshot loses it.
+}
+_NO_DUMP_HOLDS = ("edited", "engine", "connection")
+
+
+@dataclass(frozen=True)
+class Probe:
+    findings: tuple[str, ...]
+    """Sorted lines of a kind and a detail."""
+
+    @property
+    def idle(self) -> bool:
+        """No process is running but the engine's own."""
+        return not any(line.startswith("process ") for line in self.findings)
+
+    @property
+    def beyond_files(self) -> str | None:
+        """What a files-only snapshot would lose."""
+        return self._losses(*_KINDS)
+
+    @property
+    def beyond_memory(self) -> str | None:
+        """What even a dump of the processes would lose."""
+        return self._losses(*_NO_DUMP_HOLDS)
+
+    def risk(self, before: Risk | None) -> Risk:
+        """Against the first probe of the trajectory. `before` is that of the state before."""
+        baseline = before.baseline if before else self.findings
+        new = _by_kind(tuple((Counter(self.findings) - Counter(baseline)).elements()))
+        reasons = tuple(f"{_KINDS[kind][0]}:{','.join(details)}" for kind, details in new.items())
+        return Risk(reasons, bool(reasons or (before and before.ever)), baseline)
+
+    def _losses(self, *kinds: str) -> str | None:
+        found = _by_kind(self.findings)
+        phrases = [text.format(", ".join(found[k])) for k in kinds if k in found and (text := _KINDS[k][1])]
+        return "; ".join(phrases) or None
+
+
+async def probe(sandbox: Sandbox) -> Probe:
+    options = sandbox.prepared.params.snapshot_options
+    closes = "yes" if options and options.tcp_close else ""
+    shared = "pids " * (not sandbox.prepared.params.has_own_pids) + "network" * sandbox.prepared.on_host_network
+    _, report = await sandbox.channel.call("script", script_text(__package__, "probe.sh"), IDLE[3], closes, shared)
+    lines = report.decode(errors="replace").split("\n")
+    return Probe(tuple(sorted(line for line in lines if line.partition(" ")[0] in _KINDS)))
+
+
+def _by_kind(findings: tuple[str, ...]) -> dict[str, list[str]]:
+    found = defaultdict(list)
+    for kind, _, detail in (line.partition(" ") for line in dict.fromkeys(findings)):
+        found[kind].append(detail)
+    return {kind: found[kind][:_MAX_NAMED] for kind in _KINDS if kind in found}

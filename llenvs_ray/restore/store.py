@@ -1,0 +1,68 @@
+"""The durable store. A snapshot is a small JSON record that names its blobs, and is itself one."""
+
+import json
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass
+from functools import lru_cache
+from pathlib import Path
+
+from llenvs_ray.core.blobs import BlobStore
+from llenvs_ray.core.errors import SnapshotError
+from llenvs_ray.restore.machine import Machine
+from llenvs_ray.runtimes.base import Capture
+
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    image_id: str
+    """The layers mean nothing on any other image."""
+    capture: Capture
+    shell_state: bytes | None
+    machine: Machine | None = None
+    """Where the capture has processes."""
+
+
+class SnapshotStore:
+    def __init__(self, folder: Path, quota: int | None = None, *, borrows: bool = False) -> None:
+        self.blobs = BlobStore(folder, quota, borrows)
+
+    def put(self, snapshot: Snapshot) -> str:
+        """Store a snapshot whose capture is already in `blobs`. Equal snapshots get one id."""
+        record = {
+            "format_version": FORMAT_VERSION,
+            "image_id": snapshot.image_id,
+            "layers": snapshot.capture.layers,
+            "memory": snapshot.capture.memory,
+            "shell_state": snapshot.shell_state and snapshot.shell_state.decode(errors="surrogateescape"),
+            "machine": snapshot.machine and asdict(snapshot.machine),
+        }
+        return self.blobs.put([json.dumps(record).encode()], ".json").removesuffix(".json")
+
+    def has(self, snapshot_id: str) -> bool:
+        return (self.blobs.folder / f"{snapshot_id}.json").exists()
+
+    def get(self, snapshot_id: str) -> Snapshot:
+        return _parsed(self.blobs.read(f"{snapshot_id}.json"))
+
+    def blobs_of(self, snapshot_id: str) -> list[str]:
+        """Raises `SnapshotError` for a damaged record. One that is gone has none."""
+        return [f"{snapshot_id}.json", *self.get(snapshot_id).capture.blobs] if self.has(snapshot_id) else []
+
+    def keep_only(self, snapshot_ids: Iterable[str]) -> None:
+        """Remove all else, such as what a killed run stored for states that never became durable."""
+        try:
+            self.blobs.keep_only({name for snapshot_id in set(snapshot_ids) for name in self.blobs_of(snapshot_id)})
+        except SnapshotError:
+            self.blobs.keep_only({path.name for path in self.blobs.folder.glob("[!.]*.*")})  # Any may be that record's.
+
+
+@lru_cache(1024)
+def _parsed(content: bytes) -> Snapshot:
+    record = json.loads(content)
+    if record["format_version"] != FORMAT_VERSION:
+        raise SnapshotError(f"the snapshot has format {record['format_version']}; upgrade llenvs-ray to read it")
+    shell_state = record["shell_state"] and record["shell_state"].encode(errors="surrogateescape")
+    machine = record["machine"] and Machine(**record["machine"])
+    return Snapshot(record["image_id"], Capture(tuple(record["layers"]), record["memory"]), shell_state, machine)

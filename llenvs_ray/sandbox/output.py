@@ -1,0 +1,68 @@
+"""A command's output: held in bounded memory however long it is, and turned into text at the end."""
+
+import re
+from dataclasses import dataclass
+
+MAX_CHARS = 4_000_000
+"""The longest observation, also where `max_observation_chars` is None."""
+
+_SHORT_NOTE = "\n[... cut ...]\n"
+_ESCAPES = re.compile(r"\x1b(?:\[[0-?]*[ -/]*[@-~]|[\]Pk_^][^\x07\x1b\n]*(?:\x07|\x1b\\)|[ -/]*[0-~])")
+
+
+class Clip:
+    """The first and the last `keep` bytes of a stream."""
+
+    def __init__(self, keep: int) -> None:
+        self._keep = keep
+        self._head = bytearray()
+        self._tail = bytearray()
+        self.size = 0
+
+    def add(self, data: bytes) -> None:
+        self.size += len(data)
+        room = self._keep - len(self._head)
+        self._head += data[:room]
+        self._tail += data[room:]
+        del self._tail[: -self._keep]
+
+    def __bytes__(self) -> bytes:
+        return bytes(self._head + self._tail)
+
+    def text(self, limit: int = MAX_CHARS, *, terminal: bool = False, exact: bool = False) -> str:
+        """At most `limit` characters. `terminal` gives what a screen would show, and `exact` keeps last newlines."""
+        text = bytes(self).decode(errors="replace")
+        text = as_shown(text) if terminal else text
+        text = text if exact else text.rstrip("\n")
+        if len(text) <= limit and self.size == len(self._head) + len(self._tail):
+            return text
+        return _without_middle(text, limit, f"\n[... cut; the whole output was {self.size} bytes ...]\n")
+
+
+def cut(text: str, limit: int) -> str:
+    return text if len(text) <= limit else _without_middle(text, limit, _SHORT_NOTE)
+
+
+def _without_middle(text: str, limit: int, note: str) -> str:
+    note = note if limit >= 2 * len(note) else _SHORT_NOTE[:limit]
+    half = min(limit - len(note), len(text)) // 2
+    return text[:half] + note + text[len(text) - half :]
+
+
+def clip_for(chars: int) -> Clip:
+    """Enough for that many characters of four bytes each."""
+    return Clip(2 * chars + 4)
+
+
+@dataclass(frozen=True)
+class CommandResult:
+    text: str
+    exit_code: int | None
+    """None when the command was stopped at its timeout."""
+    note: str | None = None
+    """Something that the policy should know and the output does not say."""
+
+
+def as_shown(text: str) -> str:
+    """Without escape sequences, and with only the last version of a line that was redrawn."""
+    return "\n".join(line.rstrip("\r").rpartition("\r")[2] for line in _ESCAPES.sub("", text).split("\n"))

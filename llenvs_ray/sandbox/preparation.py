@@ -1,0 +1,83 @@
+"""What is done to a container before a policy acts: once when it is fresh, and before each part of its task."""
+
+from harbor.environments.definition import should_upload_environment_dir
+from harbor.models.task.config import HealthcheckConfig
+
+from llenvs_ray.core.errors import StartError, TaskError
+from llenvs_ray.core.files import script_text
+from llenvs_ray.runtimes.health import await_health
+from llenvs_ray.sandbox.additions import TMUX_INSTALL_SECONDS
+from llenvs_ray.sandbox.channel import Channel
+from llenvs_ray.sandbox.prepared_task import PreparedTask
+from llenvs_ray.sandbox.shell import ExecContext
+from llenvs_ray.tasks.images import Healthcheck
+from llenvs_ray.tasks.steps import TaskStep
+
+
+async def prepare_container(prepared: PreparedTask, channel: Channel) -> None:
+    await _set_up(prepared, channel)
+    for check in (prepared.image.healthcheck, _stated(prepared.task.harbor.config.environment.healthcheck)):
+        await _await_health(f"Task {prepared.task.key.name}", check, channel, prepared.exec_context(None))
+    if prepared.task.steps:
+        await prepare_task_step(prepared, channel, prepared.task.steps[0])
+    if prepared.grades_early:
+        await channel.call("script", script_text(__package__, "freeze.sh"), "note_services")
+
+
+async def prepare_task_step(prepared: PreparedTask, channel: Channel, task_step: TaskStep) -> None:
+    """Raises `StartError`."""
+    exec_context, who = (
+        prepared.exec_context(task_step.agent_user),
+        f"Step {task_step.name} of task {prepared.task.key.name}",
+    )
+    if task_step.workdir and task_step.workdir.is_dir():
+        status, problem = await channel.upload(task_step.workdir, exec_context.cwd)
+        if status:
+            raise StartError(f"{who} cannot be given its files: {problem.decode(errors='replace').strip()}.")
+        if (task_step.workdir / "setup.sh").is_file():
+            script, timeout = f"{exec_context.cwd.rstrip('/')}/setup.sh", prepared.task.image.timeout
+            ending, output = await _run(channel, exec_context, ("bash", script), timeout)
+            if ending != 0:
+                how = f"took over {timeout:g} s" if ending is None else f"exited with status {ending}"
+                raise StartError(f"{who} cannot be set up: its setup.sh {how}. {output}")
+    await _await_health(who, _stated(task_step.healthcheck), channel, exec_context)
+
+
+async def _set_up(prepared: PreparedTask, channel: Channel) -> None:
+    task, exec_context = prepared.task.harbor, prepared.exec_context(prepared.task.agent_user)
+    users = (task.config.verifier.user, *(task_step.agent_user for task_step in prepared.task.steps))
+    others = [str(user) for user in users if user is not None]
+    status, problem = await channel.call(
+        "script", script_text(__package__, "setup.sh"), exec_context.user, exec_context.cwd, *others
+    )
+    folder, image = task.paths.environment_dir, task.config.environment.docker_image
+    if not status and not prepared.task.holds_tests and should_upload_environment_dir(folder, docker_image=image):
+        status, problem = await channel.upload(folder, exec_context.cwd)
+    if status:
+        raise TaskError(f"Task {task.name} cannot be set up: {problem.decode(errors='replace').strip()}.")
+    if prepared.params.wants_tmux and not prepared.runtime.builds_images:
+        script = script_text(__package__, "install_tmux.sh")
+        ending, output = await channel.execute(["sh", "-c", script], timeout=TMUX_INSTALL_SECONDS)
+        if ending != 0:
+            raise StartError(f"Cannot install tmux for {task.name}: {output.text(500)}")
+        await channel.call("write", "started", "")  # The installation's logs are no part of a fingerprint.
+
+
+def _stated(check: HealthcheckConfig | None) -> Healthcheck | None:
+    if check is None:
+        return None
+    times = (check.interval_sec, check.timeout_sec, check.start_period_sec)
+    return Healthcheck(("bash", "-c", check.command), *times, check.retries)
+
+
+async def _await_health(who: str, check: Healthcheck | None, channel: Channel, exec_context: ExecContext) -> None:
+    await await_health(who, check, lambda check: _run(channel, exec_context, check.argv, check.timeout))
+
+
+async def _run(
+    channel: Channel, exec_context: ExecContext, argv: tuple[str, ...], timeout: float
+) -> tuple[int | None, str]:
+    status, output = await channel.execute(
+        argv, timeout=timeout, user=exec_context.user, cwd=exec_context.cwd, env=exec_context.env
+    )
+    return status, output.text(500)

@@ -1,0 +1,151 @@
+"""A task with its images built: all that it takes to start its containers."""
+
+from dataclasses import dataclass, field, replace
+
+from llenvs_ray.core.errors import TaskError
+from llenvs_ray.core.params import EnvParams, HarborSnapshotOptions
+from llenvs_ray.runtimes.base import SEVERAL_CONTAINERS, ContainerSpec, Image, Runtime
+from llenvs_ray.runtimes.network_settings import NetworkSettings
+from llenvs_ray.sandbox.additions import with_additions
+from llenvs_ray.sandbox.shell import ExecContext
+from llenvs_ray.tasks.services import MAIN, Service
+from llenvs_ray.tasks.task import Task
+
+# Waits on a pipe that never speaks, and as the first process reaps orphans. Linux shields that process from signals,
+# but gVisor does not, and an entrypoint may run this as its child. So it ignores them, and hides from `pkill bash`.
+# It leaves the image's directory, because CRIU cannot dump a process in one that a command has removed.
+_IDLE_SCRIPT = "trap '' {1..16}; cd /; printf llenvs-ray-idle >/proc/$$/comm; while :; do read -r _ <> <(:); done"
+IDLE = ("bash", "-c", _IDLE_SCRIPT, "llenvs-ray-idle")
+
+
+@dataclass(frozen=True)
+class PreparedTask:
+    runtime: Runtime
+    task: Task
+    image: Image
+    params: EnvParams
+    reward_key: str | None = None
+    sidecars: dict[str, Image] = field(default_factory=dict)
+    verifiers: dict[int, "PreparedTask"] = field(default_factory=dict)
+    """Those of the task's separate verifiers."""
+    network_settings: NetworkSettings = field(default_factory=NetworkSettings)
+
+    @property
+    def on_host_network(self) -> bool:
+        return self.task.network and self.params.share_host_network and self.runtime.builds_images
+
+    @property
+    def image_ids(self) -> set[str]:
+        own = {image.id for image in (self.image, *self.sidecars.values())}
+        return own.union(*(verifier.image_ids for verifier in self.verifiers.values()))
+
+    @property
+    def continues(self) -> bool:
+        """Whether a submit can be turned down. As in LHTB, a task of several steps has none of that."""
+        wanted = self.params.continue_until_timeout
+        return (self.task.continues if wanted is None else wanted) and self.params.verify and len(self.task.steps) == 1
+
+    @property
+    def grades_early(self) -> bool:
+        """Whether an episode can go on after a grading."""
+        return self.params.verify and (self.continues or self.params.has_process_rewards or len(self.task.steps) > 1)
+
+    @property
+    def shows_tests(self) -> bool:
+        """Whether the policy's processes may read `/tests` while the tests run."""
+        return self.params.shows_tests_of(*self.task.names)
+
+    @property
+    def containers(self) -> int:
+        """The most that one rollout has at once."""
+        own, verifiers = len(self.task.services) or 1, [verifier.containers for verifier in self.verifiers.values()]
+        can_copy = not (self.why_no_snapshot(memory=False) and self.why_no_snapshot(memory=True))
+        extra = max([int(can_copy), *verifiers]) if self.grades_early else 0
+        return max([own + extra, *verifiers])
+
+    def on(self, runtime: Runtime) -> "PreparedTask":
+        """For another node, or another owner."""
+        return replace(
+            self,
+            runtime=runtime,
+            verifiers={number: verifier.on(runtime) for number, verifier in self.verifiers.items()},
+        )
+
+    def why_no_snapshot(self, *, memory: bool) -> str | None:
+        obstacle = self.runtime.why_no_memory if memory else self.runtime.why_no_layers
+        obstacle = obstacle or ("the host's network cannot be dumped" if memory and self.on_host_network else None)
+        return obstacle or (SEVERAL_CONTAINERS if self.task.services else None)
+
+    def exec_context(self, user: str | int | None) -> ExecContext:
+        """As `user`, or as the image's own where that is None."""
+        declared = self.image.env | self.task.env
+        return ExecContext(
+            user=(self.image.user or "0") if user is None else str(user),
+            cwd=self.task.harbor.config.environment.workdir or self.image.workdir,
+            env={"HOME": declared["HOME"]} if "HOME" in declared else {},
+        )
+
+    def container_spec(self, *, entrypoint: bool) -> ContainerSpec:
+        task, config, main = self.task, self.task.harbor.config.environment, self.task.services.get(MAIN)
+        return ContainerSpec(
+            image=self.image,
+            command=(*self.image.entrypoint, *((main and main.command) or IDLE)) if entrypoint else IDLE,
+            env=self.network_settings.env | task.env,
+            network=task.network,
+            host_network=self.on_host_network,
+            own_pids=self.params.has_own_pids,
+            cpus=config.cpus,
+            memory_mb=config.memory_mb,
+            dump=self.params.snapshot_options or HarborSnapshotOptions(),
+            task=task,
+            sidecars={
+                name: ContainerSpec(
+                    image, (*image.entrypoint, *image.command), self.network_settings.variables, network=task.network
+                )
+                for name, image in self.sidecars.items()
+            },
+        )
+
+
+async def prepare_task(runtime: Runtime, task: Task, params: EnvParams, reward_key: str | None = None) -> PreparedTask:
+    params = params.model_copy(update={"tasks": None})  # A stage travels with every rollout.
+    if params.verify_factory and task.harbor.has_steps:
+        raise TaskError(f"Task {task.key.name} has several steps, and `verify_factory` cannot know which to grade.")
+    image = await runtime.image(task.image)
+    plain = params.model_copy(update={"text_exec_mode": "independent_exec"})
+    verifiers = {
+        number: await prepare_task(runtime, verifier, plain, reward_key) for number, verifier in task.verifiers.items()
+    }
+    if not runtime.builds_images:
+        if params.setup_script:
+            raise TaskError(
+                "`setup_script` needs one of the engine's own runtimes: Harbor's build their images unseen."
+            )
+        return PreparedTask(runtime, task, image, params, reward_key, verifiers=verifiers)
+    images = {MAIN: await with_additions(runtime, image, task, params)}
+    for name, service in task.services.items():
+        if name != MAIN and service.image:
+            images[name] = await runtime.image(service.image)
+        images[name] = _overridden(images[name], service)
+    prepared = PreparedTask(
+        runtime, task, images.pop(MAIN), params, reward_key, images, verifiers, NetworkSettings.of(params)
+    )
+    if prepared.on_host_network and task.services:
+        raise TaskError(
+            f"The services of task {task.key.name} need a network of their own. Remove `share_host_network`."
+        )
+    if prepared.grades_early and not params.has_own_pids:
+        raise TaskError(f"Task {task.key.name} is graded in mid-episode, which only a `pid_namespace` can hide.")
+    return prepared
+
+
+def _overridden(image: Image, service: Service) -> Image:
+    if service.entrypoint is not None:  # As in Docker, the image's command goes with its entrypoint.
+        image = replace(image, entrypoint=service.entrypoint, command=())
+    return replace(
+        image,
+        command=image.command if service.command is None else service.command,
+        env=image.env | service.env,
+        workdir=service.workdir or image.workdir,
+        healthcheck=service.healthcheck or image.healthcheck,
+    )

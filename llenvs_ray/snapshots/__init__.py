@@ -1,1 +1,0 @@
-"""Taking snapshots, storing them, and probing for what one would miss."""
