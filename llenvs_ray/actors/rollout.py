@@ -4,10 +4,10 @@ import pickle
 import time
 import traceback
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 from llenvs_ray.actors.messages import Event, Finished, Notice, Saved, Spent, Work, failure
-from llenvs_ray.core.amending import amended
 from llenvs_ray.core.errors import ContextOverflowError, HookError, LlenvsError, NeverActedError, RolloutError
 from llenvs_ray.core.ids import derive_seed, digest
 from llenvs_ray.core.records import SAMPLED, Checkpoint, Restore, Rollout, SavedState
@@ -70,7 +70,7 @@ class Attempt:
         self._accept(episode.restored)
         if episode.time_left <= 0:
             raise NeverActedError(f"The steps before step {len(episode.turns)} used up the episode's time.")
-        episode.trial.scores_states, episode.trial.artifacts = work.scores_states, work.artifacts
+        episode.trial.takes_process_rewards, episode.grader.artifacts_folder = work.scores_states, work.artifacts
         if work.artifacts:
             for task_step in work.prepared.task.steps[episode.trial.task_step :]:
                 discard(work.artifacts / (task_step.name or ""))  # An earlier attempt's.
@@ -96,7 +96,7 @@ class Attempt:
             signals = await rollout_signals(work.prepared, episode.turns, self._own_from, (episode.stop_reason, grade))
         except HookError as error:
             failed = failure(work.spec, error, work.attempt).rollout
-            return Finished(amended(failed, rewards=grade.rewards, verifier_output=grade.output))
+            return Finished(replace(failed, rewards=grade.rewards, verifier_output=grade.output))
         graded = work.spec, episode.stop_reason, work.attempt, grade.reward, grade.rewards, grade.output
         return Finished(Rollout(*graded, signals=tuple(signals), task_step_rewards=grade.by_task_step))
 
@@ -138,7 +138,7 @@ class Attempt:
         if step < len(work.recorded):
             return work.recorded[step]
         if work.forced and step == self._own_from:
-            return amended(work.forced, forced=True)
+            return replace(work.forced, forced=True)
         policy_input = PolicyInput(
             work.prepared.task,
             work.prepared.params,
@@ -193,7 +193,7 @@ class Attempt:
         turns = episode.turns if episode else []
         checks = [turn.check for turn in turns if turn.check]
         counted = [call for turn in turns[self._own_from :] for call in turn.calls if call.prompt_tokens is not None]
-        return amended(
+        return replace(
             rollout,
             restore=self._restored,
             first_step=first_step,

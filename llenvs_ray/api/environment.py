@@ -208,7 +208,7 @@ class HarborEnvironment:
             doubt = refusal(state.hidden.task_name, len(episode.turns), way)
             if not self._count_unfaithful:
                 self._refusal = doubt = UnfaithfulRestoreError(f"{doubt} {_NO_REWARD}")
-                episode.trial.scores_states = False
+                episode.trial.takes_process_rewards = False
             warnings.warn(str(doubt), stacklevel=3)
         return self._state
 

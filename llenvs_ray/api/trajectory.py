@@ -5,8 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from llenvs_ray.core.params import EnvParams
-from llenvs_ray.core.records import RestoreMethod, Rollout, StopReason
-from llenvs_ray.env.outcome import Grade
+from llenvs_ray.core.records import Grade, RestoreMethod, Rollout, StopReason
 from llenvs_ray.env.rewards import step_result
 from llenvs_ray.env.state import Action, State, StepResult
 from llenvs_ray.env.transitions import action_of, after, with_checkpoint
@@ -45,7 +44,7 @@ def trajectory(start: State, rollout: Rollout, params: EnvParams) -> Trajectory:
         signals[step].append(signal)
     ending = None
     if not rollout.error:
-        ending = rollout.stop_reason, Grade(rollout.reward, rollout.rewards, rollout.verifier_output)
+        ending = rollout.stop_reason, Grade(rollout.reward, rollout.rewards, output=rollout.verifier_output)
     state, transitions = start, []
     for number, turn in enumerate(rollout.turns):
         before, state = state, after(state, turn, ending if number == len(rollout.turns) - 1 else None)

@@ -27,6 +27,7 @@ type StopReason = Literal[
 type ActionType = Literal["text", "tool_calls", "keystrokes", "agent"]
 type Sequel = Literal["same_conversation", "fresh_conversation", "next_task_step"]
 type GradedOn = Literal["copy", "frozen", "separate"]
+type Forfeit = Literal["container_destroyed", "grading_broken"]
 
 TAKEN, GIVEN, SAMPLED, CONFIRM, CONFIRM_TAKEN = "taken", "given-", "sampled-", "confirm", "confirm-taken"
 """The names of arms. Two of them end in a number."""
@@ -92,15 +93,35 @@ class ModelCall:
 
 
 @dataclass(frozen=True)
-class Check:
-    """A grading in mid-episode."""
+class Grade:
+    """The result of a grading: in mid-episode, of one task step, or of a whole episode."""
 
-    reward: float | None
-    rewards: dict[str, float] | None
-    graded_on: GradedOn | None
+    reward: float | None = None
+    """The one of `rewards` that counts. It is None where grading is off or failed."""
+    rewards: dict[str, float] | None = None
+    graded_on: GradedOn | None = None
     error: str | None = None
+    """Why the verifier gave no reward."""
     disclosed: bool = False
-    """The policy was shown what the verifier said."""
+    """Whether the policy was shown what the verifier printed."""
+    output: str | None = None
+    """The end of what the verifier printed."""
+    forfeit: Forfeit | None = None
+    """Set where the policy left nothing that can be graded, which counts as reward 0."""
+    by_task_step: dict[str, dict[str, float] | None] | None = None
+
+    @property
+    def failed(self) -> bool:
+        """Whether there is no reward, and the policy has not been shown to be the cause."""
+        return self.error is not None and not self.forfeit
+
+    def forfeited(self, forfeit: Forfeit, cause: str) -> "Grade":
+        return Grade(graded_on=self.graded_on, error=cause, output=f"{self.output or ''}[{cause}]", forfeit=forfeit)
+
+
+def reward_under(key: str | None, rewards: dict[str, float]) -> float | None:
+    """Pick the reward that counts for a job with this `reward_key`. Without a key, a lone reward counts."""
+    return rewards.get(key or (next(iter(rewards)) if len(rewards) == 1 else "reward"))
 
 
 @dataclass(frozen=True)
@@ -130,7 +151,7 @@ class Turn:
     """The last one chose the action."""
     memory: str | None = None
     """What the policy keeps for itself, as JSON."""
-    check: Check | None = None
+    check: Grade | None = None
     sequel: Sequel | None = None
     """How the episode went on from what would have been its end."""
     notice: str | None = None
@@ -250,7 +271,7 @@ class SavedState:
     step: int
     parent_state_id: str | None
     checkpoint: Checkpoint
-    check: Check | None = None
+    check: Grade | None = None
 
 
 @dataclass(frozen=True)

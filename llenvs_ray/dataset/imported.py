@@ -6,9 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from llenvs_ray.core.params import EnvironmentConfig
-from llenvs_ray.core.records import Rollout, RolloutSpec, SavedState, Turn
+from llenvs_ray.core.records import Rollout, RolloutSpec, SavedState, Turn, reward_under
 from llenvs_ray.dataset.tables import Row, blame_of
-from llenvs_ray.env.outcome import reward_under
 from llenvs_ray.env.policy import Decision
 from llenvs_ray.env.written_commands import NotReplayableError, written_command
 

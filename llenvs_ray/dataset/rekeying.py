@@ -3,8 +3,8 @@
 import json
 
 from llenvs_ray.core.errors import VerifierError, blame_for
+from llenvs_ray.core.records import reward_under
 from llenvs_ray.dataset.tables import Row
-from llenvs_ray.env.outcome import reward_under
 
 
 def rekeyed_rollout(row: Row, key: str | None) -> Row:

@@ -13,9 +13,9 @@ from llenvs_ray.core.errors import blame_for
 from llenvs_ray.core.records import (
     CONFIRM,
     SAMPLED,
-    Check,
     Checkpoint,
     Fingerprint,
+    Grade,
     ModelCall,
     Restore,
     Risk,
@@ -328,7 +328,7 @@ def overflowed_at_once(row: Row) -> bool:
     return bool(row["stop_reason"] == "context_overflow" and row["n_steps"] <= forced_steps)
 
 
-def _check_columns(check: Check | None) -> Row:
+def _check_columns(check: Grade | None) -> Row:
     if check is None:
         return {}
     rewards = None if check.rewards is None else json.dumps(check.rewards)
@@ -337,9 +337,9 @@ def _check_columns(check: Check | None) -> Row:
     )
 
 
-def _check_from(row: Row) -> Check | None:
+def _check_from(row: Row) -> Grade | None:
     reward, rewards, graded_on, error, disclosed = (row[name] for name in _CHECK)
-    return None if disclosed is None else Check(reward, rewards and json.loads(rewards), graded_on, error, disclosed)
+    return None if disclosed is None else Grade(reward, rewards and json.loads(rewards), graded_on, error, disclosed)
 
 
 def _call_from(fields: Row) -> ModelCall:

@@ -1,19 +1,20 @@
 """Controls: whether a task's verifier gives a reward where no policy has acted.
 
-An untouched container is graded first, and failing that one in which the task's own solution has run. Each answer is
-kept for as long as the process lives.
+An untouched container is graded first, and failing that one in which the task's own solution has run. A process
+remembers the answers for its most recent tasks.
 """
 
 import asyncio
-from collections import defaultdict
 from collections.abc import Hashable
 from contextlib import suppress
+from dataclasses import dataclass, field
 
 from harbor.utils.env import resolve_env_vars
 
 from llenvs_ray.core.errors import ContainerDestroyedError, RolloutError, StartError
+from llenvs_ray.core.lru import LruCache
 from llenvs_ray.env.grading import grade_task_step
-from llenvs_ray.env.outcome import is_usable
+from llenvs_ray.env.outcome import has_outcome
 from llenvs_ray.env.transfer import upload
 from llenvs_ray.node.disk import await_room
 from llenvs_ray.node.watch import NodeWatch
@@ -24,28 +25,30 @@ from llenvs_ray.tasks.steps import TaskStep
 
 _TRIES = 3
 _SOLUTION_SECONDS, _ROOM_SECONDS = 900, 30
-_answers: dict[Hashable, bool] = {}
-_locks: dict[Hashable, asyncio.Lock] = defaultdict(asyncio.Lock)
+
+
+@dataclass
+class _Control:
+    lock: asyncio.Lock = field(default_factory=asyncio.Lock)
+    is_graded: bool | None = None
+
+
+_controls = LruCache[Hashable, _Control](4096)
 
 
 async def control_is_graded(prepared: PreparedTask, number: int) -> bool:
-    """Whether a control of that part gets a reward. Where the machinery keeps failing, False is given and not kept."""
-    key = (
-        prepared.runtime.scratch,
-        prepared.task.key,
-        prepared.image.id,
-        prepared.reward_key,
-        repr(prepared.params),
-        number,
-    )
-    async with _locks[key]:
-        for _ in range(0 if key in _answers else _TRIES):
+    """Whether a control of that task step gets a reward. If the control cannot be run, the answer is False for now."""
+    settings = prepared.reward_key, repr(prepared.params)
+    key = prepared.runtime.scratch, prepared.task.key, prepared.image.id, settings, number
+    control = _controls.get_or_create(key, _Control)
+    async with control.lock:
+        for _ in range(_TRIES if control.is_graded is None else 0):
             with suppress(RolloutError):
-                _answers[key] = await _is_graded(prepared, number, solved=False) or (
+                control.is_graded = await _is_graded(prepared, number, solved=False) or (
                     _has_solution(prepared.task.steps[number]) and await _is_graded(prepared, number, solved=True)
                 )
                 break
-    return _answers.get(key, False)
+    return bool(control.is_graded)
 
 
 async def _is_graded(prepared: PreparedTask, number: int, *, solved: bool) -> bool:
@@ -60,14 +63,17 @@ async def _is_graded(prepared: PreparedTask, number: int, *, solved: bool) -> bo
                     await prepare_task_step(sandbox.prepared, sandbox.channel, task_step)
                 if solved and _has_solution(task_step):
                     await _solve(sandbox, task_step)
-            rewards = (await grade_task_step(sandbox, number, tests=True, goes_on=False, keep_in=None)).rewards
-        except (StartError, ContainerDestroyedError, OSError):  # A later part's set-up can need the earlier one's work.
-            rewards = None
+            grade = await grade_task_step(
+                sandbox, number, run_tests=True, episode_continues=False, artifacts_folder=None
+            )
+            rewards = grade.rewards
+        except (StartError, ContainerDestroyedError, OSError):
+            rewards = None  # The set-up of a later task step can depend on the work of an earlier one.
         finally:
             await sandbox.close()
-        if not is_usable(prepared, rewards):
+        if not has_outcome(prepared, rewards):
             await watch.check()
-    return is_usable(prepared, rewards)
+    return has_outcome(prepared, rewards)
 
 
 def _has_solution(task_step: TaskStep) -> bool:
@@ -77,7 +83,7 @@ def _has_solution(task_step: TaskStep) -> bool:
 async def _solve(sandbox: Sandbox, task_step: TaskStep) -> None:
     """Run the solution as Harbor's oracle does, whatever its exit code."""
     exec_context, env = sandbox.prepared.exec_context(task_step.agent_user), {}
-    with suppress(ValueError):  # It names a variable that this machine does not have.
+    with suppress(ValueError):  # The solution asks for a variable that this machine does not have.
         env = resolve_env_vars(sandbox.prepared.task.harbor.config.solution.env)
     await upload(sandbox.channel, task_step.solution, "/solution")
     await sandbox.channel.execute(["chmod", "-R", "a+rx", "/solution"], timeout=_SOLUTION_SECONDS)

@@ -3,14 +3,14 @@
 import math
 import time
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Protocol
 
-from llenvs_ray.core.amending import amended
 from llenvs_ray.core.errors import ContainerDestroyedError, ContainerUnreachableError, MachineError, RuntimeCallError
-from llenvs_ray.core.records import Checkpoint, Restore, StopReason, Turn
+from llenvs_ray.core.records import Checkpoint, Grade, Restore, StopReason, Turn
 from llenvs_ray.env.budget import seconds_charged, time_left_after, whole_budget
 from llenvs_ray.env.clock import Clock
-from llenvs_ray.env.outcome import Grade
+from llenvs_ray.env.grader import SandboxGrader
 from llenvs_ray.env.policy import Decision
 from llenvs_ray.env.trial import Trial
 from llenvs_ray.restore.snapshotter import Snapshotter
@@ -45,7 +45,8 @@ class Episode:
         self.checkpoint = checkpoint
         """That of the newest state that was saved."""
         self.snapshotter = Snapshotter(sandbox)
-        self.trial = Trial(sandbox, prefix)
+        self.grader = SandboxGrader(sandbox)
+        self.trial = Trial(sandbox.prepared, self.grader, prefix)
         self.clock = Clock()
         self._params = sandbox.prepared.params
         self.mode: Mode = ToolMode(sandbox) if self._params.tool_mode else TextMode(sandbox)
@@ -74,7 +75,7 @@ class Episode:
         turn = await self._read(decision)
         began = time.monotonic()
         turn, ending = await self._play(turn, decision, self.time_left - self._cost(turn))
-        self.turns.append(turn := amended(turn, seconds=time.monotonic() - began))
+        self.turns.append(turn := replace(turn, seconds=time.monotonic() - began))
         time_left = self.time_left - self._cost(turn)
         if not ending and (time_left <= 0 or len(self.turns) >= self._params.max_steps):
             ending = "trajectory_timeout" if time_left <= 0 else "max_steps"
@@ -107,25 +108,25 @@ class Episode:
         action, reply = storable(decision.action), decision.reply and storable(decision.reply)
         turn = await self.mode.read(action, reply, decision.literal or bool(decision.complaint))
         if decision.complaint:
-            turn = amended(turn, observation=storable(decision.complaint), invalid_action=True)
+            turn = replace(turn, observation=storable(decision.complaint), invalid_action=True)
         if decision.keystrokes or decision.agent:
-            turn = amended(turn, action_type="agent" if decision.agent else "keystrokes")
+            turn = replace(turn, action_type="agent" if decision.agent else "keystrokes")
         waited = self.clock.elapsed
-        return amended(turn, calls=decision.calls, memory=decision.memory, forced=decision.forced, wait_seconds=waited)
+        return replace(turn, calls=decision.calls, memory=decision.memory, forced=decision.forced, wait_seconds=waited)
 
     async def _play(self, turn: Turn, decision: Decision, time_left: float) -> tuple[Turn, StopReason | None]:
         if time_left <= 0:
-            return amended(turn, observation="[The time for this task is up. Nothing was run.]", late=True), None
+            return replace(turn, observation="[The time for this task is up. Nothing was run.]", late=True), None
         try:
             if decision.agent:
                 return await decision.agent(turn, time_left)
             turn, submits = (turn, False) if turn.invalid_action else await self.mode.play(turn, time_left)
         except ContainerDestroyedError as error:
-            return amended(turn, observation=f"[The container is destroyed: {error}]"), "container_destroyed"
+            return replace(turn, observation=f"[The container is destroyed: {error}]"), "container_destroyed"
         except (ContainerUnreachableError, RuntimeCallError, MachineError):
             if not await self.sandbox.watch.keeps_disk_full():
                 raise
-            return amended(turn, observation="[The container is destroyed: it filled its disk]"), "container_destroyed"
+            return replace(turn, observation="[The container is destroyed: it filled its disk]"), "container_destroyed"
         return turn, "submitted" if submits else None
 
     def _cost(self, turn: Turn) -> float:

@@ -1,11 +1,9 @@
-"""Grading one part of a task: in its container, out of the policy's sight, or in a separate verifier's."""
+"""Grades one task step: in the policy's container, on a hidden copy of it, or in a separate verifier container."""
 
 import asyncio
 import tempfile
 from contextlib import AbstractAsyncContextManager, nullcontext, suppress
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
 
 from harbor.models.task.task import Task as HarborTask
 
@@ -17,9 +15,9 @@ from llenvs_ray.core.errors import (
     RolloutError,
     VerifierError,
 )
-from llenvs_ray.core.records import GradedOn
+from llenvs_ray.core.records import Grade, GradedOn, reward_under
 from llenvs_ray.env import artifacts
-from llenvs_ray.env.hidden_grading import out_of_sight
+from llenvs_ray.env.hidden_grading import hidden_from_policy
 from llenvs_ray.env.verifier import verify
 from llenvs_ray.runtimes import procfs
 from llenvs_ray.sandbox.channel import ChannelClosedError
@@ -28,93 +26,77 @@ from llenvs_ray.sandbox.sandbox import Sandbox
 from llenvs_ray.tasks.steps import TaskStep
 
 
-@dataclass(frozen=True)
-class Verdict:
-    """What came of grading one part of a task."""
-
-    rewards: dict[str, float] | None = None
-    output: str | None = None
-    graded_on: GradedOn | None = None
-    error: VerifierError | None = None
-    """Why there is no reward, as long as that is not laid on the policy."""
-    forfeit: Literal["container_destroyed", "grading_broken"] | None = None
-    """The policy left nothing that can be graded, so the part counts as 0."""
-    cause: str | None = None
-    """For a forfeit, why there is no reward."""
-
-    def forfeited(self, ending: Literal["container_destroyed", "grading_broken"], cause: str) -> "Verdict":
-        return Verdict(None, f"{self.output or ''}[{cause}]", self.graded_on, None, ending, cause)
-
-
 async def grade_task_step(
-    sandbox: Sandbox, number: int, *, tests: bool, goes_on: bool, keep_in: Path | None
-) -> Verdict:
-    """Store the part's artifacts in `keep_in`, and run its `tests`. Unless it `goes_on`, the container is used up."""
-    has_no_memory = False
+    sandbox: Sandbox, number: int, *, run_tests: bool, episode_continues: bool, artifacts_folder: Path | None
+) -> Grade:
+    """Store the task step's artifacts and run its tests. Unless the episode continues, this uses up the container."""
+    out_of_memory = False
     try:
-        has_no_memory = await sandbox.is_full()
+        out_of_memory = await sandbox.is_full()
         try:
             with sandbox.watch.covering():
-                verdict = await _grade(sandbox, number, tests, goes_on, keep_in)
+                grade = await _grade(sandbox, number, run_tests, episode_continues, artifacts_folder)
         except ChannelClosedError:
             await sandbox.reconnect()
-            message = (
-                f"The engine's process in the container of {sandbox.prepared.task.key.name} was killed in a grading."
-            )
-            verdict = Verdict(error=VerifierError(message))
-    except ContainerDestroyedError as error:  # By something that the policy left running.
-        return Verdict().forfeited("container_destroyed", f"The container is destroyed: {error}.")
+            name = sandbox.prepared.task.key.name
+            grade = Grade(error=f"The engine's process in the container of {name} was killed in a grading.")
+    except ContainerDestroyedError as error:  # A process that the policy left running can do that.
+        return Grade().forfeited("container_destroyed", f"The container is destroyed: {error}.")
     except (RolloutError, MachineError, OSError) as error:
-        has_no_memory &= isinstance(error, ContainerUnreachableError)
-        if not (lost := await _starved(sandbox, Verdict(), error, has_no_memory)):
+        out_of_memory &= isinstance(error, ContainerUnreachableError)
+        if not (forfeit := await _forfeit_if_starved(sandbox, Grade(error=str(error)), out_of_memory)):
             raise
-        return lost
-    has_no_memory &= verdict.graded_on != "separate"
-    return (verdict.error and await _starved(sandbox, verdict, verdict.error, has_no_memory)) or verdict
+        return forfeit
+    out_of_memory &= grade.graded_on != "separate"
+    return (await _forfeit_if_starved(sandbox, grade, out_of_memory) or grade) if grade.failed else grade
 
 
-async def _starved(sandbox: Sandbox, verdict: Verdict, error: Exception, has_no_memory: bool) -> Verdict | None:
-    """The forfeit of a policy that left the verifier no memory or no disk."""
-    lack = "memory" if has_no_memory else "disk" if await sandbox.watch.keeps_disk_full() else None
-    if blame.for_missing_reward(starved=bool(lack)) != "policy":
+async def _forfeit_if_starved(sandbox: Sandbox, failed: Grade, out_of_memory: bool) -> Grade | None:
+    """Lay a failed grading on the policy if the policy left the verifier no memory or no disk."""
+    lacking = "memory" if out_of_memory else "disk" if await sandbox.watch.keeps_disk_full() else None
+    if blame.for_missing_reward(starved=bool(lacking)) != "policy":
         return None
-    return verdict.forfeited("container_destroyed", f"The policy left the verifier no {lack}. {error}")
+    return failed.forfeited("container_destroyed", f"The policy left the verifier no {lacking}. {failed.error}")
 
 
-async def _grade(sandbox: Sandbox, number: int, tests: bool, goes_on: bool, keep_in: Path | None) -> Verdict:
-    task, task_step = sandbox.prepared.task.harbor, sandbox.prepared.task.steps[number]
-    verifier = sandbox.prepared.verifiers.get(number) if tests else None
-    collects, found = bool(verifier or keep_in), []
-    intrudes = (tests and not verifier) or (collects and task_step.verifier.collect)
+async def _grade(
+    sandbox: Sandbox, number: int, run_tests: bool, episode_continues: bool, artifacts_folder: Path | None
+) -> Grade:
+    prepared = sandbox.prepared
+    task_step = prepared.task.steps[number]
+    separate = prepared.verifiers.get(number) if run_tests else None
+    needs_artifacts, collected = bool(separate or artifacts_folder), []
+    runs_in_container = (run_tests and not separate) or (needs_artifacts and task_step.verifier.collect)
     place: AbstractAsyncContextManager[tuple[Sandbox, GradedOn | None]] = (
-        out_of_sight(sandbox) if goes_on and intrudes else nullcontext((sandbox, None))
+        hidden_from_policy(sandbox) if episode_continues and runs_in_container else nullcontext((sandbox, None))
     )
     graded_on: GradedOn | None = None
-    with tempfile.TemporaryDirectory(dir=sandbox.prepared.runtime.scratch) if collects else nullcontext("") as folder:
+    rewards = output = None
+    with tempfile.TemporaryDirectory(dir=prepared.runtime.scratch) if needs_artifacts else nullcontext("") as folder:
         try:
             async with place as (graded, graded_on):
-                if collects:
-                    found = await artifacts.collect(graded, task_step, Path(folder))
-                if keep_in:
-                    await asyncio.to_thread(artifacts.keep, found, keep_in / (task_step.name or ""))
-                if not verifier:
-                    return (
-                        Verdict(*await _verify_unless_stopped(graded, task, task_step), graded_on)
-                        if tests
-                        else Verdict()
-                    )
-            graded_on = "frozen" if graded_on == "frozen" else "separate"
-            if not goes_on:
-                await sandbox.close()
-            return Verdict(*await _verify_separately(verifier, sandbox.prepared, number, found), graded_on)
+                if needs_artifacts:
+                    collected = await artifacts.collect(graded, task_step, Path(folder))
+                if artifacts_folder:
+                    await asyncio.to_thread(artifacts.keep, collected, artifacts_folder / (task_step.name or ""))
+                if not run_tests:
+                    return Grade()
+                if not separate:
+                    rewards, output = await _verify_unless_stopped(graded, prepared.task.harbor, task_step)
+            if separate:
+                graded_on = "frozen" if graded_on == "frozen" else "separate"
+                if not episode_continues:
+                    await sandbox.close()
+                rewards, output = await _verify_separately(separate, prepared, task_step, collected)
         except VerifierError as error:
-            return Verdict(output=error.output, graded_on=graded_on, error=error)
+            return Grade(graded_on=graded_on, error=str(error), output=error.output)
+    return Grade(reward_under(prepared.reward_key, rewards or {}), rewards, graded_on, output=output)
 
 
 async def _verify_unless_stopped(
     sandbox: Sandbox, task: HarborTask, task_step: TaskStep
 ) -> tuple[dict[str, float], str]:
-    """Where the policy has every process stopped during the tests, their timeout is not waited out."""
+    """Run the verifier, without waiting for its timeout if the policy has every process stopped meanwhile."""
     verifying = asyncio.ensure_future(verify(sandbox, task, task_step))
     watcher = procfs.StopWatcher(sandbox.container.host_handle)
     try:
@@ -127,19 +109,20 @@ async def _verify_unless_stopped(
         if verifying.cancel():
             await asyncio.gather(verifying, return_exceptions=True)
     with suppress(ContainerDestroyedError):
-        await sandbox.reconnect()  # Raises if the container was stopped from outside, which earns a retry.
+        await sandbox.reconnect()  # This raises if the container was stopped from outside, which earns a retry.
     raise VerifierError(f"The processes in the container of {task.name} were stopped while it was graded.")
 
 
 async def _verify_separately(
-    verifier: PreparedTask, prepared: PreparedTask, number: int, found: list[artifacts.Artifact]
+    verifier: PreparedTask, prepared: PreparedTask, task_step: TaskStep, collected: list[artifacts.Artifact]
 ) -> tuple[dict[str, float], str]:
+    """Start the verifier's own container, copy the policy's artifacts into it, and run the tests there."""
     sandbox = await Sandbox.start(verifier)
     try:
         try:
-            await artifacts.hand_over(found, sandbox)
+            await artifacts.hand_over(collected, sandbox)
         except (OSError, ContainerDestroyedError) as error:
             raise VerifierError(f"The verifier of {prepared.task.key.name} lacks an artifact: {error}.") from error
-        return await _verify_unless_stopped(sandbox, prepared.task.harbor, prepared.task.steps[number])
+        return await _verify_unless_stopped(sandbox, prepared.task.harbor, task_step)
     finally:
         await sandbox.close()

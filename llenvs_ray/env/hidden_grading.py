@@ -15,7 +15,7 @@ from llenvs_ray.sandbox.sandbox import Sandbox
 
 
 @asynccontextmanager
-async def out_of_sight(sandbox: Sandbox) -> AsyncIterator[tuple[Sandbox, GradedOn]]:
+async def hidden_from_policy(sandbox: Sandbox) -> AsyncIterator[tuple[Sandbox, GradedOn]]:
     """A faithful copy, or else the container itself with the policy's processes stopped, other than its servers."""
     if copy := await _faithful_copy(sandbox):
         try:

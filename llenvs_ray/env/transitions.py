@@ -6,9 +6,8 @@ from typing import Any
 
 from llenvs_ray.core.errors import JobError
 from llenvs_ray.core.params import EnvParams
-from llenvs_ray.core.records import Checkpoint, Restore, Risk, StopReason, Turn
+from llenvs_ray.core.records import Checkpoint, Grade, Restore, Risk, StopReason, Turn
 from llenvs_ray.env.history import messages_of
-from llenvs_ray.env.outcome import Grade
 from llenvs_ray.env.state import (
     Action,
     HarborHidden,

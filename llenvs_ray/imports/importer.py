@@ -16,11 +16,20 @@ from llenvs_ray.core.files import new_output
 from llenvs_ray.core.ids import digest
 from llenvs_ray.core.params import MAX_STEPS
 from llenvs_ray.core.policy_config import HarborAgentConfig
-from llenvs_ray.core.records import Checkpoint, Restore, Rollout, RolloutSpec, SavedState, StopReason, TaskKey, Turn
+from llenvs_ray.core.records import (
+    Checkpoint,
+    Restore,
+    Rollout,
+    RolloutSpec,
+    SavedState,
+    StopReason,
+    TaskKey,
+    Turn,
+    reward_under,
+)
 from llenvs_ray.dataset import manifest, tables
 from llenvs_ray.dataset.folder import IMPORTS, Folder
 from llenvs_ray.dataset.tables import Row
-from llenvs_ray.env.outcome import reward_under
 from llenvs_ray.imports.documents import documents, find, trial_result
 from llenvs_ray.imports.matching import Matcher
 from llenvs_ray.imports.turns import Transcript, parser_of

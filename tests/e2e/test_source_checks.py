@@ -10,7 +10,7 @@ from support import write_task
 
 from llenvs_ray.core.config import Job
 from llenvs_ray.core.errors import JobError
-from llenvs_ray.core.records import Check
+from llenvs_ray.core.records import Grade
 from llenvs_ray.dataset.reader import Reader
 from llenvs_ray.dataset.writer import open_dataset
 from llenvs_ray.tasks.catalog import Catalog
@@ -47,7 +47,7 @@ def jobs(tmp_path):
 
 
 def test_every_reward_that_is_copied_is_that_of_the_new_key(jobs):
-    graded = [replace(turn, check=Check(1.0, BOTH, "copy")) for turn in turns("a", "b")]
+    graded = [replace(turn, check=Grade(1.0, BOTH, "copy")) for turn in turns("a", "b")]
     trajectories = {
         "both": (graded, {"reward": 1.0, "rewards": BOTH}),
         "lacks": (turns("a"), {"reward": 1.0, "rewards": {"style": 1.0}}),

@@ -1,8 +1,8 @@
 """Text mode: an action is a shell command, or the keyword that submits."""
 
 import asyncio
+from dataclasses import replace
 
-from llenvs_ray.core.amending import amended
 from llenvs_ray.core.records import Turn
 from llenvs_ray.sandbox.actions.commands import run_command
 from llenvs_ray.sandbox.actions.extraction import Extraction
@@ -31,7 +31,7 @@ class TextMode:
             return turn, True
         timeout = min(self._params.command_soft_timeout or self._params.exec_timeout, time_left)
         observation, exit_code = await run_command(self._sandbox, command, timeout)
-        return amended(turn, observation=observation, exit_code=exit_code), submits
+        return replace(turn, observation=observation, exit_code=exit_code), submits
 
     async def _parse(self, action: str) -> tuple[str, bool]:
         """The command to run, and whether to submit after it. What follows the keyword is dropped."""

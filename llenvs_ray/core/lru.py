@@ -1,0 +1,23 @@
+"""A dictionary of bounded size, for what a long-lived process remembers."""
+
+from collections import OrderedDict
+from collections.abc import Callable, ValuesView
+
+
+class LruCache[K, V]:
+    """Forgets the least recently used entry once it holds more than `capacity`."""
+
+    def __init__(self, capacity: int) -> None:
+        self._capacity, self._entries = capacity, OrderedDict[K, V]()
+
+    def get_or_create(self, key: K, create: Callable[[], V]) -> V:
+        if key in self._entries:
+            self._entries.move_to_end(key)
+        else:
+            self._entries[key] = create()
+            if len(self._entries) > self._capacity:
+                self._entries.popitem(last=False)
+        return self._entries[key]
+
+    def values(self) -> ValuesView[V]:
+        return self._entries.values()
