@@ -19,7 +19,7 @@ from llenvs_ray.core.params import EnvParams
 from llenvs_ray.core.policy_config import OpenAIConfig
 from llenvs_ray.env.episode import Episode
 from llenvs_ray.policies.base import View
-from llenvs_ray.policies.registry import Policies
+from llenvs_ray.policies.registry import PolicyCache
 
 CONTAINERS, ROLLOUTS, STEPS = 32, 192, 8
 _draw = random.Random(0).lognormvariate
@@ -84,7 +84,7 @@ def engine(task: Path, folder: Path, model: SlowModel) -> None:
 
 async def lockstep(task: Path, model: SlowModel) -> None:
     """The engine's own episodes and policy, in batches that take each step together."""
-    policy = Policies().for_rollout(OpenAIConfig(**model.policy))
+    policy = PolicyCache().for_rollout(OpenAIConfig(**model.policy))
 
     async def step(episode: Episode) -> None:
         prepared = episode.sandbox.prepared

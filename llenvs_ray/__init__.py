@@ -9,11 +9,11 @@ if TYPE_CHECKING:
     from llenvs_ray.api.harbor_run import GvisorEnvironment, PodmanEnvironment
     from llenvs_ray.api.reader import DatasetReader
     from llenvs_ray.api.runner import TrajectoryRunner
+    from llenvs_ray.api.state import Action, HarborHidden, HarborSnapshotRef, State
     from llenvs_ray.api.validation import validate_replay_consistency
     from llenvs_ray.core.errors import LlenvsError
     from llenvs_ray.core.params import HarborSnapshotOptions
     from llenvs_ray.core.records import RewardType, Signal, ToolCall
-    from llenvs_ray.env.state import Action, HarborHidden, HarborSnapshotRef, State
     from llenvs_ray.sandbox.actions.extraction import TagBasedExtractor
 
 __all__ = [
@@ -49,7 +49,7 @@ _HOMES = {
     "core.params": ("HarborSnapshotOptions",),
     "core.records": ("RewardType", "Signal", "ToolCall"),
     "sandbox.actions.extraction": ("TagBasedExtractor",),
-    "env.state": ("Action", "HarborHidden", "HarborSnapshotRef", "State"),
+    "api.state": ("Action", "HarborHidden", "HarborSnapshotRef", "State"),
 }
 
 

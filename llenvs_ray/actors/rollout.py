@@ -14,7 +14,7 @@ from llenvs_ray.core.records import SAMPLED, Checkpoint, Restore, Rollout, Saved
 from llenvs_ray.env.artifacts import discard
 from llenvs_ray.env.episode import Episode
 from llenvs_ray.env.policy import Decision, Policy, PolicyInput, no_action
-from llenvs_ray.env.rewards import rollout_signals
+from llenvs_ray.env.signals import rollout_signals
 from llenvs_ray.node.disk import await_room
 from llenvs_ray.node.watch import NodeWatch
 from llenvs_ray.restore.restoring import check_restored, foreseen_doubt, refusal, restore

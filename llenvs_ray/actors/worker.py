@@ -11,7 +11,7 @@ from llenvs_ray.actors.messages import Event, Fatal, Work
 from llenvs_ray.actors.parcels import unpack
 from llenvs_ray.actors.rollout import Attempt
 from llenvs_ray.core.errors import LlenvsError
-from llenvs_ray.policies.registry import Policies
+from llenvs_ray.policies.registry import PolicyCache
 
 _RETRY_PAUSE = 1.0
 _OBJECTS_PER_COLLECTION = 10_000
@@ -28,13 +28,13 @@ class Worker:
         gc.freeze()  # Its imports stay for good, and need not be searched for garbage.
         gc.set_threshold(_OBJECTS_PER_COLLECTION)
         self._name, self._node = name, node
-        self._policies = Policies()
+        self._policies = PolicyCache()
         self._events: asyncio.Queue[Event | Exception] = asyncio.Queue()
         self._running: set[asyncio.Task[None]] = set()
 
     async def submit(self, place: tuple[int, int], *pieces: bytes) -> None:
         """`place` is its number among the actors, and how many there are."""
-        self._policies.take_place(*place)
+        self._policies.set_rank(*place)
         for work in unpack(pieces, self._name):
             task = asyncio.create_task(self._run(work))
             self._running.add(task)

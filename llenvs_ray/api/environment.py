@@ -11,13 +11,21 @@ from typing import Any, Self
 
 from llenvs_ray.api.blocking import wait
 from llenvs_ray.api.holding import close_with, shared_runtime
+from llenvs_ray.api.rewards import extra_rewards, step_result
 from llenvs_ray.api.saved import snapshot_of, store_for_captures, task_of
+from llenvs_ray.api.state import Action, State, StepResult
+from llenvs_ray.api.transitions import (
+    action_as_text,
+    checkpoint_of,
+    first_state,
+    next_state_of,
+    with_checkpoint,
+    with_info,
+)
 from llenvs_ray.core.errors import HookError, JobError, UnfaithfulRestoreError
 from llenvs_ray.core.params import EnvironmentConfig
 from llenvs_ray.env.episode import Episode
-from llenvs_ray.env.rewards import other_signals, step_result
-from llenvs_ray.env.state import Action, State, StepResult
-from llenvs_ray.env.transitions import action_as_text, after, checkpoint_of, first_state, with_checkpoint, with_info
+from llenvs_ray.env.signals import tool_signals
 from llenvs_ray.restore.forking import fork
 from llenvs_ray.restore.restoring import refusal, restore
 from llenvs_ray.restore.saving import last_look, save
@@ -125,12 +133,13 @@ class HarborEnvironment:
                 grade = wait(episode.grade(), loop)
             finally:
                 self._held.end_episode()
-            ended = after(current, turn, (episode.stop_reason, grade))
+            ended = next_state_of(current, turn, (episode.stop_reason, grade))
             self._state = with_checkpoint(ended, checkpoint, self._params) if checkpoint else ended
         else:
-            self._state = self._captured(episode, after(current, turn))
+            self._state = self._captured(episode, next_state_of(current, turn))
         with episode.clock.paused():
-            return step_result(self._state, other_signals(self._params, current, action, self._state))
+            signals = tool_signals(episode.turns, len(episode.turns) - 1) if self._params.tool_mode else []
+            return step_result(self._state, signals + extra_rewards(self._params, current, action, self._state))
 
     def fork(self, n: int = 1) -> list["HarborEnvironment"]:
         """Independent live copies of the newest state, with the steps and the time that it has left."""

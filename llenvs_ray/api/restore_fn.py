@@ -5,11 +5,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from llenvs_ray.api.environment import HarborEnvironment, Held
+from llenvs_ray.api.state import State
 from llenvs_ray.core.errors import HookError, MachineError, RolloutError
 from llenvs_ray.core.hooks import in_own_thread
 from llenvs_ray.core.params import EnvironmentConfig
 from llenvs_ray.env.episode import Episode
-from llenvs_ray.env.state import State
 from llenvs_ray.sandbox.prepared_task import PreparedTask
 
 type RestoreFn = Callable[[HarborEnvironment, State], object]

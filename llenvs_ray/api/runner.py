@@ -16,7 +16,9 @@ from llenvs_ray.api.environment import HarborEnvironment, harbor_restore, harbor
 from llenvs_ray.api.holding import close_with, shared, shared_runtime
 from llenvs_ray.api.restore_fn import RestoreFn, Restorer
 from llenvs_ray.api.saved import snapshot_of, task_of
+from llenvs_ray.api.state import Action, State
 from llenvs_ray.api.trajectory import Trajectory, trajectory
+from llenvs_ray.api.transitions import action_as_text, checkpoint_of
 from llenvs_ray.core.config import ClusterConfig
 from llenvs_ray.core.errors import JobError
 from llenvs_ray.core.ids import digest
@@ -26,8 +28,6 @@ from llenvs_ray.core.policy_config import PolicyConfig
 from llenvs_ray.core.records import Rollout, RolloutSpec, SavedState
 from llenvs_ray.core.sections import Count, Section
 from llenvs_ray.env.policy import Decision
-from llenvs_ray.env.state import Action, State
-from llenvs_ray.env.transitions import action_as_text, checkpoint_of
 from llenvs_ray.runtimes.registry import is_own
 from llenvs_ray.scheduler.batch import Batch, Request
 from llenvs_ray.scheduler.driver import Driver

@@ -3,11 +3,11 @@
 from collections.abc import Mapping
 from pathlib import Path
 
+from llenvs_ray.api.state import State
+from llenvs_ray.api.transitions import checkpoint_of
 from llenvs_ray.core.errors import JobError
 from llenvs_ray.core.params import EnvParams
 from llenvs_ray.core.records import Checkpoint
-from llenvs_ray.env.state import State
-from llenvs_ray.env.transitions import checkpoint_of
 from llenvs_ray.restore.store import SnapshotStore
 from llenvs_ray.tasks.task import Task
 

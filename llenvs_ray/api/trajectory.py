@@ -4,11 +4,11 @@ from collections import defaultdict
 from dataclasses import dataclass
 from typing import Literal
 
+from llenvs_ray.api.rewards import step_result
+from llenvs_ray.api.state import Action, State, StepResult
+from llenvs_ray.api.transitions import action_of, next_state_of, with_checkpoint
 from llenvs_ray.core.params import EnvParams
 from llenvs_ray.core.records import Grade, RestoreMethod, Rollout, StopReason
-from llenvs_ray.env.rewards import step_result
-from llenvs_ray.env.state import Action, State, StepResult
-from llenvs_ray.env.transitions import action_of, after, with_checkpoint
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ def trajectory(start: State, rollout: Rollout, params: EnvParams) -> Trajectory:
         ending = rollout.stop_reason, Grade(rollout.reward, rollout.rewards, output=rollout.verifier_output)
     state, transitions = start, []
     for number, turn in enumerate(rollout.turns):
-        before, state = state, after(state, turn, ending if number == len(rollout.turns) - 1 else None)
+        before, state = state, next_state_of(state, turn, ending if number == len(rollout.turns) - 1 else None)
         if number < len(rollout.checkpoints):
             state = with_checkpoint(state, rollout.checkpoints[number], params)
         result = step_result(state, signals[before.hidden.episode_step])

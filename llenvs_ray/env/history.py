@@ -3,25 +3,27 @@
 from collections.abc import Sequence
 from typing import Any
 
-from llenvs_ray.core.records import Turn
+from llenvs_ray.core.records import Grade, StopReason, Turn
 from llenvs_ray.sandbox.actions.tool_calls import as_openai_calls
 from llenvs_ray.tasks.task import Task
 
+type Ending = tuple[StopReason, Grade]
+
 
 def task_step_at(turns: Sequence[Turn]) -> tuple[int, int]:
-    """The part of the task that follows these turns, and the step at which it began."""
+    """Return the number of the task step that follows these turns, and the episode step at which it began."""
     starts = [step for step, turn in enumerate(turns, 1) if turn.sequel == "next_task_step"]
     return len(starts), max(starts, default=0)
 
 
 def conversation_at(task: Task, turns: Sequence[Turn]) -> tuple[str, int]:
-    """The instruction of the conversation that follows these turns, and the step at which it began."""
+    """Return the instruction of the conversation that follows these turns, and the step at which it began."""
     start = max((step for step, turn in enumerate(turns, 1) if turn.restarts), default=0)
     return (turns[start - 1].notice or "") if start else task.instruction, start
 
 
 def messages_of(turn: Turn) -> tuple[dict[str, Any], ...]:
-    """Both sides of a turn, as OpenAI chat messages."""
+    """Return both sides of a turn as OpenAI chat messages."""
     if not turn.tool_results:
         said = (turn.reply or "") if turn.action_type == "tool_calls" else turn.said
         return {"role": "assistant", "content": said}, {"role": "user", "content": turn.shown}

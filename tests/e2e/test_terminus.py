@@ -15,7 +15,7 @@ from llenvs_ray.core.policy_config import PolicyConfig
 from llenvs_ray.dataset.tables import arrow, step_row, turn_from
 from llenvs_ray.env.episode import Episode
 from llenvs_ray.env.policy import PolicyInput
-from llenvs_ray.policies.registry import Policies
+from llenvs_ray.policies.registry import PolicyCache
 from llenvs_ray.policies.terminus.briefing import _front_matter
 from llenvs_ray.sandbox.actions.keystrokes import keys_to_text
 from llenvs_ray.sandbox.prepared_task import prepare_task
@@ -76,7 +76,7 @@ async def decide(episode, policy, turns=None):
     view = PolicyInput(
         prepared.task, prepared.params, turns or episode.turns, 0, 7, clock=episode.clock, sandbox=episode.sandbox
     )
-    return await Policies().for_rollout(config).act(view)
+    return await PolicyCache().for_rollout(config).act(view)
 
 
 async def finish(episode, policy):

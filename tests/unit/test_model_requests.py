@@ -32,7 +32,7 @@ from llenvs_ray.policies.conversation import PromptFormat, exchanges
 from llenvs_ray.policies.model.carried import remembered
 from llenvs_ray.policies.model.failures import Failure
 from llenvs_ray.policies.model.replies import read_reply
-from llenvs_ray.policies.registry import Policies, check_policy
+from llenvs_ray.policies.registry import PolicyCache, check_policy
 from llenvs_ray.policies.terminus.policy import as_memory
 from llenvs_ray.sandbox.actions.tool_calls import calls_in, calls_to_text
 from llenvs_ray.tasks.task import load_task
@@ -81,7 +81,7 @@ def view(task, monkeypatch):
 
 def policy_of(server, **settings):
     kind = TerminusConfig if settings.get("type") == "terminus-2" else OpenAIConfig
-    return Policies().for_rollout(kind(**server.policy | settings))
+    return PolicyCache().for_rollout(kind(**server.policy | settings))
 
 
 def having_seen(view, observation):
@@ -203,10 +203,10 @@ async def test_all_actors_together_keep_to_the_concurrency(view, model_server):
 
     model_server.respond = respond
     config = OpenAIConfig(**model_server.policy, max_concurrency=5)
-    actors = Policies(), Policies()
+    actors = PolicyCache(), PolicyCache()
     shares = [(actor.for_rollout(config), count) for actor, count in zip(actors, (9, 6), strict=True)]
     for number, actor in enumerate(actors):
-        actor.take_place(number, 2)
+        actor.set_rank(number, 2)
     await asyncio.gather(*(policy.act(view) for policy, count in shares for _ in range(count)))
     assert not full.broken
 

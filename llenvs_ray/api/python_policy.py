@@ -1,4 +1,8 @@
-"""The user's own class. Each conversation has an instance, and what a branch should inherit goes in its `memory`."""
+"""Runs the user's own class as a policy.
+
+Each conversation gets a new instance. Whatever a branch should inherit must therefore be in the `memory` that `act`
+is given.
+"""
 
 import inspect
 import json
@@ -8,13 +12,13 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from llenvs_ray.api.state import Action, State
+from llenvs_ray.api.transitions import action_as_text, first_state, next_state_of
 from llenvs_ray.core.errors import JobError, PolicyError
 from llenvs_ray.core.hooks import hook_name, in_own_thread
 from llenvs_ray.core.policy_config import PythonConfig
 from llenvs_ray.env.history import conversation_at
 from llenvs_ray.env.policy import Decision, PolicyInput
-from llenvs_ray.env.state import Action, State
-from llenvs_ray.env.transitions import action_as_text, after, first_state
 from llenvs_ray.policies.base import recall
 from llenvs_ray.tasks.variables import redacted
 
@@ -37,7 +41,7 @@ def load_class(config: PythonConfig) -> Any:
 
 
 class PythonPolicy:
-    """Plays one rollout."""
+    """Plays a single rollout."""
 
     def __init__(self, config: PythonConfig) -> None:
         self._config = config
@@ -70,9 +74,9 @@ class PythonPolicy:
         return Decision(action, reply, memory=None if memory == before else memory)
 
     def _state_at(self, policy_input: PolicyInput) -> State:
-        """Without the results of gradings, which are not the policy's to see."""
+        """Build the newest state without the results of gradings, which the policy must not see."""
         state = self._state or first_state(policy_input.task, policy_input.params)
         for turn in policy_input.turns[len(state.hidden.turns) :]:
-            state = after(state, replace(turn, check=None))
+            state = next_state_of(state, replace(turn, check=None))
         self._state = state
         return state

@@ -1,14 +1,10 @@
-"""States as a function of turns, so that a live step, a job and a runner all show a history alike."""
+"""Builds llenvs' states from the engine's turns, so that an environment, a job and a runner show a history alike."""
 
 import json
 from dataclasses import asdict, replace
 from typing import Any
 
-from llenvs_ray.core.errors import JobError
-from llenvs_ray.core.params import EnvParams
-from llenvs_ray.core.records import Checkpoint, Grade, Restore, Risk, StopReason, Turn
-from llenvs_ray.env.history import messages_of
-from llenvs_ray.env.state import (
+from llenvs_ray.api.state import (
     Action,
     HarborHidden,
     HarborSnapshotRef,
@@ -17,10 +13,12 @@ from llenvs_ray.env.state import (
     State,
     StateMetadata,
 )
+from llenvs_ray.core.errors import JobError
+from llenvs_ray.core.params import EnvParams
+from llenvs_ray.core.records import Checkpoint, Restore, Risk, Turn
+from llenvs_ray.env.history import Ending, messages_of
 from llenvs_ray.sandbox.actions.tool_calls import calls_in, calls_to_text, tool_definitions
 from llenvs_ray.tasks.task import Task
-
-type Ending = tuple[StopReason, Grade]
 
 
 def first_state(task: Task, params: EnvParams) -> State:
@@ -38,7 +36,7 @@ def first_state(task: Task, params: EnvParams) -> State:
     return State(observation, hidden, StateMetadata(0, False, _task_info(hidden)))
 
 
-def after(state: State, turn: Turn, ending: Ending | None = None) -> State:
+def next_state_of(state: State, turn: Turn, ending: Ending | None = None) -> State:
     before, seen = state.hidden, state.observation
     hidden = replace(
         before,
