@@ -3,18 +3,22 @@
 import asyncio
 import logging
 import math
+import tempfile
 from contextlib import ExitStack, suppress
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from harbor.models.task.task import Task as HarborTask
+from harbor.models.trial.paths import TrialPaths
 from harbor.utils.env import is_sensitive_env_key, resolve_env_vars
 from harbor.verifier.verifier import RewardFileNotFoundError, Verifier
 
 from llenvs_ray.core.errors import ContainerDestroyedError, LlenvsError, RuntimeCallError, VerifierError
 from llenvs_ray.core.hooks import load_hook
-from llenvs_ray.env.bridge import Bridge
-from llenvs_ray.env.views import View, verifier_view
+from llenvs_ray.env.harbor.environment import SandboxEnvironment
+from llenvs_ray.env.harbor.verifier_access import VerifierAccess
+from llenvs_ray.env.harbor.verifier_view import VerifierView, verifier_view
 from llenvs_ray.runtimes.harbor.runtime import HarborContainer
 from llenvs_ray.runtimes.isolation.settings import LOGS
 from llenvs_ray.sandbox.channel import ChannelClosedError
@@ -23,22 +27,22 @@ from llenvs_ray.tasks.steps import TaskStep
 from llenvs_ray.tasks.variables import redacted
 
 MAX_OUTPUT_BYTES = 20_000
-"""Of the verifier's output, this much of the end is stored."""
+"""How much of the end of the verifier's output is stored."""
 
 
 async def verify(sandbox: Sandbox, task: HarborTask, task_step: TaskStep) -> tuple[dict[str, float], str]:
-    """The rewards and the output. `sandbox` is the task's own, or that of its separate verifier."""
+    """Return the rewards and the verifier's output. `sandbox` is the task's container or its verifier container."""
     tail = None
     try:
         try:
             async with verifier_view(sandbox) as view:
-                rewards, problem = await _verify(sandbox, view, task, task_step)
+                rewards, problem = await _run_verifier(sandbox, view, task, task_step)
                 tail = await view.read(f"{LOGS}/test-stdout.txt", -MAX_OUTPUT_BYTES)
         except OSError as error:
-            await _notice_an_ending(sandbox)
+            await _raise_if_container_exited(sandbox)
             rewards, problem = {}, f"its files cannot be kept in place: {str(error).rstrip('.')}"
         except RuntimeCallError:
-            await _notice_an_ending(sandbox)
+            await _raise_if_container_exited(sandbox)
             raise
     except ContainerDestroyedError as error:
         raise VerifierError(f"The container of {task.name} broke while it was graded: {error}.") from error
@@ -54,30 +58,32 @@ async def verify(sandbox: Sandbox, task: HarborTask, task_step: TaskStep) -> tup
     return rewards, output
 
 
-async def _notice_an_ending(sandbox: Sandbox) -> None:
-    """Raises `ChannelClosedError` if the whole container has ended, which shows a moment after its verifier's end."""
+async def _raise_if_container_exited(sandbox: Sandbox) -> None:
+    """Raise `ChannelClosedError` if the container has exited. Its channel closes a moment after the verifier dies."""
     for _ in range(10):
         if sandbox.channel.closed:
             raise ChannelClosedError("The channel into the container closed.")
         await asyncio.sleep(0.05)
 
 
-async def _verify(
-    sandbox: Sandbox, view: View, task: HarborTask, task_step: TaskStep
+async def _run_verifier(
+    sandbox: Sandbox, view: VerifierView, task: HarborTask, task_step: TaskStep
 ) -> tuple[dict[str, float], str | None]:
-    """The rewards, or why there are none."""
-    with ExitStack() as held:
+    """Return the rewards and None, or else the reason why there is no valid reward."""
+    with ExitStack() as cleanup:
         factory, timeout = sandbox.prepared.params.verify_factory, task_step.verifier.timeout_sec
-        environment: Any = (bridge := Bridge(sandbox.prepared, view, task_step.verifier, held))
+        access = VerifierAccess(sandbox.prepared, view, task_step.verifier)
+        own_environment = SandboxEnvironment.for_sandbox(sandbox, access, partial(_temporary_trial_paths, cleanup))
+        environment: Any = own_environment
         if factory and isinstance(sandbox.container, HarborContainer):
             environment = sandbox.container.environment
             environment.default_user = task_step.verifier.user
         holds_tests = sandbox.prepared.task.holds_tests
-        make = load_hook(factory, "verify_factory") if factory else partial(_harbor_verifier, task_step, holds_tests)
+        create = load_hook(factory, "verify_factory") if factory else partial(_harbor_verifier, task_step, holds_tests)
         try:
-            # The bridge bounds each command, and the user's verifier may do anything.
+            # `VerifierAccess` limits each command, but a user's verifier can also spend time between commands.
             async with asyncio.timeout(timeout if factory else None):
-                result = await make(task, environment).verify()
+                result = await create(task, environment).verify()
             rewards = {str(name): float(value) for name, value in (result.rewards or {}).items()}
             return rewards, None if all(map(math.isfinite, rewards.values())) else f"{rewards} is not finite"
         except TimeoutError:
@@ -88,10 +94,16 @@ async def _verify(
             if isinstance(cause := error.__cause__ or error, LlenvsError):
                 raise cause from None
             detail = str(error).rstrip(".") + (f" ({str(cause)[:300]})" if cause is not error else "")
-            problem = detail.replace(str(bridge.trial_paths.verifier_dir), LOGS)
-    if bridge.was_killed:
-        await _notice_an_ending(sandbox)
+            problem = detail.replace(str(own_environment.trial_paths.verifier_dir), LOGS)
+    if access.was_killed:
+        await _raise_if_container_exited(sandbox)
     return {}, problem
+
+
+def _temporary_trial_paths(cleanup: ExitStack) -> TrialPaths:
+    paths = TrialPaths(Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="llenvs-ray.grade."))))
+    paths.verifier_dir.mkdir()
+    return paths
 
 
 def _harbor_verifier(task_step: TaskStep, holds_tests: bool, task: HarborTask, environment: Any) -> Verifier:

@@ -15,10 +15,10 @@ from llenvs_ray.env.written_commands import NotReplayableError, written_command
 from llenvs_ray.policies.model.replies import with_prompt
 from llenvs_ray.policies.model.transport import Json
 from llenvs_ray.policies.terminus.handoff import assistant, user
-from llenvs_ray.policies.terminus.installed import parser, prompt
 from llenvs_ray.policies.terminus.policy import as_memory, is_confirming
 from llenvs_ray.policies.terminus.written import as_written
 from llenvs_ray.sandbox.actions.keystrokes import keys_to_text
+from llenvs_ray.tasks.harbor_internals import terminus_parser, terminus_prompt
 
 _SHELL_TOOLS = {"bash", "bash_command", "shell", "execute_bash", "execute_command", "exec_command", "run_shell_command"}
 _HARMLESS_ARGUMENTS = {"command", "cmd", "description", "timeout", "timeout_ms", "security_risk"}
@@ -155,7 +155,10 @@ def _is_exported(step: Step) -> bool:
 @cache
 def _complaints() -> tuple[str, ...]:
     """How Terminus-2 starts to say that it ran nothing of a reply."""
-    said = prompt("Previous response had parsing errors", "\0", ""), prompt("NONE of the actions", *"\0" * 3)
+    said = (
+        terminus_prompt("Previous response had parsing errors", "\0", ""),
+        terminus_prompt("NONE of the actions", "\0", "\0", "\0"),
+    )
     return tuple(each.partition("\0")[0] for each in said)
 
 
@@ -202,5 +205,5 @@ def _keystrokes(call: ToolCall) -> tuple[str, float]:
 def _parsed(form: str, message: str) -> Any:
     if not message.startswith(_PARTS):
         with suppress(ValueError, TypeError, AttributeError, OverflowError, RecursionError):
-            return None if (parsed := parser(form).parse_response(message)).error else parsed
+            return None if (parsed := terminus_parser(form).parse_response(message)).error else parsed
     return None

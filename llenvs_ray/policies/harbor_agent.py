@@ -10,7 +10,6 @@ from functools import partial
 from typing import Any
 
 from harbor.models.agent.context import AgentContext
-from harbor.models.task.config import EnvironmentConfig
 from harbor.models.trial.config import AgentConfig
 from harbor.models.trial.error_policy import ERROR_POLICIES
 from harbor.models.trial.paths import TrialPaths
@@ -19,11 +18,13 @@ from llenvs_ray.core.errors import JobError, LlenvsError, ModelError, PolicyErro
 from llenvs_ray.core.policy_config import HarborAgentConfig
 from llenvs_ray.core.records import ModelCall, StopReason, Turn
 from llenvs_ray.env import artifacts
-from llenvs_ray.env.harbor_view import SandboxEnvironment
+from llenvs_ray.env.harbor.channel_access import ChannelAccess
+from llenvs_ray.env.harbor.environment import SandboxEnvironment
 from llenvs_ray.env.history import conversation_at, task_step_at
 from llenvs_ray.env.policy import Decision, PolicyInput
 from llenvs_ray.policies.model.replies import MAX_NUMBER
 from llenvs_ray.sandbox.actions.extraction import storable
+from llenvs_ray.tasks.harbor_internals import set_oracle_step
 from llenvs_ray.tasks.variables import redacted
 
 _SETUP_SECONDS = 360
@@ -59,14 +60,9 @@ class HarborAgentPolicy:
         stated = harbor.config.environment
         given = {key: value for key in ("mcp_servers", "skills_dir") if (value := getattr(stated, key))}
         given |= {"task_dir": harbor.task_dir, "trial_paths": paths} if self._config.agent == "oracle" else {}
-        self._environment = SandboxEnvironment(
-            harbor.paths.environment_dir,
-            harbor.name,
-            policy_input.sandbox.scratch.name,
-            paths,
-            EnvironmentConfig(workdir=stated.workdir),
-        )
-        self._environment.sandbox, self._environment.default_user = policy_input.sandbox, policy_input.task.agent_user
+        self._access = ChannelAccess(policy_input.sandbox)
+        self._environment = SandboxEnvironment.for_sandbox(policy_input.sandbox, self._access, lambda: paths)
+        self._environment.default_user = policy_input.task.agent_user
         try:
             create = partial(_factory().create_agent_from_config, _as_harbors(self._config), paths.agent_dir, **given)
             self._agent = await asyncio.to_thread(create, logger=logging.getLogger(__name__))
@@ -89,7 +85,7 @@ class HarborAgentPolicy:
         task_step, self._has_run = task_step_at(policy_input.turns)[0], True
         ending: StopReason = "submitted"
         if self._config.agent == "oracle":
-            agent._step_index = task_step  # It counts its own runs, and this one may start from a later step.
+            set_oracle_step(agent, task_step)
         try:
             async with self._in_container(), asyncio.timeout(seconds) as limit:
                 await run(instruction=instruction, environment=self._environment, context=context)
@@ -126,7 +122,7 @@ class HarborAgentPolicy:
             with self._environment.scoped_exec_env(self._agent.extra_env):
                 yield
         finally:
-            await self._environment.stop(delete=False)
+            self._access.close_extra_channels()
 
     def _ending(self, error: Exception, said: str) -> StopReason:
         """Harbor knows which of its errors leave a reward that is the agent's own. Any other is raised."""

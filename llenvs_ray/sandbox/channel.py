@@ -27,6 +27,8 @@ _LOOK_SECONDS = 1
 """While a reply is awaited, this often the engine looks whether the other end was stopped."""
 _NO_PROCESSES_LEFT = 75
 _PACK_SECONDS = 600
+_MAX_ARGUMENT_BYTES = 100_000
+"""The kernel allows 128 KiB in one argument of a program."""
 type Packed = Literal["directory", "file"] | None
 _PACKED: dict[str, Packed] = {"0": "directory", "3": "file"}
 
@@ -184,6 +186,11 @@ class Channel:
         if (await self.call("receive", "handed", str(len(content)), payload=content))[0]:
             raise ContainerDestroyedError("the engine cannot write to /dev")
         return f"{ENGINE_DIR}/handed"
+
+    async def fit_in_argument(self, command: str) -> str:
+        """Return `command`, or if it is too long for `bash -c`, a short command that runs it from a file."""
+        encoded = command.encode(errors="replace")
+        return command if len(encoded) <= _MAX_ARGUMENT_BYTES else f'eval "$(<{await self.hand_over(encoded)})"'
 
     def watch_pane(self, reply: Reply) -> None:
         self._expect(2, reply)

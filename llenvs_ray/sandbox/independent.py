@@ -7,8 +7,6 @@ from llenvs_ray.sandbox.output import CommandResult, clip_for
 from llenvs_ray.sandbox.shell import INCOMPLETE, UNCLOSED, ExecContext
 from llenvs_ray.sandbox.syntax import is_incomplete
 
-_MAX_ARGUMENT_BYTES = 100_000
-"""The kernel takes 128 KiB in one argument."""
 _UNCLOSED = re.compile(r"^bash: (-c|eval): line \d+: .*unexpected (EOF|end of file)", re.MULTILINE)
 
 
@@ -23,11 +21,9 @@ class IndependentShell:
         # Bash reports other incomplete input itself, but runs a heredoc that has no end.
         if "<<" in command and await is_incomplete(command):
             return INCOMPLETE
-        if len(command.encode()) > _MAX_ARGUMENT_BYTES:
-            command = f'eval "$(<{await self._channel.hand_over(command.encode())})"'
         exec_context = self._seat
         status, output = await self._channel.execute(
-            ["bash", "-c", "--", command, "bash"],
+            ["bash", "-c", "--", await self._channel.fit_in_argument(command), "bash"],
             timeout=timeout,
             user=exec_context.user,
             cwd=exec_context.cwd,

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 MAX_CHARS = 4_000_000
 """The longest observation, also where `max_observation_chars` is None."""
+KILLED_STATUS = 137
+"""The exit status of a process that SIGKILL ended."""
 
 _SHORT_NOTE = "\n[... cut ...]\n"
 _ESCAPES = re.compile(r"\x1b(?:\[[0-?]*[ -/]*[@-~]|[\]Pk_^][^\x07\x1b\n]*(?:\x07|\x1b\\)|[ -/]*[0-~])")

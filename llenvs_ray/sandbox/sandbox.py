@@ -26,7 +26,7 @@ from llenvs_ray.runtimes.base import Capture, Container
 from llenvs_ray.sandbox.channel import Channel, ChannelClosedError
 from llenvs_ray.sandbox.independent import IndependentShell
 from llenvs_ray.sandbox.original_tests import record_original_tests
-from llenvs_ray.sandbox.output import CommandResult
+from llenvs_ray.sandbox.output import KILLED_STATUS, CommandResult
 from llenvs_ray.sandbox.preparation import prepare_container
 from llenvs_ray.sandbox.prepared_task import PreparedTask
 from llenvs_ray.sandbox.shell import Shell
@@ -100,7 +100,7 @@ class Sandbox:
             return await work()
         except ChannelClosedError:
             await self.reconnect()
-            return CommandResult("", 137, "The shell was killed and a new one was started.")
+            return CommandResult("", KILLED_STATUS, "The shell was killed and a new one was started.")
         except ContainerUnreachableError as error:
             await self._await_explanation(error)
             await self._give_up(error, control_answers=await self._control_answers())

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from llenvs_ray.core.errors import ContainerUnreachableError, SnapshotError, TaskError
 from llenvs_ray.core.files import script_text
 from llenvs_ray.sandbox.channel import ENGINE_DIR, Channel, Reply
-from llenvs_ray.sandbox.output import MAX_CHARS, CommandResult, clip_for
+from llenvs_ray.sandbox.output import KILLED_STATUS, MAX_CHARS, CommandResult, clip_for
 from llenvs_ray.sandbox.shell import INCOMPLETE, ExecContext
 from llenvs_ray.sandbox.syntax import is_incomplete, is_plain
 from llenvs_ray.sandbox.terminal import Terminal
@@ -41,7 +41,6 @@ _INTERRUPTS = (("C-c",), (), ("C-\\",), _QUIT_KEYS)
 _INTERRUPT_WAIT = 0.7
 _KILLS = 5
 _START_TIMEOUT = 60
-_KILLED = 137
 _RESTARTED = "The shell exited and a new one was started. Its variables and directory are reset; files are kept."
 
 
@@ -87,7 +86,7 @@ class TmuxShell:
         if word != "gone":
             return CommandResult(text, None if timed_out else int(word))
         _, ending = await self._channel.call("fetch", "shell/ending", "20")
-        status = int(ending) if ending.strip().isdigit() else _KILLED
+        status = int(ending) if ending.strip().isdigit() else KILLED_STATUS
         await self._start(None)
         return CommandResult(text, None if timed_out else status, _RESTARTED)
 

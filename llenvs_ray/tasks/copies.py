@@ -5,7 +5,6 @@ rollout.
 """
 
 import atexit
-import copy
 import os
 import shutil
 import stat
@@ -16,12 +15,9 @@ from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
-from harbor.models.task.file_filter import TaskFileFilter
-from harbor.models.task.paths import TaskPaths
-from harbor.models.task.task import Task as HarborTask
-
 from llenvs_ray.core.errors import JobError, MachineError
 from llenvs_ray.core.ids import digest
+from llenvs_ray.tasks.harbor_internals import relocated_task
 from llenvs_ray.tasks.images import ImageSource, checksum
 from llenvs_ray.tasks.task import Task, load_task
 
@@ -41,7 +37,7 @@ def from_copy(task: Task, store: Path, *, graded: bool) -> Task:
             copied = _copy_in(_temporary_store(), task)
     except OSError as error:
         raise MachineError(f"Cannot copy the task {folder} to {store}: {error}. Check `image_store`.") from error
-    return _naming(folder, copied, replace(load_task(_moved(task.harbor, copied), graded=graded), key=task.key))
+    return _naming(folder, copied, replace(load_task(relocated_task(task.harbor, copied), graded=graded), key=task.key))
 
 
 def _copy_in(store: Path, task: Task) -> Path:
@@ -114,13 +110,6 @@ def _link_in_copy(link: Path, task: Path) -> str | None:
     # Any other link to a folder, or absolute link, is for the container to follow.
     is_read_here = link.parent == task or link.name in _READ_ON_THE_HOST or not os.path.isabs(text)
     return None if leads_to.is_file() and is_read_here else text
-
-
-def _moved(harbor: HarborTask, folder: Path) -> HarborTask:
-    """It keeps whatever a caller has changed in the object."""
-    moved = copy.copy(harbor)
-    moved._task_dir, moved.paths, moved.file_filter = folder, TaskPaths(folder), TaskFileFilter(folder)
-    return moved
 
 
 def _naming(folder: Path, copied: Path, task: Task) -> Task:

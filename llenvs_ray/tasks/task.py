@@ -1,7 +1,6 @@
 """One loaded task. Whatever it asks for is either honoured or refused by name."""
 
 import codecs
-import copy
 import tomllib
 import warnings
 from dataclasses import dataclass, field, replace
@@ -9,13 +8,13 @@ from functools import lru_cache
 from pathlib import Path
 
 from harbor.models.task.config import AgentConfig, EnvironmentConfig, NetworkMode, TaskConfig, TaskOS, VerifierConfig
-from harbor.models.task.paths import TaskPaths
 from harbor.models.task.task import Task as HarborTask
 from pydantic import ValidationError
 
 from llenvs_ray.core.errors import TaskError
 from llenvs_ray.core.ids import digest
 from llenvs_ray.core.records import TaskKey
+from llenvs_ray.tasks.harbor_internals import environment_only_task
 from llenvs_ray.tasks.images import ImageSource, checksum
 from llenvs_ray.tasks.services import MAIN, Service, load_services
 from llenvs_ray.tasks.steps import TaskStep, continues, steps_of
@@ -95,23 +94,11 @@ def load_task(source: Path | HarborTask, *, graded: bool = True) -> Task:
     raise _unusable(folder, cause)
 
 
-def bare_environment(name: str, folder: Path, config: EnvironmentConfig, like: HarborTask | None = None) -> Task:
-    """A container with no task to do, defined by `folder` and `config`. It is handed no secret of the host's."""
-    harbor = copy.copy(like) if like else HarborTask.__new__(HarborTask)
+def bare_environment(name: str, folder: Path, config: EnvironmentConfig, base: HarborTask | None = None) -> Task:
+    """Define a container that has no instruction and no steps. It gets none of the host's secret variables."""
     env = {variable: value for variable, value in config.env.items() if not is_from_host_secret(value)}
-    harbor.name, harbor.config = name, TaskConfig(environment=config.model_copy(update={"env": env}))
-    harbor.paths = _PathsWith(like.paths.task_dir if like else folder.parent, folder)
+    harbor = environment_only_task(name, TaskConfig(environment=config.model_copy(update={"env": env})), folder, base)
     return _task(harbor, digest(checksum(folder), config.docker_image))
-
-
-class _PathsWith(TaskPaths):
-    def __init__(self, task_dir: Path, environment_dir: Path) -> None:
-        super().__init__(task_dir)
-        self._environment_dir = environment_dir
-
-    @property
-    def environment_dir(self) -> Path:
-        return self._environment_dir
 
 
 def _verifier_task(harbor: HarborTask, task_step: TaskStep) -> Task:

@@ -13,7 +13,7 @@ from llenvs_ray.core.records import ModelCall, Restore, Rollout, RolloutSpec, To
 from llenvs_ray.exports.wording import as_reply
 from llenvs_ray.policies.conversation import PromptFormat
 from llenvs_ray.policies.fences import command_in
-from llenvs_ray.policies.terminus.installed import parser
+from llenvs_ray.tasks.harbor_internals import terminus_parser
 
 UNCLEAR = {"reward": None, "error": "verifier_failed", "blame": "unclear"}
 UNCHECKED = {"restore": Restore("replay", None)}
@@ -100,7 +100,7 @@ def test_a_given_command_is_written_so_that_the_policys_reader_finds_it():
     text, params = "cat >f <<E\n```\nx\n```\nE", EnvParams()
     assert command_in(as_reply(text, PromptFormat("openai", system_prompt="Act."), params), "SUBMIT") == text
     for form in ("json", "xml"):
-        read = parser(form).parse_response(as_reply("ls", PromptFormat("terminus-2", parser=form), params))
+        read = terminus_parser(form).parse_response(as_reply("ls", PromptFormat("terminus-2", parser=form), params))
         assert not read.error and [each.keystrokes for each in read.commands] == ["ls\n"]
     extracting = EnvParams(answer_extractor="mine:extract")
     assert as_reply("ls", PromptFormat("openai", system_prompt="Use <run>...</run>."), extracting) == "<run>ls</run>"

@@ -9,18 +9,18 @@ from llenvs_ray.core.bounded_yaml import BoundedLoader
 from llenvs_ray.core.errors import ContainerDestroyedError
 from llenvs_ray.core.files import script_text
 from llenvs_ray.env.policy import PolicyInput
-from llenvs_ray.policies.terminus.installed import prompt, template
 from llenvs_ray.sandbox.actions.extraction import storable
 from llenvs_ray.sandbox.output import CommandResult
 from llenvs_ray.sandbox.terminal import WHOLE
 from llenvs_ray.sandbox.tmux import TmuxShell
+from llenvs_ray.tasks.harbor_internals import terminus_prompt, terminus_template
 
 _MAX_BYTES = 10_000
 
 
 async def first_prompt(policy_input: PolicyInput, form: str, instruction: str) -> str:
     extras = _servers(policy_input) + await _skills(policy_input)
-    return template(form).format(
+    return terminus_template(form).format(
         instruction=instruction + extras, terminal_state=shortened(WHOLE + await screen(policy_input))
     )
 
@@ -42,17 +42,17 @@ def shortened(output: str) -> str:
     if len(content := output.encode()) <= _MAX_BYTES:
         return output
     head, tail = (part.decode(errors="ignore") for part in (content[: _MAX_BYTES // 2], content[-_MAX_BYTES // 2 :]))
-    return prompt("output limited to", head, _MAX_BYTES, len(content) - len((head + tail).encode()), tail)
+    return terminus_prompt("output limited to", head, _MAX_BYTES, len(content) - len((head + tail).encode()), tail)
 
 
 def _servers(policy_input: PolicyInput) -> str:
     lines = [
-        prompt("stdio transport", server.name, server.command, " ".join(server.args))
+        terminus_prompt("stdio transport", server.name, server.command, " ".join(server.args))
         if server.transport == "stdio"
-        else prompt(" transport, url", server.name, server.transport, server.url)
+        else terminus_prompt(" transport, url", server.name, server.transport, server.url)
         for server in policy_input.task.harbor.config.environment.mcp_servers
     ]
-    return prompt("The following MCP servers") + "".join(lines) if lines else ""
+    return terminus_prompt("The following MCP servers") + "".join(lines) if lines else ""
 
 
 async def _skills(policy_input: PolicyInput) -> str:

@@ -10,7 +10,7 @@ from llenvs_ray.policies.model.client import ModelClient
 from llenvs_ray.policies.model.replies import Reply
 from llenvs_ray.policies.model.transport import Json
 from llenvs_ray.policies.terminus.briefing import screen
-from llenvs_ray.policies.terminus.installed import prompt
+from llenvs_ray.tasks.harbor_internals import terminus_prompt
 
 _SHARES = (1, 0.75, 0.5, 0.25)
 """Of the exchanges, from the first, that are summarised. With no tokeniser here, only the server knows what fits."""
@@ -43,19 +43,22 @@ class Handoff:
             break
         shown, brief = shown[-_SCREEN_CHARS:], None
         with suppress(ContextOverflowError):
-            brief = await self._ask("short_summary", [user(prompt("Briefly continue this task", instruction, shown))])
+            brief = await self._ask(
+                "short_summary", [user(terminus_prompt("Briefly continue this task", instruction, shown))]
+            )
         if brief is not None:
-            yield [history[0], user(prompt("\n\nSummary: ", instruction, brief.text))]
+            yield [history[0], user(terminus_prompt("\n\nSummary: ", instruction, brief.text))]
         yield [history[0], user(f"{instruction}\n\nCurrent state: {shown}")]
 
     async def _interview(self, history: list[Json], shown: str) -> list[Json]:
-        asking = [*history, user(prompt("You are about to hand off", self._instruction))]
+        asking = [*history, user(terminus_prompt("You are about to hand off", self._instruction))]
         summary = await self._ask("summary", asking)
-        opening = user(prompt("You are picking up work", self._instruction, summary.text, shown))
+        opening = user(terminus_prompt("You are picking up work", self._instruction, summary.text, shown))
         questions = await self._ask("questions", [opening])
-        relayed = user(prompt("The next agent has a few questions") + questions.text)
+        relayed = user(terminus_prompt("The next agent has a few questions") + questions.text)
         answers = await self._ask("answers", [*asking, _said(summary), relayed])
-        closing = f"{prompt('Here are the answers')}{answers.text}\n\n{prompt('Continue working on this task')}"
+        closing = terminus_prompt("Here are the answers") + answers.text
+        closing += "\n\n" + terminus_prompt("Continue working on this task")
         return [history[0], opening, _said(questions), user(closing)]
 
     async def _ask(self, purpose: str, messages: list[Json]) -> Reply:

@@ -23,9 +23,9 @@ from llenvs_ray.policies.model.replies import COMPLAINTS, CUT_OFF, Reply, rewrit
 from llenvs_ray.policies.model.transport import Json
 from llenvs_ray.policies.terminus.briefing import first_prompt, shortened
 from llenvs_ray.policies.terminus.handoff import Handoff, assistant, user
-from llenvs_ray.policies.terminus.installed import parser, prompt
 from llenvs_ray.sandbox.actions.extraction import storable
 from llenvs_ray.sandbox.actions.keystrokes import keys_to_text
+from llenvs_ray.tasks.harbor_internals import terminus_parser, terminus_prompt
 
 _KIND = "terminus-2"
 _CONFIRM = {"json": "true in your JSON response again", "xml": "</task_complete> again"}
@@ -86,13 +86,15 @@ class TerminusPolicy:
 
     def _read(self, policy_input: PolicyInput, reply: Reply, *, confirming: bool) -> tuple[Decision, dict[str, Any]]:
         """The action, and what to remember of it. A reply that is not understood leaves a confirmation open."""
-        reader, text = parser(self._form), after_thinking(reply.text)
+        reader, text = terminus_parser(self._form), after_thinking(reply.text)
         unchanged = {"confirming": True} if confirming else {}
         if reply.call.finish_reason == CUT_OFF:
             salvage = getattr(reader, "salvage_truncated_response", None)
             if not (text := salvage(text)[0] if salvage else ""):
                 limit = f"{self._config.max_tokens} tokens" if self._config.max_tokens else "the maximum output length"
-                return no_action(policy_input, reply.text, prompt("NONE of the actions", *[limit] * 3)), unchanged
+                return no_action(
+                    policy_input, reply.text, terminus_prompt("NONE of the actions", limit, limit, limit)
+                ), unchanged
         elif complaint := COMPLAINTS.get(reply.call.finish_reason):
             return no_action(policy_input, reply.text, complaint), unchanged
         try:
@@ -101,7 +103,9 @@ class TerminusPolicy:
         except (ValueError, TypeError, AttributeError, OverflowError, RecursionError) as error:
             problem = str(error)
         if problem:
-            complaint = prompt("Previous response had parsing errors", f"ERROR: {problem}", _PROPER[self._form])
+            complaint = terminus_prompt(
+                "Previous response had parsing errors", f"ERROR: {problem}", _PROPER[self._form]
+            )
             return no_action(policy_input, reply.text, complaint), unchanged
         commands = [(command.keystrokes, command.duration) for command in parsed.commands]
         action = keys_to_text(commands, submit=parsed.is_task_complete and confirming)
@@ -121,9 +125,9 @@ def answer_to(turn: Turn, form: str) -> str:
     if turn.invalid_action or turn.imported:
         return turn.observation
     if is_confirming(turn):
-        return prompt(_CONFIRM[form], output)
+        return terminus_prompt(_CONFIRM[form], output)
     if warning := memory.get("warning"):
-        return prompt("Previous response had warnings", f"WARNINGS: {warning}", output)
+        return terminus_prompt("Previous response had warnings", f"WARNINGS: {warning}", output)
     return replace(turn, observation=output).shown
 
 
