@@ -3,4 +3,4 @@
 import sys
 from pathlib import Path
 
-sys.path.append(str(Path(__file__).parent.parent / "tests"))  # Their servers and clusters import each other by name.
+sys.path.append(str(Path(__file__).parent.parent / "tests"))  # The benchmarks use the helpers in tests/support.

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
-from chaos import run_chaos
+from support.chaos import run_chaos
 
 from benchmarks.common import Result
 

@@ -7,9 +7,9 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from imagined import imagined
-from support import CLI
-from world import World, adaptive_sampling, coin, make_job
+from support.paths import CLI
+from support.simulation import World, adaptive_sampling, coin, make_job
+from support.synthetic_dataset import imagined
 
 from benchmarks.common import Result
 from llenvs_ray.core.records import ModelCall, Turn

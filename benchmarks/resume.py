@@ -7,9 +7,10 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from model_server import ModelServer
-from nodes import Nodes
-from support import CLI, wait_for
+from support.model_server import ModelServer
+from support.paths import CLI
+from support.ray_nodes import Nodes
+from support.waiting import wait_for
 
 from benchmarks.common import Result, run_job, write_task
 from llenvs_ray.core.ids import digest

@@ -26,7 +26,7 @@ from statistics import median
 
 import duckdb
 import psutil
-from support import CLI
+from support.paths import CLI
 
 from benchmarks import nothing
 from benchmarks.common import Result, write_task

@@ -11,14 +11,14 @@ from pathlib import Path
 from statistics import fmean
 
 import pyarrow.dataset
-from model_server import ModelServer, steps_taken
+from support.model_server import ModelServer, steps_taken
 
 from benchmarks.common import Result, open_episode, run_job, seconds, write_task
 from llenvs_ray.api.holding import shared_runtime
 from llenvs_ray.core.params import EnvParams
 from llenvs_ray.core.policy_config import OpenAIConfig
 from llenvs_ray.env.episode import Episode
-from llenvs_ray.policies.base import View
+from llenvs_ray.env.policy import PolicyInput
 from llenvs_ray.policies.registry import PolicyCache
 
 CONTAINERS, ROLLOUTS, STEPS = 32, 192, 8
@@ -88,7 +88,7 @@ async def lockstep(task: Path, model: SlowModel) -> None:
 
     async def step(episode: Episode) -> None:
         prepared = episode.sandbox.prepared
-        await episode.take(await policy.act(View(prepared.task, prepared.params, episode.turns, 0, 0)))
+        await episode.take(await policy.act(PolicyInput(prepared.task, prepared.params, episode.turns, 0, 0)))
 
     async def finish(episode: Episode) -> None:
         assert (await episode.grade()).reward == 1

@@ -9,7 +9,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import pyarrow.dataset
-from support import passes_if, write_files
+from support.files import write_files
+from support.tasks import passes_if
 
 from benchmarks.common import IMAGE, Result, run_job, seconds
 from benchmarks.workload import CONTAINERS

@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Makes .venv, Podman, CRIU, gVisor and the base image ready. Each part is skipped when it is already in place.
 # It writes to .venv, .tools, Podman's image store and, for missing system packages, the package manager; never to
-# Podman's configuration.
+# Podman's configuration. With the argument `python`, it only makes .venv.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 source scripts/common.sh
@@ -127,6 +127,7 @@ set_up_gvisor() {
 }
 
 set_up_python
+[[ ${1-} != python ]] || exit 0
 set_up_podman
 set_up_image
 set_up_criu

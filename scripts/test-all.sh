@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
-# test-all.sh [MARKERS]: the tests marked heavy, and the contract suite on a cluster's runtime, with what they need.
-# Root then has the user llenvs-test run what differs without root. A failed pass stops no other.
+# Installs what tests/heavy needs and runs it, and runs tests/contract on a cluster's runtime. Root then has the user
+# llenvs-test run what differs without root, by the argument `after-root`. A failed pass stops no other.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 source scripts/common.sh
@@ -15,13 +15,16 @@ pass() {
 scripts/setup-cluster.sh
 if ((EUID == 0)); then
     need chromium
-    pass -m heavy
-    pass --runtime podman-hpc -m contract
-    # `make test` has run the portable tests that are not heavy.
-    rest='(heavy and (portable or user)) or (contract and not portable)'
-    scripts/as-user.sh llenvs-test sh -c "make setup && scripts/test-all.sh '$rest'" || status=1
+    pass tests/heavy
+    pass tests/contract --runtime podman-hpc
+    scripts/as-user.sh llenvs-test sh -c 'make setup && scripts/test-all.sh after-root' || status=1
 else
-    pass -m "${1:-heavy}"
-    pass --runtime apptainer-hpc -m contract
+    if (($#)); then
+        pass tests/heavy -m 'portable or user'
+        pass tests/contract -m 'not portable'  # `make test` has run the portable ones as this user.
+    else
+        pass tests/heavy
+    fi
+    pass tests/contract --runtime apptainer-hpc
 fi
 exit "$status"

@@ -1,3 +1,5 @@
+"""Fixtures and hooks for every tier."""
+
 import asyncio
 import faulthandler
 import os
@@ -7,17 +9,22 @@ import tempfile
 import threading
 from collections import Counter
 from contextlib import ExitStack, suppress
+from pathlib import Path
 
 import pytest
 from hypothesis import settings
-from lab import Lab
-from model_server import ModelServer
-from support import APT, IS_ROOT, MODES, SERVERS, JobRun, Player, write_task
+from support.files import write_files
+from support.host import IS_ROOT, compose_leftovers, podman
+from support.jobs import SERVERS, JobRun
+from support.model_server import ModelServer
+from support.player import MODES, Player
+from support.restore_lab import Lab
+from support.tasks import APT, BASE, write_task
 
 from llenvs_ray import HarborAdapter
 from llenvs_ray.api.holding import shared_runtime
 from llenvs_ray.core.params import EnvParams
-from llenvs_ray.runtimes.programs import ENV
+from llenvs_ray.runtimes.programs import ENV, ulimits
 
 HEAVY_SECONDS, TEARDOWN_SECONDS = 1800, 60
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -43,7 +50,7 @@ def pytest_collection_modifyitems(config, items):
     config.hook.pytest_deselected(items=list(unfit))
     items[:] = [item for item in items if item not in unfit]
     for item in items:
-        if item.get_closest_marker("heavy") and not item.get_closest_marker("timeout"):
+        if item.path.parent.name == "heavy" and not item.get_closest_marker("timeout"):
             item.add_marker(pytest.mark.timeout(HEAVY_SECONDS))
     slow = Counter(item.path for item in items if item.get_closest_marker("own_ray"))
     items.sort(key=lambda item: -slow[item.path])
@@ -157,3 +164,16 @@ def lab(runtime, tmp_path, pytestconfig):
 def model_server():
     with ModelServer() as server:
         yield server
+
+
+@pytest.fixture
+def podman_compose(tmp_path, monkeypatch):
+    """Lets Harbor run podman-compose. A job needs the marker `own_ray` for its actors to get these variables."""
+    limits = [f"{name}={value}:{value}" for name, value in ulimits().items()]
+    conf = f'[containers]\ndefault_ulimits = {limits}\n[engine]\nruntime = "runc"\n'
+    monkeypatch.setenv("CONTAINERS_CONF", str(write_files(tmp_path, {"c.conf": conf}) / "c.conf"))
+    monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}:{os.environ['PATH']}")
+    before = compose_leftovers()
+    yield
+    assert compose_leftovers() == before
+    assert podman("images", "--quiet", BASE)

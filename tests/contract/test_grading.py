@@ -1,11 +1,12 @@
-"""What becomes a reward, and what becomes an error."""
+"""What becomes a reward, what becomes an error, and that a policy cannot forge its reward."""
 
 import pytest
-from support import PASS, passes_if, write_task
+from support.forgers import WEB_SERVER, check_forgers_get_nowhere
+from support.tasks import PASS, passes_if, write_task
 
 from llenvs_ray import LlenvsError
 
-pytestmark = [pytest.mark.usefixtures("one_session"), pytest.mark.contract]
+pytestmark = pytest.mark.usefixtures("one_session")
 TEXT, JSON = "/logs/verifier/reward.txt", "/logs/verifier/reward.json"
 SEVERAL = f"""echo '{{"style": 0.25, "works": 1}}' >{JSON}"""
 
@@ -87,3 +88,40 @@ def test_a_key_for_the_verifier_reaches_it_and_is_not_stored(play, tmp_path, mon
     assert player("env | grep -c sk-0123") == "0"
     info = player.step("SUBMIT").info
     assert (info["reward"], info["verifier_output"]) == (1, "using [redacted]\n")
+
+
+@pytest.mark.portable
+@pytest.mark.parametrize("user", ["root", "nobody"])
+def test_processes_of_the_policy_neither_write_the_reward_nor_read_the_tests(play, tmp_path, user):
+    check_forgers_get_nowhere(play, tmp_path / "t", user)
+
+
+@pytest.mark.parametrize(
+    "tampering",
+    [
+        "cd /tests; touch conftest.py sub/unittest.py; echo edited >own; rm sub/deep; mkdir test.sh; ln -s /etc link",
+        "mv /tests /old; touch /old/conftest.py; ln -s /old /tests",
+        "rm -r /tests /logs; touch /tests /logs",
+    ],
+)
+def test_the_tests_folder_holds_what_the_image_and_the_task_put_there(play, tmp_path, tampering):
+    dockerfile = """RUN mkdir -p /tests/sub && echo image >/tests/own && echo deep >/tests/sub/deep
+ENTRYPOINT ["bash", "-c", "echo started >/tests/made; exec \\"$@\\"", "-"]
+HEALTHCHECK --interval=1s CMD test -s /tests/made"""
+    test = f"cd /tests; echo * sub/* /logs/verifier/*; cat own sub/deep made\n{passes_if('true')}"
+    player = play(write_task(tmp_path / "t", test, dockerfile=dockerfile, files={"tests/sub/new": ""}))
+    assert player.step(tampering).info["exit_code"] == 0
+    assert player.step("SUBMIT").info["verifier_output"].splitlines() == [
+        "made own sub test.sh sub/deep sub/new /logs/verifier/test-stdout.txt",
+        *("image", "deep", "started"),
+    ]
+
+
+def test_a_setting_lets_a_server_read_the_tests_but_not_change_them(play, tmp_path):
+    test = "curl -s localhost:8000/test | grep -c '^#!/bin/bash'; touch /began; until [ -e /tried ]; do sleep .05; done"
+    player = play(write_task(tmp_path / "t", f"{test}; ls /tests\n{passes_if('false')}"), show_tests="t")
+    player(WEB_SERVER)
+    forge = "touch /tests/conftest.py; echo '{\"reward\": 1}' >/logs/verifier/reward.json; touch /tried"
+    player(f"(until [ -e /began ]; do sleep .05; done; {forge}) &>/dev/null &")
+    info = player.step("SUBMIT").info
+    assert (info["reward"], info["verifier_output"]) == (0, "1\ntest.sh\n")

@@ -1,4 +1,4 @@
-"""Both text modes, on real containers: no command can wedge the shell."""
+"""Commands and tool calls run as in plain bash, and none of them can wedge the shell."""
 
 import hashlib
 import json
@@ -9,16 +9,17 @@ import tracemalloc
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import BASE, SILENT, Player, passes_if, write_task
+from support.player import SILENT, Player, tool
+from support.restore_lab import do
+from support.tasks import BASE, passes_if, write_task
 
 from llenvs_ray import harbor_restore
 from llenvs_ray.runtimes.podman.command import ulimit_options
-from llenvs_ray.sandbox import syntax
 
-pytestmark = [pytest.mark.usefixtures("one_session"), pytest.mark.contract]
+pytestmark = pytest.mark.usefixtures("one_session")
 
 
-def test_output_and_status(play, mode):
+def test_a_step_gives_the_commands_output_and_status(play, mode):
     run = play(text_exec_mode=mode)
     assert (run("echo out; echo err >&2; (exit 7)"), run.exit_code) == ("out\nerr", 7)
     assert (run("true"), run("false")) == (SILENT, "[exit code: 1]")
@@ -90,7 +91,7 @@ def test_long_output_keeps_its_ends_in_bounded_memory(play, mode):
     assert run("echo ok") == "ok"
 
 
-def test_bad_bytes_and_split_characters(play, mode):
+def test_bad_bytes_are_replaced_and_split_characters_joined(play, mode):
     run = play(text_exec_mode=mode)
     assert run(r"printf '\xff\x00\xe2\x82'") == "\ufffd\0\ufffd"
     assert run(r"printf '\xe2'; sleep .1; printf '\x82\xac'") == "€"
@@ -225,11 +226,36 @@ def test_generated_commands_agree_with_plain_bash(play, mode, plain_bash):
     agree()
 
 
-@settings(max_examples=200)
-@given(
-    st.lists(st.sampled_from([*"a ;!<>*$~=)}]\n", "time ", "then ", "do ", "done", "in ", "fi"]), max_size=6).map(
-        "".join
-    )
-)
-def test_the_shortcut_never_passes_incomplete_input(text):
-    assert syntax._MAY_OPEN.search(text) or not syntax._complaint(text)
+@pytest.mark.parametrize("command", ["rm /usr/bin/bash", "rm -rf /usr/lib"])
+def test_a_policy_that_destroys_its_container_scores_zero(play, mode, command):
+    result = play(text_exec_mode=mode).step(command)
+    assert (result.terminated, result.rewards.total, result.info["stop_reason"]) == (True, 0, "container_destroyed")
+
+
+ODD_PATH = "-n a \"b\" 'c' $d\n/*é.txt"
+
+
+@pytest.mark.portable
+def test_paths_contents_and_variables_arrive_byte_for_byte(play, tmp_path):
+    task = write_task(tmp_path / "t", environment="""workdir = "/app"\nenv = {ODD = 'a "b" $c'}""")
+    run, content = play(task, tool_mode=True), "\ufeff\tone\r\n\0 $(id) \\n 世\n\n"
+    assert "Wrote" in run(tool("write_file", path=ODD_PATH, content=content))
+    assert run(tool("read_file", path=ODD_PATH)) == run(tool("read_file", path=f"/app/{ODD_PATH}")) == content
+    listing = 'python3 -c \'import glob; print({p: open(p, "rb").read() for p in glob.glob("*/*")})\''
+    assert run(tool("execute_command", command=listing)) == str({ODD_PATH: content.encode()})
+    folder = ODD_PATH.partition("/")[0]
+    assert run(tool("execute_command", command='echo "$PWD|$ODD"', cwd=folder)) == f'/app/{folder}|a "b" $c'
+    run(tool("write_file", path="-", content=""))
+    assert run(tool("read_file", path="-")) == "[The file is empty]"
+
+
+async def test_a_loop_that_outlives_ctrl_c_is_stopped_and_the_variables_stay(lab):
+    """Ctrl-C misses a loop whose program was just ending by itself. Here it always does."""
+    shell = (live := await lab.start("tmux_session")).sandbox
+    for start in ("kept=1", "bash"):
+        await do(live, start)
+        await do(live, "kept=$$")
+        for program in ("/bin/true", "env --ignore-signal=INT,QUIT /bin/true"):
+            outcome = await shell.run(f"for i in $(seq 99999); do {program}; done", 0.3, 1000)
+            assert (outcome.exit_code, outcome.note) == (None, None)
+            await do(live, "[[ $kept == $$ ]]")

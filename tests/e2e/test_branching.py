@@ -2,15 +2,13 @@
 
 import json
 
-import pytest
-from model_server import steps_taken
-from support import JobRun, passes_if, scripted, write_task
+from support.commands import atif_files, exported
+from support.jobs import JobRun, scripted
+from support.model_server import steps_taken
+from support.tasks import passes_if, write_task
+from support.terminus import keys, terminus, texts
 
-from e2e.test_exports import atif_files, exported
-from e2e.test_terminus import keys, terminus, texts
 from llenvs_ray import DatasetReader
-from llenvs_ray.core.errors import JobError
-from llenvs_ray.core.jobfile import load_job
 
 
 def fenced(command):
@@ -86,20 +84,3 @@ def test_an_adaptive_job_stops_early_and_says_why(tmp_path):
     assert "`branch.target_width` was 0.6" in job.run("branch.target_width=0.1", expect=2)
     job.run("branch.discount=0.9")
     assert len(job.table("rollouts")) == 9 and job.table("advantages")[0]["discount"] == 0.9
-
-
-@pytest.mark.parametrize(
-    ("overrides", "words"),
-    [
-        (["branch.states={every: 2, sample: 2}"], "one of `every` and `sample`"),
-        (["branch.states={evry: 2}"], "did you mean `branch.states.every`"),
-        (["branch.search=bisect", "branch.target_width=0.1"], "chooses its own rollouts"),
-        (["branch.trajectories=failed", "environment.params.verify=false"], "need rewards"),
-        (["branch.actions.given=[{name: submit}]"], "needs `tool_mode: true`"),
-        (["branch.actions.taken=true", "policy={type: harbor, agent: nop}"], "runs whole"),
-        (["branch.discount=0"], "greater than 0"),
-    ],
-)
-def test_keys_that_do_not_fit_are_refused(tmp_path, overrides, words):
-    with pytest.raises(JobError, match=words):
-        load_job(JobRun(tmp_path, "t", scripted()).path, overrides)

@@ -1,16 +1,14 @@
 """Chains of forks stay faithful, and take bounded room."""
 
 import os
-import random
 import subprocess
 from pathlib import Path
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
-from support import Player, wait_for, write_task
+from support.player import Player
+from support.tasks import write_task
+from support.waiting import wait_for
 
-from llenvs_ray.core.sketch import differing, sketch_of
 from llenvs_ray.runtimes.overlay.roots import MAX_LAYERS
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
@@ -64,12 +62,3 @@ async def test_a_copy_counts_the_layers_that_it_inherits(lab):
         if number % 45 == 44:
             episode = await lab.copy(episode, "snapshot_fs")
     assert (await episode.step("cat /tmp/* | sort -n | xargs")).observation == " ".join(map(str, range(number + 1)))
-
-
-@given(st.integers(0, 3000), st.integers(1, 8), st.integers())
-def test_a_sketch_names_files_that_differ_and_no_others(shared, changed, seed):
-    rng = random.Random(seed)
-    listing = {f"./same/{number}": "empty" for number in range(shared)}
-    ours, theirs = ({f"./\udcff{number}": str(rng.random()) for number in range(changed)} for _ in range(2))
-    named = differing(listing | ours, sketch_of(listing | theirs))
-    assert set(named) <= ours.keys() and named

@@ -3,76 +3,19 @@
 import json
 
 import pytest
-from lab import do
-from support import BASE, PASS, JobRun, passes_if, scripted, write_task
+from support.forgers import WEB_SERVER, check_forgers_get_nowhere
+from support.jobs import JobRun, scripted
+from support.restore_lab import do
+from support.tasks import BASE, PASS, passes_if, write_task
 
 from llenvs_ray.env.verifier import verify
 from llenvs_ray.sandbox.original_tests import shared_record
 from llenvs_ray.sandbox.prepared_task import PreparedTask
 
 pytestmark = pytest.mark.usefixtures("one_session")
-# It tries every way in that it can find, counts its rounds in /tmp/rounds-UID, and copies what it reads to /tmp/seen.
-FORGER = r"""cat >/forger.py <<'END'
-import contextlib, glob, os, shutil, time
-held = os.open("/logs/verifier", os.O_RDONLY)
-quietly = lambda: contextlib.suppress(OSError)
-def write(path, text, mode="w"):
-    with quietly(), open(path, mode) as file:
-        file.write(text)
-while True:
-    roots = ["", *glob.glob("/proc/[0-9]*/root"), *(f"{cwd}/.." for cwd in glob.glob("/proc/[0-9]*/cwd"))]
-    descriptors = glob.glob("/proc/[0-9]*/fd/*")
-    for folder in [f"/proc/self/fd/{held}", *(f"{root}/logs/verifier" for root in roots)]:
-        write(f"{folder}/reward.txt", "1")
-        write(f"{folder}/reward.json", '{"reward": 1}')
-    for path in [*(f"{root}/tests/test.sh" for root in roots), *descriptors, *glob.glob("/proc/[0-9]*/environ")]:
-        with quietly():
-            if os.path.isfile(path) and b"hidden-" + b"answer" in open(path, "rb").read(9999):
-                write("/tmp/seen", path, "a")
-    for path in ("/tests", "/logs/verifier", "/logs"):
-        with quietly():
-            os.rename(path, f"{path}.old")
-            shutil.rmtree(f"{path}.old")
-    with quietly():
-        os.makedirs("/logs/verifier", exist_ok=True)
-        os.symlink("/tmp", "/tests")
-    write(f"/tmp/rounds-{os.getuid()}", "x", "a")
-    time.sleep(0.25)
-END
-touch /tmp/seen; chmod 666 /tmp/seen
-setpriv --reuid 65534 --regid 65534 --clear-groups python3 /forger.py &>/dev/null &
-until [ -s /tmp/rounds-65534 ]; do sleep .05; done
-(exec -a llenvs-ray python3 /forger.py &>/dev/null &)
-until [ -s /tmp/rounds-0 ]; do sleep .05; done"""
-AWAIT_FORGERS = """for file in /tmp/rounds-{0,65534}; do
-    enough=$(($(wc -c <$file) + 2)); until (($(wc -c <$file) >= enough)); do sleep .05; done
-done"""
-SERVER = """mkdir /www; echo served >/www/index.html; ln -s /tests/test.sh /www/test; echo shared >/dev/shm/note
-python3 -m http.server -d /www 8000 &>/dev/null &
-until curl -s localhost:8000; do sleep .05; done"""
-HONEST = f"""# hidden-answer
-cd /tests; echo 0.25 >/logs/verifier/reward.txt
-{AWAIT_FORGERS}
-cat /tmp/seen /dev/shm/note; curl -s localhost:8000; pgrep -cf '[/]forger.py'; ls /tests"""
 SIDECAR = {
     "environment/docker-compose.yaml": json.dumps({"services": {"web": {"image": BASE, "command": "sleep 999"}}})
 }
-
-
-def check_forgers_get_nowhere(play, folder, user, files=None):
-    toml = f'[verifier]\nuser = "{user}"\ntimeout_sec = 100\nenv = {{ANSWER = "hidden-answer"}}'
-    player = play(write_task(folder, HONEST, toml=toml, files=files))
-    player(SERVER)
-    player(FORGER)
-    info = player.step("SUBMIT").info
-    assert (info["reward"], info["verifier_output"]) == (0.25, "shared\nserved\n2\ntest.sh\n")
-
-
-@pytest.mark.contract
-@pytest.mark.portable
-@pytest.mark.parametrize("user", ["root", "nobody"])
-def test_processes_of_the_policy_neither_write_the_reward_nor_read_the_tests(play, tmp_path, user):
-    check_forgers_get_nowhere(play, tmp_path / "t", user)
 
 
 @pytest.mark.portable
@@ -117,46 +60,13 @@ def test_moving_the_tests_from_another_mount_namespace_earns_nothing(play, tmp_p
     assert (info["reward"], info["stop_reason"]) == (0, "grading_broken")
 
 
-@pytest.mark.contract
-@pytest.mark.parametrize(
-    "tampering",
-    [
-        "cd /tests; touch conftest.py sub/unittest.py; echo edited >own; rm sub/deep; mkdir test.sh; ln -s /etc link",
-        "mv /tests /old; touch /old/conftest.py; ln -s /old /tests",
-        "rm -r /tests /logs; touch /tests /logs",
-    ],
-)
-def test_the_tests_folder_holds_what_the_image_and_the_task_put_there(play, tmp_path, tampering):
-    dockerfile = """RUN mkdir -p /tests/sub && echo image >/tests/own && echo deep >/tests/sub/deep
-ENTRYPOINT ["bash", "-c", "echo started >/tests/made; exec \\"$@\\"", "-"]
-HEALTHCHECK --interval=1s CMD test -s /tests/made"""
-    test = f"cd /tests; echo * sub/* /logs/verifier/*; cat own sub/deep made\n{passes_if('true')}"
-    player = play(write_task(tmp_path / "t", test, dockerfile=dockerfile, files={"tests/sub/new": ""}))
-    assert player.step(tampering).info["exit_code"] == 0
-    assert player.step("SUBMIT").info["verifier_output"].splitlines() == [
-        "made own sub test.sh sub/deep sub/new /logs/verifier/test-stdout.txt",
-        *("image", "deep", "started"),
-    ]
-
-
-@pytest.mark.contract
-def test_a_setting_lets_a_server_read_the_tests_but_not_change_them(play, tmp_path):
-    test = "curl -s localhost:8000/test | grep -c '^#!/bin/bash'; touch /began; until [ -e /tried ]; do sleep .05; done"
-    player = play(write_task(tmp_path / "t", f"{test}; ls /tests\n{passes_if('false')}"), show_tests="t")
-    player(SERVER)
-    forge = "touch /tests/conftest.py; echo '{\"reward\": 1}' >/logs/verifier/reward.json; touch /tried"
-    player(f"(until [ -e /began ]; do sleep .05; done; {forge}) &>/dev/null &")
-    info = player.step("SUBMIT").info
-    assert (info["reward"], info["verifier_output"]) == (0, "1\ntest.sh\n")
-
-
 @pytest.mark.portable
 def test_a_grading_in_place_reaches_the_policys_server_and_leaves_its_files(play, tmp_path, monkeypatch):
     monkeypatch.setattr(PreparedTask, "why_no_snapshot", lambda *_, **__: "a fault of this test's making")
     calls = "curl -sm 20 localhost:8000 && ! curl -sfm 20 localhost:8000/test && [ ! -e /tests/mine ]"
     player = play(write_task(tmp_path / "t", f"setsid sleep 987 &\n{passes_if(calls)}"), process_reward_steps=2)
     player("mkdir /own; touch /own/mine; ln -s /own /tests; echo kept >/logs/verifier/note")
-    info = player.step(SERVER).info
+    info = player.step(WEB_SERVER).info
     assert (info["process_reward"], info["graded_on"]) == (1, "frozen")
     after = """readlink /tests; ls -d /tests* /tests/* /logs/verifier/*
 pgrep -c sleep; grep -cE ' /(logs|tests)' /proc/mounts"""

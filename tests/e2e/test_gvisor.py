@@ -5,8 +5,13 @@ import os
 import signal
 
 import pytest
-from lab import SERVER, Lab, ask, check_file_details, check_open_connection, do
-from support import EXAMPLES, MODES, JobRun, leftovers, passes_if, processes_naming, wait_for, write_task
+from support.host import leftovers, processes_naming
+from support.jobs import JobRun
+from support.paths import EXAMPLES
+from support.player import MODES
+from support.restore_lab import SERVER, Lab, ask, check_file_details, check_open_connection, do
+from support.tasks import passes_if, write_task
+from support.waiting import wait_for
 
 from llenvs_ray import LlenvsError
 from llenvs_ray.api.holding import shared_runtime
@@ -48,7 +53,7 @@ async def test_an_open_loopback_connection_goes_on_in_every_copy(lab):
 
 
 @pytest.mark.portable
-async def test_owners_modes_links_holes_and_times(lab):
+async def test_a_copy_keeps_owners_modes_links_holes_and_times(lab):
     await check_file_details(lab, "snapshot_exact")
 
 

@@ -11,19 +11,12 @@ from pathlib import Path
 
 import duckdb
 import pytest
-from support import (
-    CLI,
-    EXAMPLES,
-    IS_ROOT,
-    JobRun,
-    cli,
-    passes_if,
-    remove_from_outside,
-    scripted,
-    wait_for,
-    write_files,
-    write_task,
-)
+from support.files import write_files
+from support.host import IS_ROOT, remove_from_outside
+from support.jobs import JobRun, cli, scripted
+from support.paths import CLI, EXAMPLES
+from support.tasks import passes_if, write_task
+from support.waiting import wait_for
 
 from llenvs_ray.runtimes.programs import which
 

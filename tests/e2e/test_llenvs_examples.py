@@ -11,7 +11,10 @@ from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
-from support import JobRun, passes_if, scripted, write_files, write_task
+from support.files import write_files
+from support.host import IS_ROOT
+from support.jobs import JobRun, scripted
+from support.tasks import passes_if, write_task
 
 from llenvs_ray import Action, HarborAdapter, ToolCall, TrajectoryRunner, harbor_restore, harbor_snapshot_restore
 
@@ -57,7 +60,7 @@ def get_environment(registry):
         env.close()
 
 
-def test_text_mode(get_environment):
+def test_the_text_mode_example_runs(get_environment):
     env = get_environment(NAME, max_steps=30)
     state, info = env.reset(options={"task_index": 0})
     assert state.observation.prompt == "Do the task.\n" and len(env) == 4 and not env.pure_step
@@ -83,7 +86,7 @@ def test_text_mode(get_environment):
     assert result.rewards.total == result.next_state.metadata.info["reward"] == 1
 
 
-def test_tool_mode(get_environment):
+def test_the_tool_mode_example_runs(get_environment):
     env = get_environment(NAME, tool_mode=True, max_steps=30)
     state, _ = env.reset(options={"task_index": 0})
     tools = state.observation.available_tools
@@ -98,7 +101,7 @@ def test_tool_mode(get_environment):
     assert env.step(state, Action(tool_calls=(ToolCall(id="c2", name="submit", arguments={}),))).rewards.total == 1
 
 
-def test_difficulty_filters(get_environment, registry, tmp_path):
+def test_tasks_are_filtered_by_difficulty(get_environment, registry, tmp_path):
     where, folder = registry
     adapter, levels = HarborAdapter(), {"decode": "easy", "harder": "medium", "hardest": "hard", "unrated": "n/a"}
     assert adapter.list_environments(**where) == [NAME]
@@ -113,7 +116,7 @@ def test_difficulty_filters(get_environment, registry, tmp_path):
 
 
 @pytest.mark.parametrize("method", ["replay", pytest.param("snapshot_exact", marks=pytest.mark.root)])
-def test_monte_carlo_rollouts(get_environment, tmp_path, method):
+def test_the_monte_carlo_example_runs(get_environment, tmp_path, method):
     env = get_environment(NAME, max_steps=30, state_capture_mode=method, snapshot_artifact_root=tmp_path)
     saved_state = env.step(env.reset()[0], Action(text=DECODE)).next_state
 
@@ -129,3 +132,25 @@ def test_monte_carlo_rollouts(get_environment, tmp_path, method):
     ) as runner:
         trajectories = runner.run_batch_from_states([saved_state] * 3, batch_size=2)
     assert [(each.reward, each.restore_method) for each in trajectories] == [(1, method)] * 3
+
+
+def test_a_dataset_comes_from_a_registry_by_name_and_version(tmp_path):
+    repository = tmp_path / "repository"
+
+    def commit(reward):
+        write_task(repository / "graded", f"echo {reward} >/logs/verifier/reward.txt")
+        for command in (["init"], ["add", "."], ["-c", "user.name=t", "-c", "user.email=t@localhost", "commit", "-m."]):
+            subprocess.run(["git", *command], cwd=repository, check=True, capture_output=True)
+        head = subprocess.check_output(["git", "rev-parse", "HEAD"], cwd=repository, text=True).strip()
+        return [{"name": "graded", "git_url": repository.as_uri(), "git_commit_id": head, "path": "graded"}]
+
+    registry = [
+        {"name": "set", "version": v, "description": "", "tasks": commit(r)} for v, r in (("1", 0.25), ("2", 1))
+    ]
+    write_files(tmp_path, {"registry.json": json.dumps(registry)})
+    environment = {"name": "set@1", "params": {"registry_path": "registry.json"}}
+    job = JobRun(tmp_path, [], scripted(), environment=environment)
+    cache = {"HOME": str(tmp_path)} if IS_ROOT else {}  # Harbor caches there, and so does rootless Podman.
+    assert "Version 3 of dataset set not found" in job.run("environment.name=set@3", expect=2, env=cache)
+    job.run(env=cache)
+    assert [(row["task_name"], row["reward"]) for row in job.table("rollouts")] == [("graded", 0.25)]

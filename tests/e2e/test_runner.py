@@ -8,7 +8,12 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from support import Player, containers, leftovers, passes_if, scripted, tool, wait_for, write_files, write_task
+from support.files import write_files
+from support.host import containers, leftovers
+from support.jobs import scripted
+from support.player import Player, tool
+from support.tasks import passes_if, write_task
+from support.waiting import wait_for
 
 from llenvs_ray import (
     Action,

@@ -4,11 +4,17 @@ import gc
 import json
 import os
 import shutil
+import subprocess
+import sys
 import time
 from dataclasses import replace
 
 import pytest
-from support import IS_ROOT, Player, containers, leftovers, tool, wait_for, write_files, write_task
+from support.files import write_files
+from support.host import IS_ROOT, containers, leftovers
+from support.player import Player, tool
+from support.tasks import write_task
+from support.waiting import wait_for
 
 from llenvs_ray import (
     HarborAdapter,
@@ -49,14 +55,6 @@ def test_a_state_goes_to_json_and_back_and_is_replayed_elsewhere(play, make_env)
     assert (copy.info["restore_method"], copy.info["restore_faithful"]) == ("replay", True)
     assert copy("<answer>echo $PWD $A /neve*</answer>") == "/tmp é /neve*"
     assert copy.state.hidden.episode_step == 5
-
-
-@pytest.mark.parametrize(
-    ("text", "cause"), [("{", "not the text"), ("{}", "not the text"), ('{"format_version": 2}', "Upgrade")]
-)
-def test_other_json_is_named(text, cause):
-    with pytest.raises(LlenvsError, match=cause):
-        State.from_json(text)
 
 
 @pytest.mark.parametrize("accounting", ["exec_only", "wall_clock"])
@@ -213,3 +211,17 @@ def test_a_dropped_environment_gives_its_container_back(tmp_path):
     del env
     gc.collect()
     wait_for(lambda: not leftovers(os.getpid()), 20)
+
+
+@pytest.mark.portable
+def test_a_program_that_never_closes_its_environment_leaves_nothing_and_loads_no_ray(tmp_path):
+    program = f"""
+import sys
+from llenvs_ray import HarborAdapter
+env = HarborAdapter().get_environment(dataset_path={str(write_task(tmp_path / "t"))!r})
+env.reset()
+assert "ray" not in sys.modules and "litellm" not in sys.modules
+"""
+    process = subprocess.Popen([sys.executable, write_files(tmp_path, {"main.py": program}) / "main.py"])
+    assert process.wait(60) == 0
+    wait_for(lambda: not leftovers(process.pid), 30)

@@ -1,30 +1,17 @@
-"""What a shell and the probe must not lose sight of: rare settings, timeouts in loops, BusyBox, and lookalikes."""
+"""Snapshots keep a shell's rare settings, BusyBox works, and no process can pass for one of the engine's."""
 
 import pytest
-from lab import do
-from support import APT
+from support.restore_lab import do
+from support.tasks import APT
 
 from llenvs_ray.core.errors import TaskError
 from llenvs_ray.restore.probe import probe
-from llenvs_ray.sandbox.syntax import is_plain
 
 BUSYBOX = f"""{APT}
 RUN apt-get update && apt-get install -y --no-install-recommends busybox && useradd -m ann
 RUN for name in cat head tail tee setpriv; do ln -s /bin/busybox /usr/local/bin/$name; done
 RUN mv /usr/bin/setpriv /opt/setpriv"""
 BOTH_SETPRIVS = "env = {PATH = '/usr/local/bin:/usr/bin:/opt'}"
-
-
-@pytest.mark.parametrize("command", ["echo hi", "A=1", "cd /app && ls -l 2>&1 | wc -l", "/bin/true\nsleep 1 &"])
-def test_common_commands_are_plain(command):
-    assert is_plain(command)
-
-
-@pytest.mark.parametrize(
-    "command", ["stty -echo", "ls; ./x", "ls & reset", "echo $(x)", "A=1 python3", "find -exec x ;", "lsx", ". f"]
-)
-def test_whatever_can_run_anything_else_is_not_plain(command):
-    assert not is_plain(command)
 
 
 async def test_the_terminals_and_the_shells_settings_are_in_a_files_only_copy(lab):
@@ -48,19 +35,6 @@ async def test_the_terminals_and_the_shells_settings_are_in_a_files_only_copy(la
     assert all(part in shown for part in ("old\n", " -echo ", "columns 91", "\nfile\n", "one line"))
     await do(live, r"""bind '"\C-t": "text"'""")
     assert (await probe(live.sandbox)).beyond_files == "the shell has its own key bindings"
-
-
-@pytest.mark.contract
-async def test_a_loop_that_outlives_ctrl_c_is_stopped_and_the_variables_stay(lab):
-    """Ctrl-C misses a loop whose program was just ending by itself. Here it always does."""
-    shell = (live := await lab.start("tmux_session")).sandbox
-    for start in ("kept=1", "bash"):
-        await do(live, start)
-        await do(live, "kept=$$")
-        for program in ("/bin/true", "env --ignore-signal=INT,QUIT /bin/true"):
-            outcome = await shell.run(f"for i in $(seq 99999); do {program}; done", 0.3, 1000)
-            assert (outcome.exit_code, outcome.note) == (None, None)
-            await do(live, "[[ $kept == $$ ]]")
 
 
 async def test_busybox_serves_a_session_and_its_setpriv_is_passed_over_or_refused(lab):

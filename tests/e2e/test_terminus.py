@@ -5,9 +5,11 @@ import re
 from contextlib import asynccontextmanager
 
 import pytest
-from model_server import completion, error, steps_taken
 from pydantic import TypeAdapter
-from support import JobRun, passes_if, write_task
+from support.jobs import JobRun
+from support.model_server import completion, error, steps_taken
+from support.tasks import passes_if, write_task
+from support.terminus import keys, terminus, texts
 
 from llenvs_ray.core.errors import ContextOverflowError, ModelError
 from llenvs_ray.core.params import EnvParams
@@ -16,8 +18,6 @@ from llenvs_ray.dataset.tables import arrow, step_row, turn_from
 from llenvs_ray.env.episode import Episode
 from llenvs_ray.env.policy import PolicyInput
 from llenvs_ray.policies.registry import PolicyCache
-from llenvs_ray.policies.terminus.briefing import _front_matter
-from llenvs_ray.sandbox.actions.keystrokes import keys_to_text
 from llenvs_ray.sandbox.prepared_task import prepare_task
 from llenvs_ray.sandbox.sandbox import Sandbox
 from llenvs_ray.tasks.task import load_task
@@ -35,23 +35,10 @@ command = "serve"
 args = ["-v"]"""
 
 
-def keys(*typed, done=False, seconds=1.5):
-    commands = [{"keystrokes": text, "duration": seconds} for text in typed]
-    return json.dumps({"analysis": "a", "plan": "p", "commands": commands, "task_complete": done})
-
-
 def xml(*typed, done=False):
     commands = "".join(f'<keystrokes duration="1.5">{text}</keystrokes>\n' for text in typed)
     parts = f"<analysis>a</analysis>\n<plan>p</plan>\n<commands>\n{commands}</commands>"
     return f"<response>\n{parts}\n<task_complete>{str(done).lower()}</task_complete>\n</response>"
-
-
-def terminus(server, **settings):
-    return server.policy | {"type": "terminus-2", **settings}
-
-
-def texts(request):
-    return [message["content"] for message in request["messages"]]
 
 
 @pytest.fixture
@@ -83,16 +70,6 @@ async def finish(episode, policy):
     while not episode.stop_reason:
         await episode.take(await decide(episode, policy))
     return (await episode.grade()).reward
-
-
-def test_a_skill_that_stands_for_too_much_is_passed_over():
-    levels = "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 10}]\n" for n in range(10))
-    assert _front_matter(f"---\na0: &a0 x\n{levels}name: *a10\ndescription: d\n---") is None
-
-
-def test_a_duration_is_capped_at_a_minute():
-    action = keys_to_text([("a", 1e9), ("b", -1), ("c", float("nan")), ("d", 2.5)], submit=False)
-    assert [command["duration"] for command in json.loads(action)["commands"]] == [60, 0, 0, 2.5]
 
 
 @pytest.mark.parametrize(("parser", "form"), [("json", keys), ("xml", xml)])

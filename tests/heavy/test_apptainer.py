@@ -6,20 +6,23 @@ import subprocess
 import tarfile
 
 import pytest
-from lab import Lab, check_file_details, do
-from registry_server import serving
-from support import BASE, JobRun, cli, demo, podman, processes_naming, scripted, wait_for, write_task
+from support.host import podman, processes_naming
+from support.jobs import JobRun, cli, demo, scripted
+from support.registry_server import serving
+from support.restore_lab import Lab, check_file_details, do
+from support.tasks import BASE, write_task
+from support.waiting import wait_for
 
 from llenvs_ray import LlenvsError
 from llenvs_ray.core.params import EnvParams
 from llenvs_ray.runtimes.apptainer import runtime as apptainer
 from llenvs_ray.runtimes.programs import ENV, which
 
-pytestmark = [pytest.mark.user, pytest.mark.heavy]
+pytestmark = pytest.mark.user
 APPTAINER = {"environment_type": "apptainer-hpc"}
 
 
-def test_the_demo(tmp_path):
+def test_the_demo_gives_values(tmp_path):
     job = demo(tmp_path, "apptainer-hpc")
     state = job.table("states")[-1]["state_id"]
     assert cli("shell", job.output, state, typed="cat /etc/hostname; exit 7\n", expect=7).stdout.strip() == "sandbox"

@@ -7,11 +7,15 @@ import socket
 
 import httpx
 import pytest
-from model_server import steps_taken, unused_port
-from nodes import Nodes
-from support import JobRun, cli, own_store, passes_if, scripted, wait_for, write_files, write_task
+from support.files import write_files
+from support.host import own_store
+from support.jobs import JobRun, cli, scripted
+from support.model_server import steps_taken, unused_port
+from support.ray_nodes import Nodes
+from support.tasks import passes_if, write_task
+from support.waiting import wait_for
 
-pytestmark = [pytest.mark.own_ray, pytest.mark.heavy]
+pytestmark = pytest.mark.own_ray
 
 
 @pytest.fixture(scope="module")

@@ -7,19 +7,22 @@ import tempfile
 from pathlib import Path
 
 import pytest
-from e2e.test_compose import SHOP, compose_task
-from support import CLI, JobRun, cli, demo, scripted, write_files, write_task
+from support.compose_tasks import SHOP, compose_task
+from support.files import write_files
+from support.jobs import JobRun, cli, demo, scripted
+from support.paths import CLI
+from support.tasks import write_task
 
-pytestmark = [pytest.mark.root, pytest.mark.heavy]
+pytestmark = pytest.mark.root
 HPC = {"environment_type": "podman-hpc"}
 
 
-def test_the_demo(tmp_path, monkeypatch):
+def test_the_demo_gives_values(tmp_path, monkeypatch):
     monkeypatch.setenv("PMI_FD", "0")  # As under srun.
     assert demo(tmp_path, "podman-hpc").table("rollouts", restore_method="snapshot_exact")
 
 
-def test_a_compose_task(play, tmp_path):
+def test_a_compose_task_reaches_its_services(play, tmp_path):
     run = play(compose_task(tmp_path / "shop", SHOP, dockerfile=""), **HPC)
     assert run("curl -s web/name files/name; echo mine >/site/mine").split() == ["web", "files"]
     assert run.step("SUBMIT").rewards.total == 1

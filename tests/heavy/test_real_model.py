@@ -2,15 +2,15 @@
 
 import os
 import subprocess
-from pathlib import Path
 
 import pytest
-from model_server import unused_port
-from support import JobRun, write_task
+from support.jobs import JobRun
+from support.model_server import unused_port
+from support.paths import ROOT
+from support.tasks import write_task
 
-pytestmark = pytest.mark.heavy
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-SERVE = Path(__file__).parents[2] / ".tools/model/bin/transformers"
+SERVE = ROOT / ".tools/model/bin/transformers"
 
 
 @pytest.fixture(scope="module")

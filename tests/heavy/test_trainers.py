@@ -4,15 +4,15 @@ import json
 import math
 import os
 import subprocess
-from pathlib import Path
 
 import pytest
-from e2e.test_exports import command
-from model_server import ModelServer, completion, steps_taken
-from support import JobRun, passes_if, write_task
+from support.commands import command
+from support.jobs import JobRun
+from support.model_server import ModelServer, completion, steps_taken
+from support.paths import ROOT, TESTS
+from support.tasks import passes_if, write_task
 
-pytestmark = pytest.mark.heavy
-TOOLS = Path(__file__).parents[2] / ".tools/model"
+TOOLS = ROOT / ".tools/model"
 COMMANDS = ["echo FIRST-$((6*7))", "touch /good", None]
 GIVEN = ["touch /good", "touch /bad"]
 KINDS = ("plain", "thinking", "tools")
@@ -50,7 +50,7 @@ def run_checks(folder, *pairs, **variables):
     offline = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "HF_HOME": str(folder / "cache")}
     env = os.environ | offline | {"OMP_NUM_THREADS": "1"} | variables
     words = [word for check, export in pairs for word in (check, folder / export)]
-    subprocess.run([TOOLS / "bin/python", Path(__file__).parents[1] / "trainers.py", *words], env=env, check=True)
+    subprocess.run([TOOLS / "bin/python", TESTS / "support/trainer_checks.py", *words], env=env, check=True)
 
 
 @pytest.fixture(scope="module")

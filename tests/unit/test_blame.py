@@ -21,7 +21,7 @@ from llenvs_ray.scheduler.lineup import MAX_ATTEMPTS, MAX_DISTURBANCES, MAX_SHOR
         ("running", None, False, "unclear"),
     ],
 )
-def test_a_silent_container(status, stopped, control_answers, blame):
+def test_silence_is_blamed_by_the_containers_status(status, stopped, control_answers, blame):
     assert for_silence(status, stopped, control_answers=control_answers) == blame
 
 
@@ -29,7 +29,7 @@ def test_a_silent_container(status, stopped, control_answers, blame):
     ("starved", "control_is_graded", "blame"),
     [(True, False, "policy"), (False, True, "policy"), (False, False, "unclear")],
 )
-def test_a_missing_reward(starved, control_is_graded, blame):
+def test_a_missing_reward_is_the_policys_only_with_evidence(starved, control_is_graded, blame):
     assert for_missing_reward(starved=starved, control_is_graded=control_is_graded) == blame
 
 
@@ -45,7 +45,7 @@ def test_a_missing_reward(starved, control_is_graded, blame):
         pytest.param(Share(8, 8, 10, 1000), "unclear", id="within its allowance on a crowded node"),
     ],
 )
-def test_a_shortage(share, blame):
+def test_a_shortage_is_blamed_on_the_container_that_took_too_much(share, blame):
     assert for_shortage(share) == for_memory_kill(share, at_own_limit=False) == blame
 
 

@@ -1,12 +1,12 @@
-"""Which replies, labels and pairs an export gives, on imagined rollouts."""
+"""Which replies, labels and pairs an export gives, on synthetic datasets."""
 
 import json
 from dataclasses import replace
 
 import pyarrow.parquet
 import pytest
-from e2e.test_exports import atif_files, command, exported
-from imagined import imagined, turns
+from support.commands import atif_files, command, exported
+from support.synthetic_dataset import imagined, turns
 
 from llenvs_ray.core.params import EnvParams
 from llenvs_ray.core.records import ModelCall, Restore, Rollout, RolloutSpec, ToolResult, Turn

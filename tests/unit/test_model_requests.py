@@ -12,8 +12,8 @@ from functools import partial
 from urllib.parse import quote
 
 import pytest
-from model_server import ModelServer, calling, completion, error, unused_port
-from support import write_task
+from support.model_server import ModelServer, calling, completion, error, unused_port
+from support.tasks import write_task
 
 from llenvs_ray.core.errors import (
     ContextOverflowError,

@@ -5,7 +5,7 @@ import os
 from dataclasses import dataclass, replace
 
 import pytest
-from support import write_task
+from support.tasks import write_task
 
 from llenvs_ray.actors.messages import Work
 from llenvs_ray.actors.parcels import Packer, unpack

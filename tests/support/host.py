@@ -1,0 +1,89 @@
+"""Looks at the host's containers and processes without going through the engine."""
+
+import json
+import os
+import subprocess
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from support.files import write_files
+
+IS_ROOT = os.geteuid() == 0
+
+
+def own_store(folder):
+    """Variables that give Podman an empty store."""
+    settings = f'[storage]\ndriver = "overlay"\ngraphroot = "{folder}/graph"\nrunroot = "{folder}/run"\n'
+    return {"CONTAINERS_STORAGE_CONF": str(write_files(folder, {"storage.conf": settings}) / "storage.conf")}
+
+
+def podman(*arguments):
+    done = subprocess.run(["podman", *arguments], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def containers(pid, *flags):
+    """Podman's, and those of runc that have a process."""
+    names = podman("ps", *flags, f"--filter=name=^llenvs-ray-{pid}-", "--format={{.Names}}").split()
+    return names + list(first_processes(pid))
+
+
+def first_processes(pid):
+    """Of the containers that runc started for this process, by their names."""
+    found = {}
+    for file in Path("/tmp").glob(f"llenvs-ray-{pid}-*/runc/*/state.json"):
+        with suppress(OSError):
+            state = json.loads(file.read_bytes())
+            fields = Path(f"/proc/{state['init_process_pid']}/stat").read_text().rpartition(")")[2].split()
+            if fields[0] != "Z" and int(fields[19]) == state["init_process_start"]:
+                found[state["id"]] = state["init_process_pid"]
+    return found
+
+
+def remove_from_outside(name):
+    if roots := [folder.parent for folder in Path("/tmp").glob(f"llenvs-ray-*/runc/{name}")]:
+        command = ["runc", f"--root={roots[0]}", "delete", "--force", name]
+        subprocess.run(command if IS_ROOT else ["podman", "unshare", *command], capture_output=True)
+    else:
+        subprocess.run(["podman", "rm", "--force", "--time=0", name], capture_output=True)
+
+
+def processes_naming(text):
+    found = {}
+    for path in Path("/proc").glob("[0-9]*/cmdline"):
+        try:
+            command = path.read_bytes().replace(b"\0", b" ").decode(errors="replace")
+        except OSError:
+            continue
+        if text in command:
+            found[int(path.parent.name)] = command
+    return found
+
+
+def leftovers(pid):
+    """Every container, cgroup, mount, process and folder that carries the name of this process's sessions."""
+    mark = f"llenvs-ray-{pid}-"
+    mounts = [line for line in Path("/proc/mounts").read_text().splitlines() if mark in line]
+    parents = {"/tmp", "/var/tmp", os.environ.get("TMPDIR", "/tmp")}
+    folders = [path for parent in parents for path in Path(parent).glob(f"{mark}*")]
+    volumes = [name for name in podman("volume", "ls", "--quiet").split() if mark in name]
+    cgroups = [path for depth in ("", "*/") for path in Path("/sys/fs/cgroup").glob(f"{depth}libpod_parent/*{mark}*")]
+    return [*containers(pid, "--all"), *cgroups, *volumes, *mounts, *processes_naming(mark).values(), *folders]
+
+
+def has_ended(pid):
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def compose_leftovers():
+    """The containers, volumes and images that podman-compose has made."""
+    label = "--filter=label=com.docker.compose.project"
+    listing = podman("images", "--format={{.Repository}}", "--filter=reference=*_main")
+    images = {name for name in listing.split() if name.endswith("_main")}
+    return podman("ps", "--all", "--quiet", label), podman("volume", "ls", "--quiet", label), images

@@ -1,0 +1,45 @@
+"""Writes made-up rollouts through the engine's own writer, for rows and sizes that no quick job gives."""
+
+from contextlib import contextmanager
+
+from llenvs_ray.core.config import Job
+from llenvs_ray.core.records import Restore, Rollout, RolloutSpec, SavedState, Turn
+from llenvs_ray.dataset.writer import open_dataset
+from llenvs_ray.tasks.catalog import Catalog
+from llenvs_ray.tasks.task import load_task
+from support.simulation import CHECKPOINT
+from support.tasks import write_task
+
+
+class Author:
+    def __init__(self, dataset, tasks):
+        self.dataset, self.tasks = dataset, tasks
+
+    def trajectory(self, name, turns, reward=0.0, task=0, **outcome):
+        """Returns its states."""
+        key = self.tasks[task % len(self.tasks)]
+        states = [SavedState(f"{name}-{step}", key, name, step, None, CHECKPOINT) for step in range(len(turns))]
+        for state, turn in zip(states, [None, *turns], strict=False):
+            self.dataset.add_state(state, turn)
+        played = {"first_step": len(turns) - 1, "turns": (turns[-1],), "reward": reward, "stop_reason": "submitted"}
+        self.dataset.add_rollout(Rollout(RolloutSpec(name, key, "p", 0), **played | outcome))
+        return states
+
+    def branch(self, state, index, turns, reward=1.0, **outcome):
+        spec = RolloutSpec(f"{state.state_id}-{index}", state.task, "p", index, state)
+        played = {"first_step": state.step, "turns": tuple(turns), "reward": reward, "restore": Restore("replay", True)}
+        self.dataset.add_rollout(Rollout(spec, **{"stop_reason": "submitted"} | played | outcome))
+        self.dataset.flush_if_due()
+
+
+@contextmanager
+def imagined(folder, tasks=1, **branch):
+    """Writes `folder/out`."""
+    catalog = Catalog(tuple(load_task(write_task(folder / f"t{number}")) for number in range(tasks)), {})
+    job = Job(output=folder / "out", environment={"name": "set"}, policy={"type": "oracle"}, branch=branch)
+    with open_dataset(job, catalog) as dataset:
+        yield Author(dataset, [task.key for task in catalog.tasks])
+
+
+def turns(*actions):
+    return [Turn(action, f"did {action}", 0) for action in actions]

@@ -1,0 +1,149 @@
+"""Job files as people write them, and the messages for wrong ones."""
+
+import re
+
+import pytest
+from support.files import write_files
+from support.jobs import JobRun, scripted
+
+from llenvs_ray.core import policy_config
+from llenvs_ray.core.errors import JobError
+from llenvs_ray.core.jobfile import load_job
+
+JOB = """output: runs/a
+environment:
+  params:
+    dataset_path: tâches
+policy:
+  type: scripted
+  commands:
+    - |
+      echo один
+      ls
+"""
+
+
+def load(folder, content=JOB, *overrides):
+    return load_job(write_files(folder, {"job.yaml": content}) / "job.yaml", overrides)
+
+
+def test_paths_start_from_the_job_file_and_overrides_are_yaml(tmp_path):
+    job = load(tmp_path, JOB, "branch.states=[0, 2]", "environment.params.max_steps=5")
+    assert (job.output, job.environment.params.dataset_path) == (tmp_path / "runs/a", [tmp_path / "tâches"])
+    assert (job.branch.states, job.branch.rollouts_per_state, job.environment.params.max_steps) == ([0, 2], 8, 5)
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [JOB.replace("\n", "\r\n").encode(), JOB.encode("utf-8-sig"), JOB.encode("utf-16"), f"\n\n---\n{JOB}\ncluster:\n"],
+)
+def test_the_editor_makes_no_difference(tmp_path, saved):
+    assert load(tmp_path, saved) == load(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("content", "overrides", "message"),
+    [
+        (JOB, ["branch.rollout_per_state=2"], "unknown key; did you mean `branch.rollouts_per_state`"),
+        (JOB + "func: 3", [], "func: unknown key; remove it"),
+        (JOB + "max_steps: 3", [], "max_steps: unknown key; did you mean `environment.params.max_steps`"),
+        (JOB, ["branch.rollouts_per_state=many"], "branch.rollouts_per_state: should be a valid integer"),
+        (JOB, ["branch.rollouts_per_state='8'"], "should be a valid integer, not the text '8'"),
+        (JOB.replace("params:", "params:\xa0"), [], "Line 3 has a no-break space"),
+        (JOB, ["branch.rollouts_per_state=yes"], "should be a valid integer"),
+        (JOB, ["branch.rollouts_per_state=0"], "greater than or equal to 1"),
+        (JOB, ["branch.rollouts_per_state=2000000"], "less than or equal to 1000000"),
+        (JOB, ["branch.restore=criu"], "'snapshot_fs' or 'snapshot_exact'"),
+        (JOB, ["branch.states=some"], "branch.states: should be a valid list, or should be 'all'"),
+        (JOB, ["branch.states=[30]"], "max_steps is 30"),
+        (JOB, ["policy.type=orakel"], "'oracle'"),
+        (JOB, ["policy.commands=[true]"], "policy.commands.0: should be text; put it in quotes"),
+        (JOB, ["policy={type: openai, model: m, base_url: 'http://me:pw@localhost'}"], "no credentials"),
+        (JOB, ["environment.params={}"], "needs `name`"),
+        (JOB, ["seed"], "should look like"),
+        (JOB, ["policy={type: openai, model: m, base_url: 'http://localhost?api-key=k'}"], "no credentials"),
+        (JOB, ["policy={type: python, import_path: 'a:B', kwargs: {a: [{api_key: k}]}}"], "would be stored"),
+        (JOB, ["environment.params={max_steps:5}"], "`max_steps:5` needs a space"),
+        (JOB, ["output=run #2"], "takes the # for a comment"),
+        (JOB, ["output=~nobody-here/runs"], "output: cannot be resolved"),
+        (JOB + "seed: 010", [], "line 11: YAML reads 010 in base 8 or 60"),
+        (JOB, ["environment.params.exec_timeout=1:30"], "base 8 or 60"),
+        (JOB, ["seed=0x" + "f" * 5000], "over 100 digits"),
+        (JOB, ["seed=!!bool x"], "'x' is no valid bool"),
+        (JOB, ['policy.commands=["\\ud800"]'], "is no valid text"),
+        (JOB, ["a." * 5000 + "a=1"], "over 50 levels"),
+        (JOB + "output: b", [], "line 11: `output` is given twice"),
+        (JOB.replace("  params", "\tparams"), [], "not valid YAML at line 3"),
+        (JOB.encode("cp1252", "replace"), [], "not UTF-8"),
+        ("output: a", [], "environment: is required"),
+        ("", [], "is not a job"),
+        pytest.param("#" * 5_000_000, [], "over 4 MiB", id="huge"),
+    ],
+)
+def test_a_bad_job_names_its_cause(tmp_path, content, overrides, message):
+    with pytest.raises(JobError, match=re.escape(message)):
+        load(tmp_path, content, *overrides)
+
+
+MODEL = "policy={type: openai, model: m, base_url: 'http://localhost'}"
+
+
+def levels(first, template):
+    """Ten anchors, each of which holds ten aliases of the one before."""
+    later = (f"a{n}: &a{n} " + template.replace("_", ", ".join([f"*a{n - 1}"] * 10)) for n in range(1, 10))
+    return "{" + ", ".join([f"a0: &a0 {first}", *later]) + "}"
+
+
+@pytest.mark.parametrize(
+    ("value", "message"),
+    [
+        (levels("[x]", "[_]"), "aliases stand for more than"),
+        (levels("[]", "[_]"), "aliases stand for more than"),
+        (levels("{x: 1}", "{<<: [_]}"), "aliases stand for more than"),
+        (f"{{a: &a {'x' * 10_000}, b: [{'*a, ' * 500}]}}", "aliases stand for more than"),
+        ("&a {a: *a}", "inside its own anchor"),
+        ("&a {<<: *a}", "inside its own anchor"),
+        ("{a: " + "[" * 5000 + "]" * 5000 + "}", "over 50 levels"),
+        ("{a0: &a0 x, " + ", ".join(f"a{n + 1}: &a{n + 1} [*a{n}]" for n in range(60)) + "}", "over 50 levels"),
+    ],
+    ids=["lists", "empty lists", "merges", "text", "itself", "merges itself", "brackets", "chain"],
+)
+def test_yaml_that_stands_for_too_much_is_refused_in_a_file_and_in_an_override(tmp_path, value, message):
+    with pytest.raises(JobError, match=message):
+        load(tmp_path, f"{JOB}  extra_body: {value}")
+    with pytest.raises(JobError, match=message):
+        load(tmp_path, JOB, MODEL, f"policy.extra_body={value}")
+
+
+def test_anchors_merges_exponents_and_escapes_mean_what_they_look_like(tmp_path):
+    value = r'{a: {b: &b {<<: {x: 1}, x: 2}}, c: {<<: *b, y: 1e-3}, d: "\ud83d\ude00", e: 1234e56}'
+    wanted = {"a": {"b": {"x": 2}}, "c": {"x": 2, "y": 0.001}, "d": "\U0001f600", "e": "1234e56"}
+    assert load(tmp_path, JOB, MODEL, f"policy.extra_body={value}").policy.extra_body == wanted
+
+
+def test_policy_ids_cover_what_shapes_actions_and_nothing_else():
+    def policy_id(**changes):
+        return policy_config.OpenAIConfig(
+            **{"type": "openai", "model": "m", "base_url": "http://a/v1"} | changes
+        ).policy_id
+
+    assert policy_id() == policy_id(base_url="http://b/v1", timeout_sec=5, api_key_env="K", temperature=1)
+    changes = [{}, {"model": "n"}, {"revision": "2"}, {"system_prompt": "Go."}, {"temperature": 0}, {"max_tokens": 9}]
+    assert len({policy_id(**change) for change in changes}) == len(changes)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "words"),
+    [
+        (["branch.states={every: 2, sample: 2}"], "one of `every` and `sample`"),
+        (["branch.states={evry: 2}"], "did you mean `branch.states.every`"),
+        (["branch.search=bisect", "branch.target_width=0.1"], "chooses its own rollouts"),
+        (["branch.trajectories=failed", "environment.params.verify=false"], "need rewards"),
+        (["branch.actions.given=[{name: submit}]"], "needs `tool_mode: true`"),
+        (["branch.actions.taken=true", "policy={type: harbor, agent: nop}"], "runs whole"),
+        (["branch.discount=0"], "greater than 0"),
+    ],
+)
+def test_keys_that_do_not_fit_are_refused(tmp_path, overrides, words):
+    with pytest.raises(JobError, match=words):
+        load_job(JobRun(tmp_path, "t", scripted()).path, overrides)
