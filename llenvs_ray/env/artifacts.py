@@ -1,4 +1,8 @@
-"""The files that a task declares as its results: out of the policy's container, into a verifier's or the dataset."""
+"""Artifacts: the files that a task declares as its results.
+
+They are downloaded from the policy's container, and then uploaded to a separate verifier container or stored in the
+dataset.
+"""
 
 import shutil
 from contextlib import suppress
@@ -11,19 +15,23 @@ from llenvs_ray.sandbox.sandbox import Sandbox
 from llenvs_ray.tasks.steps import TaskStep
 from llenvs_ray.tasks.variables import secrets
 
-LEFT_OUT = "LEFT-OUT.txt"
+_LEFT_OUT_FILE = "LEFT-OUT.txt"
 
 
 @dataclass(frozen=True)
 class Artifact:
     source: str
+    """The path in the container."""
     destination: str
+    """The path under the rollout's folder of artifacts."""
     copy: Path
+    """The downloaded file or directory on the host."""
     problem: str | None = None
+    """Why the download failed, if it did."""
 
 
 async def collect(sandbox: Sandbox, task_step: TaskStep, folder: Path) -> list[Artifact]:
-    """Run the task's collect hooks, whose status does not matter, and then take what exists."""
+    """Run the task's collect hooks, ignoring their exit status, and download the artifacts that exist to `folder`."""
     for hook in task_step.verifier.collect:
         exec_context = sandbox.prepared.exec_context(hook.user)
         argv = ["bash", "-c", hook.command]
@@ -32,11 +40,8 @@ async def collect(sandbox: Sandbox, task_step: TaskStep, folder: Path) -> list[A
         )
     found = []
     for number, declared in enumerate(task_step.artifacts):
-        source, copy, problem = (
-            str(PurePosixPath(sandbox.exec_context.cwd, declared.source)),
-            folder / str(number),
-            None,
-        )
+        source = str(PurePosixPath(sandbox.exec_context.cwd, declared.source))
+        copy, problem = folder / str(number), None
         try:
             await download(sandbox.channel, source, copy, declared.exclude)
         except FileNotFoundError:
@@ -50,7 +55,7 @@ async def collect(sandbox: Sandbox, task_step: TaskStep, folder: Path) -> list[A
 
 
 async def hand_over(artifacts: list[Artifact], verifier: Sandbox) -> None:
-    """Each goes to the path that it had, in place of what is there. Raises `OSError`."""
+    """Upload each artifact to its original path in `verifier`, replacing what is there. Raises `OSError`."""
     for artifact in artifacts:
         if artifact.problem:
             raise OSError(artifact.problem)
@@ -60,18 +65,18 @@ async def hand_over(artifacts: list[Artifact], verifier: Sandbox) -> None:
 
 
 def keep(artifacts: list[Artifact], target: Path) -> None:
-    """Copy the regular files, without this machine's secrets."""
-    keys = [secret.encode() for secret in secrets()]
+    """Store the artifacts' regular files under `target`, with the host's secrets redacted."""
+    secret_values = [secret.encode() for secret in secrets()]
     try:
         for artifact in artifacts:
             if artifact.problem:
                 target.mkdir(parents=True, exist_ok=True)
-                with (target / LEFT_OUT).open("a", errors="replace") as notes:
+                with (target / _LEFT_OUT_FILE).open("a", errors="replace") as notes:
                     notes.write(f"{artifact.problem}\n")
                 continue
             for file in (artifact.copy, *artifact.copy.rglob("*")):
                 if file.is_file() and not file.is_symlink():
-                    _store(file, target / artifact.destination / file.relative_to(artifact.copy), keys)
+                    _store(file, target / artifact.destination / file.relative_to(artifact.copy), secret_values)
     except OSError as error:
         raise MachineError(f"Cannot store an artifact in {target}: {error.strerror}.") from error
 
@@ -80,10 +85,10 @@ def discard(target: Path) -> None:
     shutil.rmtree(target, ignore_errors=True)
 
 
-def _store(file: Path, target: Path, keys: list[bytes]) -> None:
+def _store(file: Path, target: Path, secret_values: list[bytes]) -> None:
     content = file.read_bytes()
-    for key in keys:
+    for key in secret_values:
         content = content.replace(key, b"[redacted]")
-    with suppress(FileExistsError, NotADirectoryError, IsADirectoryError):  # Another artifact has that place.
+    with suppress(FileExistsError, NotADirectoryError, IsADirectoryError):  # Another artifact is in the way.
         target.parent.mkdir(parents=True, exist_ok=True)
         target.write_bytes(content)

@@ -1,4 +1,4 @@
-"""Files into and out of a container. No name or link that comes out can lead outside the folder that it is put in."""
+"""Copying files into and out of a container. No name or link in a download can lead outside its target folder."""
 
 import asyncio
 import shutil
@@ -18,7 +18,7 @@ class TooLargeError(OSError):
 
 
 async def download(channel: Channel, source: str, target: Path, exclude: Sequence[str] = ()) -> None:
-    """A file, or a directory's content. Raises `FileNotFoundError` if it is neither."""
+    """Copy a file, or a directory's content, to the host. Raises `FileNotFoundError` if `source` is neither."""
     with tempfile.TemporaryFile() as file:
         if not (kind := await channel.pack(source, MAX_DOWNLOAD_BYTES + 1, exclude, file)):
             raise FileNotFoundError(f"{source} is neither a file nor a directory")
@@ -29,7 +29,7 @@ async def download(channel: Channel, source: str, target: Path, exclude: Sequenc
 
 
 async def upload(channel: Channel, source: Path, target: str) -> None:
-    """A file, or a directory's content."""
+    """Copy a file, or a directory's content, into the container."""
     if source.is_dir():
         status, problem = await channel.upload(source, target)
         if status:

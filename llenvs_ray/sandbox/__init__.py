@@ -1,1 +1,1 @@
-"""The held channel into a container, and the two kinds of shell on top of it."""
+"""A running container, the long-lived channel into it, and the two kinds of shell that run over that channel."""

@@ -1,4 +1,4 @@
-"""Layers that a job adds to a task's image: the user's set-up script, and tmux. Each is built once, like any image."""
+"""The layers that a job adds to a task's image: the user's `setup_script`, and tmux. They are cached like any image."""
 
 import codecs
 import tempfile
@@ -14,11 +14,11 @@ from llenvs_ray.tasks.task import Task
 
 TMUX_INSTALL_SECONDS = 300
 _MAX_SCRIPT_BYTES = 2**20
-_STEPS = 'USER 0:0\nCOPY script /.addition\nRUN ["sh", "-c", "{} /.addition && rm /.addition"]'
+_INSTRUCTIONS = 'USER 0:0\nCOPY script /.addition\nRUN ["sh", "-c", "{} /.addition && rm /.addition"]'
 
 
 def setup_script(params: EnvParams) -> bytes | None:
-    """As bash needs it, however it was saved."""
+    """Read the job's `setup_script`, without the byte order mark and CRLF line endings that bash cannot run."""
     if not (path := params.setup_script):
         return None
     if not path.is_file() or path.stat().st_size > _MAX_SCRIPT_BYTES:
@@ -28,27 +28,26 @@ def setup_script(params: EnvParams) -> bytes | None:
     return content.removeprefix(codecs.BOM_UTF8).replace(b"\r\n", b"\n")
 
 
-async def with_additions(runtime: Runtime, image: Image, task: Task, params: EnvParams) -> Image:
+async def add_setup_layers(runtime: Runtime, image: Image, task: Task, params: EnvParams) -> Image:
     name = task.key.name
     if (script := setup_script(params)) is not None:
         problem = f"`setup_script` fails on the image of {name}."
-        image = await _add(runtime, image, "bash -e", script, task.image.timeout, problem)
+        image = await _add_layer(runtime, image, "bash -e", script, task.image.timeout, problem)
     if params.wants_tmux:
-        script, problem = (
-            script_text(__package__, "install_tmux.sh").encode(),
-            f"Cannot add tmux to the image of {name}.",
-        )
-        image = await _add(runtime, image, "sh", script, TMUX_INSTALL_SECONDS, f"{problem} Put it in the image.")
+        script = script_text(__package__, "install_tmux.sh").encode()
+        problem = f"Cannot add tmux to the image of {name}. Put it in the image."
+        image = await _add_layer(runtime, image, "sh", script, TMUX_INSTALL_SECONDS, problem)
     return image
 
 
-async def _add(runtime: Runtime, image: Image, shell: str, script: bytes, seconds: float, problem: str) -> Image:
+async def _add_layer(runtime: Runtime, image: Image, shell: str, script: bytes, seconds: float, problem: str) -> Image:
+    """Build a layer that runs `script` as root. Any change to its text or its Dockerfile changes the image's id."""
     with tempfile.TemporaryDirectory(prefix="llenvs-ray.addition.") as folder:
         Path(folder, "script").write_bytes(script)
-        Path(folder, "Dockerfile").write_text(f"FROM {image.id}\n{_STEPS.format(shell)}")
+        Path(folder, "Dockerfile").write_text(f"FROM {image.id}\n{_INSTRUCTIONS.format(shell)}")
         try:
             built = await runtime.image(ImageSource.built(Path(folder), seconds))
         except BuildError as error:
-            said = str(error).partition("\n")[2] or str(error)
-            raise BuildError(f"{problem}\n{said}") from error
+            build_log = str(error).partition("\n")[2] or str(error)
+            raise BuildError(f"{problem}\n{build_log}") from error
     return replace(image, id=built.id)

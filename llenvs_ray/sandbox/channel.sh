@@ -1,11 +1,11 @@
 # shellcheck shell=bash
-# The container's end of the held channel. It runs as root and serves one request at a time.
+# The container's end of the channel. It runs as root and serves one request at a time.
 #
-# A request's fields are a nonce, a function below, and its arguments. Before them is a list of their lengths and a
-# semicolon, and before that the length of it all and a NUL: bash reads a pipe byte by byte unless it knows how much to
-# take. The reply is on stdout, and ends in a mark with the nonce and the status. Stderr relays the tmux pane.
+# A request is its total length, a NUL, its fields' lengths, a semicolon, and the fields: a nonce, the name of a
+# function below, and its arguments. The lengths come first because bash otherwise reads a pipe byte by byte. The
+# response is on stdout, and ends in a mark with the nonce and the status. Stderr relays the tmux pane.
 #
-# Starting a process costs more than all else here, so running a command starts no other: its helpers are long-lived.
+# Starting a process is the main cost here, so the helpers are long-lived and a command starts only its own process.
 # shellcheck disable=SC2154  # users.sh, limits.sh and surroundings.sh are sent ahead of this file.
 
 set +eu
@@ -15,14 +15,14 @@ while IFS= read -r -d '' _pair; do
 done </proc/$$/environ
 LC_ALL=C  # Requests are bytes.
 PATH=$PATH:/usr/sbin:/usr/bin:/sbin:/bin
-ENGINE_DIR=/dev/.llenvs  # A tmpfs, and so no part of any layer.
+ENGINE_DIR=/dev/.llenvs  # This is on a tmpfs, so it is in no layer.
 exec {pane_output}>&2 2>/dev/null
-printf llenvs-ray >/proc/$$/comm  # Out of reach of `pkill bash`.
+printf llenvs-ray >/proc/$$/comm  # The new name escapes `pkill bash`.
 relay_pid='' pane_relay_pid='' output_user='' unsettled=''
 
 mark() { printf '\033]777;%s;%s\007' "$nonce" "$1"; }
 
-# Prints what the image lacks.
+# Initialises the channel. If the image lacks a required tool, prints its name and fails.
 hello() {
     local tool path
     for tool in cat head tail tar mkdir; do
@@ -59,15 +59,15 @@ has_essentials() {
 }
 
 # run SECONDS USER DIRECTORY [NAME=VALUE ...] -- PROGRAM ARGUMENT...
-# Ends its own reply, with the program's status, "timeout" or "destroyed", and "unsettled" if it left a process.
-# What it leaves is adopted by the container's first process, and so can be dumped.
+# Prints its own end mark: the program's status, "timeout" or "destroyed", plus "unsettled" if it left a process.
+# The container's first process adopts any process that is left, so a dump includes it.
 run() {
     local after leader status stopped
     [[ $2 == "$found_user" && found -nt /etc/passwd ]] || look_up "$2" || { mark 126; return; }
     has_room || { mark destroyed; return; }
     [[ $relay_pid ]] || open_output
     [[ $uid == 0 || $uid == "$output_user" ]] || share_output
-    set -m  # For a process group of its own.
+    set -m  # Job control gives the program a process group of its own.
     launch "${@:3}" </dev/null >&"$output_end" 2>&1 &
     leader=$!
     set +m
@@ -82,7 +82,7 @@ run() {
     mark "$status$unsettled" >&"$output_end"
 }
 
-# Bash copies a function to call it, so what `run` seldom needs is kept out of it.
+# Bash copies a function's body on every call, so the rare paths of `run` are separate functions.
 look_up() {
     find_user "$1" || return
     found_user=$1
@@ -111,12 +111,12 @@ launch() {
     _wanted=("HOME=$home" "${_environment[@]}")
     while [[ $1 != -- ]]; do _wanted+=("$1"); shift; done
     set -- "${become[@]}" "${@:2}"
-    # This also undoes what the channel did to a variable of the container's that shares a name with one of its own.
+    # This also restores any variable of the container's whose name the channel uses for itself.
     export SHLVL=1 "${_wanted[@]}"
     exec "$@"
 }
 
-# Commands write to a pipe and not to the channel, which a background process could otherwise flood for good.
+# Commands write to a pipe that is relayed, because a background process could otherwise flood the channel forever.
 open_output() {
     exec {output_start}< <(:)
     read -r -u "$output_start"  # Not `wait $!`, which can mistake one process substitution for another, and hang.
@@ -131,8 +131,8 @@ relay() {
     relay_pid=$!
 }
 
-# Leaves the pipe to whatever the last command left running, with a reader that discards. The probe knows that one by
-# its last argument.
+# Leaves the output pipe to the processes that the last command left running, with a reader that discards their
+# output. The probe recognises that reader by its last argument.
 settle() {
     kill -KILL "$relay_pid"
     wait "$relay_pid"
@@ -143,7 +143,7 @@ settle() {
     relay_pid='' unsettled=''
 }
 
-# Reads a process and its seconds, and kills it unless another line comes in time.
+# The watchdog. It reads a process id and a timeout, and kills the process unless another line arrives in time.
 watch() {
     local leader seconds
     while read -r leader seconds; do
@@ -154,7 +154,7 @@ watch() {
     done
 }
 
-# Kills a process group and its descendants, whatever groups those made. Stopping them first keeps the family intact.
+# Kills a process group and all its descendants. It stops them first, so that none is reparented and missed.
 kill_tree() {
     local file line pid parent group grew=1
     local -A doomed=()
@@ -193,18 +193,18 @@ write() {
     done
 }
 
-# receive PATH BYTES: stores what follows the request.
+# receive PATH BYTES: writes the bytes that follow the request to a file.
 receive() {
     head -c "$2" | { "$cat" >"$1" || { "$cat" >/dev/null; exit 1; }; }
 }
 
-# fetch PATH BYTES: the start of a regular file, or with a negative count its end.
+# fetch PATH BYTES: prints the start of a regular file, or its end if BYTES is negative.
 fetch() {
     [[ -f $1 ]] || return 1
     if (($2 < 0)); then tail -c "${2#-}" -- "$1"; else head -c "$2" -- "$1"; fi
 }
 
-# pack PATH BYTES [TAR OPTION ...]: at most BYTES of a directory's content as an archive, or with status 3 of a file.
+# pack PATH BYTES [TAR OPTION ...]: prints up to BYTES of a directory as a tar archive, or of a file (status 3).
 pack() {
     if [[ -d $1 ]]; then
         tar -c -f - -C "$1" "${@:3}" . | head -c "$2"
@@ -243,7 +243,7 @@ prepare_pane() {
     pane_relay_pid=$!
 }
 
-# The pane's output ends when tmux does.
+# Relays the pane's output. That ends when tmux exits, which is reported with the mark "gone".
 relay_pane() {
     [[ $relay_pid ]] && exec {output_start}<&- {output_end}>&-
     while exec <pane; do
@@ -253,20 +253,20 @@ relay_pane() {
     done
 }
 
-# Describes the pane's shell in the caller's pid, state, parent and group. The group is its terminal's foreground one.
+# Sets the caller's pid, state and parent to those of the pane's shell, and group to its foreground process group.
 read_pane() {
     local line
     read -r pid <shell/pid && read -r line <"/proc/$pid/stat" || return
     read -r state parent _ _ _ group _ <<<"${line##*) }"
 }
 
-# A shell that outlived its tmux does not count.
+# Succeeds if the pane's shell is running. A shell that has outlived its tmux does not count.
 has_pane() {
     local pid state parent group name
     read_pane && [[ $state != [ZX] ]] && read -r name <"/proc/$parent/comm" && [[ $name == tmux* ]]
 }
 
-# Makes way for a new session. gVisor does not hang up on a shell whose terminal is gone.
+# Clears up before a new session. The old shell gets SIGHUP, which gVisor does not send when a terminal closes.
 clear_pane() {
     local pid file found=()
     read -r pid <shell/pid && kill -HUP "$pid"
@@ -277,7 +277,7 @@ clear_pane() {
     ((${#found[@]} == 0)) || cp -p "${found[@]}" .
 }
 
-# tmux adds each new pane to these, with the time. Then no copy or replay would have its original's files.
+# tmux logs each new pane here with the time. That is undone, or a copy's files would differ from its original's.
 login_records=(/var/log/wtmp /var/run/utmp)
 
 forget_login() {
@@ -288,7 +288,7 @@ forget_login() {
     return 0
 }
 
-# tmux can miss its pane's exit, because libutempter takes the signal away from it for a moment. And a
+# Wakes tmux. It can miss its pane's exit, because libutempter replaces its SIGCHLD handler for a moment, and a
 # command may have stopped it.
 wake_tmux() {
     local pid state parent group
@@ -301,14 +301,14 @@ start_step() {
     has_pane && write "$@" && echo 1<>keys
 }
 
-# Before raw keys: the prompt that the shell last recorded no longer counts.
+# Called before raw keys are sent. It clears the recorded prompt, because the shell may be about to leave it.
 expect_keys() {
     echo keys >nonce
     [[ -e shell/prompt ]] || { : >shell/prompt && chmod 666 shell/prompt; }
     : >shell/prompt
 }
 
-# interrupt_shell PID: Ctrl-C only reaches the foreground job, and a loop goes on if that was just ending by itself.
+# interrupt_shell PID: sends SIGINT. Ctrl-C only reaches the foreground job, and a loop survives if that just ended.
 interrupt_shell() {
     local pid state parent group line session
     read_pane && read -r line <"/proc/$1/stat" || return
@@ -316,12 +316,12 @@ interrupt_shell() {
     [[ $session == "$pid" ]] && kill -INT "$1"
 }
 
-# kill_foreground [PID]: kills the pane's foreground job. That may be a shell itself, unless it has that id.
+# kill_foreground [PID]: kills the pane's foreground job, even if that is a shell, unless it is the shell PID.
 kill_foreground() {
     local pid state parent group line file groups=()
     read_pane || return
     ((group > 1)) && { [[ $group == "$1" ]] || kill -KILL -- "-$group"; return; }
-    # gVisor does not say which job that is, so it goes by those that the step started.
+    # gVisor does not report the foreground job, so the jobs that this step started are killed.
     for file in /proc/[0-9]*/stat; do
         read -r line <"$file" || continue
         read -r _ parent group _ <<<"${line##*) }"
@@ -331,7 +331,7 @@ kill_foreground() {
 }
 
 while IFS= read -r -d '' count; do
-    [[ $count ]] || exit 76  # This one came with a gVisor snapshot, and makes way for the engine's present script.
+    [[ $count ]] || exit 76  # A channel restored from a gVisor snapshot exits, so that a current one starts.
     read -r -N "$count" message || break
     lengths=${message%%;*} request=()
     offset=$((${#lengths} + 1))
@@ -343,4 +343,4 @@ while IFS= read -r -d '' count; do
     status=$?
     [[ ${request[1]} == run ]] || mark $status
 done
-kill -KILL -- "-$$"  # The helpers. What commands left running is in other groups.
+kill -KILL -- "-$$"  # Kills the helpers. Processes that commands left running are in other groups.

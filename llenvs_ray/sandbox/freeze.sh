@@ -6,7 +6,7 @@
 hidden_paths=(/tests /logs/verifier) spares_servers=${2-}
 [[ $spares_servers ]] && hidden_paths=()
 
-# Sets state, parent, group and name.
+# Sets the caller's state, parent, group and name to those of process $1.
 describe() {
     local line='' fields
     read -r -d '' line <"/proc/$1/stat"
@@ -17,7 +17,7 @@ describe() {
     name=${name%)*}
 } 2>/dev/null
 
-# Lists in `others`, oldest first, the processes that are neither the first one, nor the channel's, nor an exec's.
+# Sets `others` to all processes, oldest first, except PID 1, the channel's, and those of a runtime's exec.
 find_others() {
     local folder pid top own_group state parent group name threads
     describe $$ && own_group=$group
@@ -34,7 +34,7 @@ find_others() {
     done
 }
 
-# The processes that the task itself started are left running, because its tests may need them.
+# Records the processes that the task itself started. They are never frozen, because its tests may need them.
 note_services() {
     local pid others state parent group name
     find_others
@@ -50,14 +50,14 @@ is_service() {
     describe "$1" && printf -v name '%s %q' "$1" "$name" && [[ $'\n'$noted$'\n' == *$'\n'"$name"$'\n'* ]]
 }
 
-# The descriptors of another user's process cannot be seen, and a daemon with a user of its own is usually a server.
+# Another user's process counts as holding one: its descriptors are hidden, and such a daemon is usually a server.
 holds_socket() {
     local descriptor
     [[ -e /proc/$1/root ]] || return 0
     for descriptor in "/proc/$1"/fd/*; do [[ -S $descriptor ]] && return; done
 }
 
-# Whether it or one of its ancestors was found to be a server.
+# Succeeds if process $1 or one of its ancestors is in `servers`.
 is_of_server() {
     local state parent=$1 group name
     while ((parent > 1)); do
@@ -67,7 +67,7 @@ is_of_server() {
     return 1
 }
 
-# The tests may call the policy's servers. The engine's tmux is none, and would wake a pane's shell that stops.
+# Finds the policy's servers, which the tests may call. The engine's tmux is left out, as it would wake its shell.
 find_servers() {
     local pid others state parent group name tmux=''
     servers=()
@@ -79,7 +79,7 @@ find_servers() {
     done
 }
 
-# One at a time and parents first, or a shell would see its job stop, and go on without it.
+# Stops the policy's processes one by one, parents first. Otherwise a shell would see its job stop, and carry on.
 freeze() {
     local pid others state parent group name rounds tries path moving=1
     frozen=() found_stopped=()
@@ -99,14 +99,14 @@ freeze() {
         done
     done
     ((moving)) && { echo 'some of its processes do not stop'; return 1; }
-    # A watch or a link follows what is moved aside, so the tests go where nothing was waiting for them.
+    # An inotify watch or a link follows a folder that is moved, so the tests get new folders that nothing watches.
     for path in "${hidden_paths[@]}"; do
         rm -rf -- "$path.aside" || return
         [[ ! -e $path && ! -L $path ]] || mv -T -- "$path" "$path.aside" || return
     done
 }
 
-# Ends what the tests left running and removes their files. Only then does anything go on.
+# Kills what the tests left running and removes their files, and only then resumes the frozen processes.
 thaw() {
     local pid others state parent group name rounds path order=() left=1
     for ((rounds = 0; left && rounds < 500; rounds++)); do

@@ -1,5 +1,5 @@
 # shellcheck shell=bash
-# The part of the channel that keeps it alive at the container's limits. Builtins only, for cgroups v2 and v1.
+# Keeps the channel alive at the container's process and memory limits, on cgroups v2 and v1. It uses only builtins.
 
 find_limits() {
     local file value
@@ -12,7 +12,7 @@ find_limits() {
         read -r value <"$file" && [[ $value != max && ${#value} -lt 16 ]] && most_memory=$value memory=${file%/*}
     done
     [[ $most_memory ]] || return 0
-    # Out of memory, the kernel is to kill commands first, then the channel, and the first process last: its death
+    # The OOM killer should pick commands first, then the channel, and PID 1 last, because the death of PID 1
     # would look like a kill from outside. The margin makes a process seem 8 MB larger, in thousandths of the limit.
     oom_margin=$((8000000000 / most_memory + 1))
     ((oom_margin < 500)) || oom_margin=500
@@ -20,7 +20,7 @@ find_limits() {
     return 0
 }
 
-# Bash ends when it cannot start a process, so the channel looks first. A crowd gets two seconds to thin out.
+# Bash exits if it cannot fork, so the channel first checks the process limit. It waits up to two seconds for room.
 has_room() {
     local count tries
     [[ $process_count ]] || return 0
@@ -32,7 +32,7 @@ has_room() {
     return 75
 }
 
-# Succeeds when nine tenths of the memory are taken, by more than the file cache.
+# Succeeds if nine tenths of the memory limit are in use, not counting the file cache.
 is_full() {
     local used name bytes
     [[ $most_memory ]] || return 1

@@ -17,16 +17,20 @@ from llenvs_ray.sandbox.channel import Channel
 from llenvs_ray.sandbox.prepared_task import PreparedTask
 
 OWN_RECORD = "original-tests"
-"""The name of a record in a sandbox's own scratch folder."""
+"""The file name of the record in a sandbox's own scratch folder."""
 
 
 def shared_record(prepared: PreparedTask) -> Path:
-    """That of the task's first fresh container on this node. Copies use it."""
+    """The path of the record from the task's first fresh container on this node. Restored containers use it."""
     return prepared.runtime.scratch / f"{OWN_RECORD}-{digest(prepared.task.key, prepared.image.id)}"
 
 
 async def record_original_tests(prepared: PreparedTask, channel: Channel, scratch: Path) -> None:
-    """Where code runs at the start, `/tests` can differ between containers, so each keeps a record in `scratch`."""
+    """Record `/tests`, unless the node already has a record that is valid for this container.
+
+    If the task runs code at start-up, `/tests` can differ between containers, so each keeps its own record in
+    `scratch`.
+    """
     if not (prepared.task.steps and prepared.params.verify):
         return
     shared, task = shared_record(prepared), prepared.task
@@ -44,12 +48,12 @@ async def record_original_tests(prepared: PreparedTask, channel: Channel, scratc
             draft.replace(shared)
 
 
-def share_original_tests(scratch: Path, copys_scratch: Path) -> None:
-    """Give a copy the record of the container that it was made from, if that has one of its own."""
+def share_original_tests(scratch: Path, copy_scratch: Path) -> None:
+    """Give a copied container the record of its source, if the source has a record of its own."""
     if (scratch / OWN_RECORD).exists():
         with _writing(scratch):
-            copys_scratch.mkdir(exist_ok=True)
-            (copys_scratch / OWN_RECORD).hardlink_to(scratch / OWN_RECORD)
+            copy_scratch.mkdir(exist_ok=True)
+            (copy_scratch / OWN_RECORD).hardlink_to(scratch / OWN_RECORD)
 
 
 @contextmanager

@@ -1,10 +1,10 @@
 # shellcheck shell=bash source=/dev/null
-# What starts a tmux_session in the container, as the policy's user. The first argument picks a part; with none, this is
-# the shell's start-up file.
+# The container's side of a tmux_session, which runs as the policy's user. The first argument selects a role. Without
+# an argument, this is the shell's start-up file.
 #
 # A step is a file that the interactive shell sources. The prompt hook then saves the shell's state and prints the
-# step's end mark, so nothing ever has to be typed into the shell to learn about it. Those parts are in hooks/, a file
-# each because bash parses all that it sources. They run under the policy's own options, functions and IFS.
+# step's end mark, so nothing has to be typed into the shell to inspect it. Each hook is a separate file in hooks/,
+# because bash parses all that it sources. The hooks run under the policy's own options, functions and IFS.
 
 case ${1-start} in
     launch)  # Becomes the shell, in directory $2. CRIU gives the terminal back to a pane's first process only.
@@ -18,7 +18,7 @@ case ${1-start} in
     relay)  # tmux feeds it the pane's output, and types what it prints. That spares a tmux client for each step.
         printf llenvs-ray >/proc/$$/comm
         cd /dev/.llenvs || exit
-        # Open before the first prompt is relayed: a FIFO that nobody holds drops what is written to it.
+        # Opened before the first prompt is relayed, because a FIFO that nobody holds open drops its data.
         exec 3<>keys
         # The redirections undo, after each step, an `exec >/dev/null` within it.
         while read -r -u 3; do printf '\025\\builtin . /dev/.llenvs/step >&0 2>&0\r'; done &
@@ -42,7 +42,7 @@ case ${1-start} in
             . /dev/.llenvs/restore
             { builtin eval "${__llenvs_settings-}" || :; } 2>/dev/null
         else
-            # As a login shell does. A profile that hung or exited last time is passed over.
+            # Reads the profiles as a login shell does, unless they hung or exited last time.
             if [[ ! -s /dev/.llenvs/shell/starting ]]; then
                 echo 1 >/dev/.llenvs/shell/starting
                 __llenvs_path=$PATH
@@ -54,7 +54,7 @@ case ${1-start} in
                 done
                 : >|/dev/.llenvs/shell/starting
             fi
-            export PAGER=cat  # Nobody is there to press q.
+            export PAGER=cat  # A pager would wait for a key forever.
             set +H +o history
             unset HISTFILE
         fi

@@ -1,4 +1,4 @@
-"""What is done to a container before a policy acts: once when it is fresh, and before each part of its task."""
+"""Setting a container up before the policy acts: once after it starts, and again before each task step."""
 
 from harbor.environments.definition import should_upload_environment_dir
 from harbor.models.task.config import HealthcheckConfig
@@ -16,7 +16,7 @@ from llenvs_ray.tasks.steps import TaskStep
 
 async def prepare_container(prepared: PreparedTask, channel: Channel) -> None:
     await _set_up(prepared, channel)
-    for check in (prepared.image.healthcheck, _stated(prepared.task.harbor.config.environment.healthcheck)):
+    for check in (prepared.image.healthcheck, _to_healthcheck(prepared.task.harbor.config.environment.healthcheck)):
         await _await_health(f"Task {prepared.task.key.name}", check, channel, prepared.exec_context(None))
     if prepared.task.steps:
         await prepare_task_step(prepared, channel, prepared.task.steps[0])
@@ -25,30 +25,29 @@ async def prepare_container(prepared: PreparedTask, channel: Channel) -> None:
 
 
 async def prepare_task_step(prepared: PreparedTask, channel: Channel, task_step: TaskStep) -> None:
-    """Raises `StartError`."""
-    exec_context, who = (
-        prepared.exec_context(task_step.agent_user),
-        f"Step {task_step.name} of task {prepared.task.key.name}",
-    )
+    """Upload the step's files, run its `setup.sh`, and wait for its health check. Raises `StartError` on failure."""
+    exec_context = prepared.exec_context(task_step.agent_user)
+    subject = f"Step {task_step.name} of task {prepared.task.key.name}"
     if task_step.workdir and task_step.workdir.is_dir():
         status, problem = await channel.upload(task_step.workdir, exec_context.cwd)
         if status:
-            raise StartError(f"{who} cannot be given its files: {problem.decode(errors='replace').strip()}.")
+            raise StartError(f"{subject} cannot be given its files: {problem.decode(errors='replace').strip()}.")
         if (task_step.workdir / "setup.sh").is_file():
             script, timeout = f"{exec_context.cwd.rstrip('/')}/setup.sh", prepared.task.image.timeout
-            ending, output = await _run(channel, exec_context, ("bash", script), timeout)
-            if ending != 0:
-                how = f"took over {timeout:g} s" if ending is None else f"exited with status {ending}"
-                raise StartError(f"{who} cannot be set up: its setup.sh {how}. {output}")
-    await _await_health(who, _stated(task_step.healthcheck), channel, exec_context)
+            exit_code, output = await _run(channel, exec_context, ("bash", script), timeout)
+            if exit_code != 0:
+                how = f"took over {timeout:g} s" if exit_code is None else f"exited with status {exit_code}"
+                raise StartError(f"{subject} cannot be set up: its setup.sh {how}. {output}")
+    await _await_health(subject, _to_healthcheck(task_step.healthcheck), channel, exec_context)
 
 
 async def _set_up(prepared: PreparedTask, channel: Channel) -> None:
+    """Create the log folders and the working directory, and add the files and tmux that the image does not hold."""
     task, exec_context = prepared.task.harbor, prepared.exec_context(prepared.task.agent_user)
     users = (task.config.verifier.user, *(task_step.agent_user for task_step in prepared.task.steps))
-    others = [str(user) for user in users if user is not None]
+    other_users = [str(user) for user in users if user is not None]
     status, problem = await channel.call(
-        "script", script_text(__package__, "setup.sh"), exec_context.user, exec_context.cwd, *others
+        "script", script_text(__package__, "setup.sh"), exec_context.user, exec_context.cwd, *other_users
     )
     folder, image = task.paths.environment_dir, task.config.environment.docker_image
     if not status and not prepared.task.holds_tests and should_upload_environment_dir(folder, docker_image=image):
@@ -57,21 +56,22 @@ async def _set_up(prepared: PreparedTask, channel: Channel) -> None:
         raise TaskError(f"Task {task.name} cannot be set up: {problem.decode(errors='replace').strip()}.")
     if prepared.params.wants_tmux and not prepared.runtime.builds_images:
         script = script_text(__package__, "install_tmux.sh")
-        ending, output = await channel.execute(["sh", "-c", script], timeout=TMUX_INSTALL_SECONDS)
-        if ending != 0:
+        exit_code, output = await channel.execute(["sh", "-c", script], timeout=TMUX_INSTALL_SECONDS)
+        if exit_code != 0:
             raise StartError(f"Cannot install tmux for {task.name}: {output.text(500)}")
-        await channel.call("write", "started", "")  # The installation's logs are no part of a fingerprint.
+        # Fingerprints only cover files that are newer than this marker, so the installation's logs stay out of them.
+        await channel.call("write", "started", "")
 
 
-def _stated(check: HealthcheckConfig | None) -> Healthcheck | None:
+def _to_healthcheck(check: HealthcheckConfig | None) -> Healthcheck | None:
     if check is None:
         return None
     times = (check.interval_sec, check.timeout_sec, check.start_period_sec)
     return Healthcheck(("bash", "-c", check.command), *times, check.retries)
 
 
-async def _await_health(who: str, check: Healthcheck | None, channel: Channel, exec_context: ExecContext) -> None:
-    await await_health(who, check, lambda check: _run(channel, exec_context, check.argv, check.timeout))
+async def _await_health(subject: str, check: Healthcheck | None, channel: Channel, exec_context: ExecContext) -> None:
+    await await_health(subject, check, lambda check: _run(channel, exec_context, check.argv, check.timeout))
 
 
 async def _run(

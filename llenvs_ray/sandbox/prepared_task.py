@@ -1,4 +1,4 @@
-"""A task with its images built: all that it takes to start its containers."""
+"""A task whose images are built, with everything that is needed to start its containers."""
 
 from dataclasses import dataclass, field, replace
 
@@ -6,14 +6,15 @@ from llenvs_ray.core.errors import TaskError
 from llenvs_ray.core.params import EnvParams, HarborSnapshotOptions
 from llenvs_ray.runtimes.base import SEVERAL_CONTAINERS, ContainerSpec, Image, Runtime
 from llenvs_ray.runtimes.network_settings import NetworkSettings
-from llenvs_ray.sandbox.additions import with_additions
+from llenvs_ray.sandbox.additions import add_setup_layers
 from llenvs_ray.sandbox.shell import ExecContext
 from llenvs_ray.tasks.services import MAIN, Service
 from llenvs_ray.tasks.task import Task
 
-# Waits on a pipe that never speaks, and as the first process reaps orphans. Linux shields that process from signals,
-# but gVisor does not, and an entrypoint may run this as its child. So it ignores them, and hides from `pkill bash`.
-# It leaves the image's directory, because CRIU cannot dump a process in one that a command has removed.
+# The idle process keeps a container alive. It blocks on a pipe that nothing writes to, and as PID 1 it reaps orphans.
+# Linux shields PID 1 from signals, but gVisor does not, and an entrypoint may run this script as its child. So it
+# ignores signals, and renames itself to escape `pkill bash`. It leaves the image's working directory, because CRIU
+# cannot dump a process whose directory a command has removed.
 _IDLE_SCRIPT = "trap '' {1..16}; cd /; printf llenvs-ray-idle >/proc/$$/comm; while :; do read -r _ <> <(:); done"
 IDLE = ("bash", "-c", _IDLE_SCRIPT, "llenvs-ray-idle")
 
@@ -27,7 +28,7 @@ class PreparedTask:
     reward_key: str | None = None
     sidecars: dict[str, Image] = field(default_factory=dict)
     verifiers: dict[int, "PreparedTask"] = field(default_factory=dict)
-    """Those of the task's separate verifiers."""
+    """The task's separate verifier containers, by the number of the task step that each one grades."""
     network_settings: NetworkSettings = field(default_factory=NetworkSettings)
 
     @property
@@ -41,7 +42,11 @@ class PreparedTask:
 
     @property
     def continues(self) -> bool:
-        """Whether a submit can be turned down. As in LHTB, a task of several steps has none of that."""
+        """Whether the episode goes on after a submit that fails the tests.
+
+        As in LHTB, the benchmark that defines `continue_until_timeout`, this does not apply to a task with several
+        steps.
+        """
         wanted = self.params.continue_until_timeout
         return (self.task.continues if wanted is None else wanted) and self.params.verify and len(self.task.steps) == 1
 
@@ -57,14 +62,14 @@ class PreparedTask:
 
     @property
     def containers(self) -> int:
-        """The most that one rollout has at once."""
+        """The largest number of containers that one rollout runs at once, counting those that grade it."""
         own, verifiers = len(self.task.services) or 1, [verifier.containers for verifier in self.verifiers.values()]
         can_copy = not (self.why_no_snapshot(memory=False) and self.why_no_snapshot(memory=True))
         extra = max([int(can_copy), *verifiers]) if self.grades_early else 0
         return max([own + extra, *verifiers])
 
     def on(self, runtime: Runtime) -> "PreparedTask":
-        """For another node, or another owner."""
+        """Return this task bound to another runtime, such as that of another node or another owner."""
         return replace(
             self,
             runtime=runtime,
@@ -72,12 +77,13 @@ class PreparedTask:
         )
 
     def why_no_snapshot(self, *, memory: bool) -> str | None:
+        """Why the container's files, or with `memory` its processes, cannot be snapshotted. None if they can."""
         obstacle = self.runtime.why_no_memory if memory else self.runtime.why_no_layers
         obstacle = obstacle or ("the host's network cannot be dumped" if memory and self.on_host_network else None)
         return obstacle or (SEVERAL_CONTAINERS if self.task.services else None)
 
     def exec_context(self, user: str | int | None) -> ExecContext:
-        """As `user`, or as the image's own where that is None."""
+        """How to run commands as `user`, or as the image's default user if `user` is None."""
         declared = self.image.env | self.task.env
         return ExecContext(
             user=(self.image.user or "0") if user is None else str(user),
@@ -108,13 +114,16 @@ class PreparedTask:
 
 
 async def prepare_task(runtime: Runtime, task: Task, params: EnvParams, reward_key: str | None = None) -> PreparedTask:
-    params = params.model_copy(update={"tasks": None})  # A stage travels with every rollout.
+    """Build or pull the images of the task, of its sidecars and of its separate verifiers."""
+    # A prepared task is pickled for the workers, which do not need the job's whole list of tasks.
+    params = params.model_copy(update={"tasks": None})
     if params.verify_factory and task.harbor.has_steps:
         raise TaskError(f"Task {task.key.name} has several steps, and `verify_factory` cannot know which to grade.")
     image = await runtime.image(task.image)
-    plain = params.model_copy(update={"text_exec_mode": "independent_exec"})
+    verifier_params = params.model_copy(update={"text_exec_mode": "independent_exec"})
     verifiers = {
-        number: await prepare_task(runtime, verifier, plain, reward_key) for number, verifier in task.verifiers.items()
+        number: await prepare_task(runtime, verifier, verifier_params, reward_key)
+        for number, verifier in task.verifiers.items()
     }
     if not runtime.builds_images:
         if params.setup_script:
@@ -122,11 +131,11 @@ async def prepare_task(runtime: Runtime, task: Task, params: EnvParams, reward_k
                 "`setup_script` needs one of the engine's own runtimes: Harbor's build their images unseen."
             )
         return PreparedTask(runtime, task, image, params, reward_key, verifiers=verifiers)
-    images = {MAIN: await with_additions(runtime, image, task, params)}
+    images = {MAIN: await add_setup_layers(runtime, image, task, params)}
     for name, service in task.services.items():
         if name != MAIN and service.image:
             images[name] = await runtime.image(service.image)
-        images[name] = _overridden(images[name], service)
+        images[name] = _with_service_overrides(images[name], service)
     prepared = PreparedTask(
         runtime, task, images.pop(MAIN), params, reward_key, images, verifiers, NetworkSettings.of(params)
     )
@@ -139,8 +148,8 @@ async def prepare_task(runtime: Runtime, task: Task, params: EnvParams, reward_k
     return prepared
 
 
-def _overridden(image: Image, service: Service) -> Image:
-    if service.entrypoint is not None:  # As in Docker, the image's command goes with its entrypoint.
+def _with_service_overrides(image: Image, service: Service) -> Image:
+    if service.entrypoint is not None:  # As in Docker, overriding the entrypoint also drops the image's command.
         image = replace(image, entrypoint=service.entrypoint, command=())
     return replace(
         image,

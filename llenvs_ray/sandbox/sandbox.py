@@ -1,4 +1,7 @@
-"""A container with its channel and its shell. When it falls silent, this gathers the evidence for `core.blame`."""
+"""A container with its channel and its shell.
+
+When the container stops answering, `Sandbox` gathers the evidence from which `core.blame` decides whose fault it is.
+"""
 
 import asyncio
 import secrets
@@ -42,28 +45,28 @@ _CAUSES = {
     "channel": "a command stopped the engine's process in it",
     "crowded_out": "a crowd of processes has used up its limits",
 }
-_NO_CONNECTION = (ChannelClosedError, ContainerUnreachableError, RuntimeCallError, TaskError)
+_CONNECTION_ERRORS = (ChannelClosedError, ContainerUnreachableError, RuntimeCallError, TaskError)
 
 
 class Sandbox:
     channel: Channel
 
     def __init__(self, prepared: PreparedTask, container: Container) -> None:
-        self.prepared = prepared = (
-            prepared if container.image is prepared.image else replace(prepared, image=container.image)
-        )
+        if container.image is not prepared.image:
+            prepared = replace(prepared, image=container.image)
+        self.prepared = prepared
         self.container = container
         self.stores: set[BlobStore] = set()
-        """Where the layers that it stands on, and those captured from it, were put."""
+        """The stores that hold the layers this container started from, and the layers captured from it."""
         self.scratch = prepared.runtime.scratch / f"own-{secrets.token_hex(8)}"
-        """A path for a folder that goes when it does."""
+        """A folder on the host for this sandbox's files. It is created on demand and removed by `close`."""
         self.exec_context = prepared.exec_context(prepared.task.agent_user)
         self.shell: Shell = _SHELLS[prepared.params.text_exec_mode](self.exec_context)
         self.watch = NodeWatch.current(prepared.runtime, prepared.task)
 
     @classmethod
     async def start(cls, prepared: PreparedTask) -> Self:
-        """The task's first state: its entrypoint has run and it is healthy."""
+        """Start a container in the task's initial state: its entrypoint has run and its health checks have passed."""
         sandbox = cls(prepared, await prepared.runtime.start(prepared.container_spec(entrypoint=True)))
         async with sandbox._starting():
             await prepare_container(sandbox.prepared, sandbox.channel)
@@ -73,14 +76,13 @@ class Sandbox:
 
     @classmethod
     async def copy(cls, prepared: PreparedTask, capture: Capture, blobs: BlobStore, shell_state: bytes | None) -> Self:
-        """A copy of a capture. The entrypoint has had its effect on that, and does not run again.
+        """Start a container from a capture. The entrypoint does not run again, because the capture holds its effects.
 
-        Raises `SnapshotError` if no shell starts on its files. A policy can remove what that takes, and still go on
-        in the shell that it has, so only a replay leads to such a state.
+        Raises `SnapshotError` if no shell starts on the captured files. A policy can delete what a new shell needs and
+        carry on in its running one. Only a replay can restore such a state.
         """
-        sandbox = cls(
-            prepared, await prepared.runtime.start(prepared.container_spec(entrypoint=False), (capture, blobs))
-        )
+        container = await prepared.runtime.start(prepared.container_spec(entrypoint=False), (capture, blobs))
+        sandbox = cls(prepared, container)
         sandbox.stores.add(blobs)
         try:
             async with sandbox._starting():
@@ -93,7 +95,7 @@ class Sandbox:
         return await self.guarded(lambda: self.shell.run(command, timeout, max_chars))
 
     async def guarded(self, work: Callable[[], Awaitable[CommandResult]]) -> CommandResult:
-        """Do something on the policy's behalf, over a channel that the policy may have killed, or may yet."""
+        """Run `work` for the policy, and reconnect if the policy has killed the channel before or during it."""
         if self.channel.closed:
             await self.reconnect()
         try:
@@ -102,11 +104,11 @@ class Sandbox:
             await self.reconnect()
             return CommandResult("", KILLED_STATUS, "The shell was killed and a new one was started.")
         except ContainerUnreachableError as error:
-            await self._await_explanation(error)
-            await self._give_up(error, control_answers=await self._control_answers())
+            await self._wait_for_cause(error)
+            await self._give_up(error, control_answers=await self._fresh_container_works())
 
     async def is_full(self) -> bool:
-        """Whether its memory is nearly used up. Raises the reason why it can run no more commands, if there is one."""
+        """Whether the container's memory is nearly used up. Raises an error if it cannot run any more commands."""
         try:
             await self.channel.check_intact()
             return (await self.channel.call("is_full"))[0] == 0
@@ -115,21 +117,22 @@ class Sandbox:
             return await self.container.status() == "broken"
 
     async def reconnect(self) -> None:
-        """Open a new channel after the old one closed, or raise the reason why there can be none."""
+        """Open a new channel after the old one closed, or raise an error that says why that is impossible."""
         self.channel.close()
-        await self._raise_if_explained(None)
+        await self._raise_if_cause_known(None)
         try:
             await self._connect()
-        except _NO_CONNECTION as error:
-            await self._await_explanation(error)
-            control_answers = await self._control_answers()
+        except _CONNECTION_ERRORS as error:
+            await self._wait_for_cause(error)
+            control_answers = await self._fresh_container_works()
             try:
-                await self._connect()  # A fault of the runtime's may have passed before the control started.
-            except _NO_CONNECTION as again:
+                # A passing fault of the runtime may have ended just before the control container started.
+                await self._connect()
+            except _CONNECTION_ERRORS as again:
                 await self._give_up(again, control_answers=control_answers)
 
     async def restart(self, start: Callable[[], Awaitable[None]]) -> None:
-        """`start` puts a new first process in the old one's place."""
+        """Call `start`, which replaces the container's first process, and then reconnect."""
         await start()
         await self.reconnect()
         await self._write_network_settings()
@@ -156,8 +159,8 @@ class Sandbox:
             self.channel.close()
             raise
 
-    async def _raise_if_explained(self, error: Exception | None, *, control_answers: bool = False) -> None:
-        """Raise why the container is silent, unless that is unclear."""
+    async def _raise_if_cause_known(self, error: Exception | None, *, control_answers: bool = False) -> None:
+        """Raise an error that blames the machine or the policy for the silence. Return if the cause is unclear."""
         status = await self.container.status() if error else "running"
         stopped = await procfs.stopped(self.container.host_handle)
         match blame.for_silence(status, stopped, control_answers=control_answers):
@@ -167,13 +170,16 @@ class Sandbox:
                 cause = _CAUSES.get(stopped or status) or f"it answers no more. {error}".rstrip(".")
                 raise ContainerDestroyedError(cause) from error
 
-    async def _await_explanation(self, error: Exception) -> None:
+    async def _wait_for_cause(self, error: Exception) -> None:
         for _ in range(10):  # The runtime learns of an exit a moment after the channel does.
-            await self._raise_if_explained(error)
+            await self._raise_if_cause_known(error)
             await asyncio.sleep(0.1)
 
-    async def _control_answers(self) -> bool:
-        """Whether a fresh container works now. Harbor's environments can be stopped from outside without a trace."""
+    async def _fresh_container_works(self) -> bool:
+        """Whether a fresh container of the task works, which would show that the machine is not at fault.
+
+        That proves nothing for Harbor's environments, which can be stopped from outside without a trace.
+        """
         if not self.container.host_handle:
             return False
         try:
@@ -184,12 +190,12 @@ class Sandbox:
         return True
 
     async def _give_up(self, error: Exception, *, control_answers: bool) -> NoReturn:
-        await self._raise_if_explained(error, control_answers=control_answers)
+        await self._raise_if_cause_known(error, control_answers=control_answers)
         raise ContainerUnreachableError(f"The container runs, but does not answer. {error}") from error
 
     @asynccontextmanager
     async def _starting(self) -> AsyncIterator[None]:
-        """No policy has acted yet, so whatever fails here is not a policy's fault."""
+        """Open the channel, and close the sandbox if start-up fails. No policy has acted yet, so none is blamed."""
         try:
             try:
                 self.channel = await Channel.open(self.container)
@@ -197,7 +203,7 @@ class Sandbox:
                 await self._write_network_settings()
                 yield
             except (ChannelClosedError, RuntimeCallError) as error:
-                await self._await_explanation(error)
+                await self._wait_for_cause(error)
                 await self._give_up(error, control_answers=False)
         except BaseException as error:
             await self.close()

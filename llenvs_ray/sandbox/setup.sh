@@ -1,5 +1,5 @@
 # shellcheck shell=bash
-# Runs in the channel of a fresh container, as root. $1 is the policy's user and $2 its directory. The rest
+# Sets up a fresh container, as root. $1 is the policy's user and $2 is its working directory. The other arguments
 # are the other users that the task names, who need not exist yet.
 # shellcheck disable=SC2154  # find_user sets uid and gid.
 

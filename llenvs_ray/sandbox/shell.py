@@ -1,4 +1,4 @@
-"""What an episode needs of a shell."""
+"""The interface of a shell, which `independent_exec` and `tmux_session` both implement."""
 
 from dataclasses import dataclass
 from typing import Protocol
@@ -6,13 +6,13 @@ from typing import Protocol
 from llenvs_ray.sandbox.channel import Channel
 from llenvs_ray.sandbox.output import CommandResult
 
-UNCLOSED = "Incomplete input: a quote, heredoc or block is not closed."
-INCOMPLETE = CommandResult("", 2, f"{UNCLOSED} Nothing was run.")
+UNCLOSED_NOTE = "Incomplete input: a quote, heredoc or block is not closed."
+INCOMPLETE_RESULT = CommandResult("", 2, f"{UNCLOSED_NOTE} Nothing was run.")
 
 
 @dataclass(frozen=True)
 class ExecContext:
-    """Who runs commands, and where."""
+    """The user, the working directory and the extra variables with which commands run."""
 
     user: str
     cwd: str
@@ -21,9 +21,9 @@ class ExecContext:
 
 class Shell(Protocol):
     async def open(self, channel: Channel, state: bytes | None = None) -> None:
-        """Start, from `state` if given, or take up a shell that is already running in the container."""
+        """Attach to the shell that is running in the container, or else start one, from `state` if that is given."""
 
     async def run(self, command: str, timeout: float, max_chars: int) -> CommandResult: ...
 
     async def state(self) -> bytes | None:
-        """What `open` needs to make this shell again in a container with the same files."""
+        """Return what `open` needs to recreate this shell in a container with the same files."""

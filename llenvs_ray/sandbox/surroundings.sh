@@ -1,6 +1,6 @@
 # shellcheck shell=bash
-# Prints what a container has beside its root filesystem, a line each. The channel keeps the first such list, and the
-# probe compares. Builtins only.
+# Prints a line for each mount, /dev entry and mounted /etc file, which are outside the root filesystem. The channel
+# saves the first list, and the probe compares later lists with it. It uses only builtins.
 
 print_surroundings() {
     local rows row file
@@ -13,7 +13,7 @@ print_surroundings() {
     for file in /dev/{*,.[!.]*,..?*}; do
         [[ $file != /dev/.llenvs* && (-e $file || -L $file) ]] && printf 'tmpfs %q\n' "$file"
     done
-    # Where these are mounts, no snapshot holds them.
+    # No snapshot holds these files if they are mounts.
     for file in /etc/resolv.conf /etc/hostname /etc/hosts; do
         [[ "${rows[*]}" == *" $file "* ]] && mapfile -t row <"$file" && printf 'edited %s %q\n' "$file" "${row[*]}"
     done

@@ -1,4 +1,4 @@
-"""Where shell commands end. Bash itself is asked, with `-n`, which runs nothing."""
+"""Finding where shell commands end. The host's bash parses them with `-n`, which runs nothing."""
 
 import asyncio
 import re
@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from llenvs_ray.runtimes.programs import run
 
 _CHECK = ("bash", "-O", "extglob", "-n")
-# Bash only ever waits after one of these, so most commands are spared the process that asks it.
+# A command can only be incomplete if it contains one of these, so most commands need no `bash -n` process.
 _MAY_OPEN = re.compile(r"""['"`\\({\[&|#]|<<|\b(if|for|while|until|case|select|function|coproc)\b""")
 _INCOMPLETE = re.compile(r"unexpected EOF|unexpected end of file|delimited by end-of-file \(wanted `(?P<end>.*)'\)")
 _PLAIN_PROGRAMS = (
@@ -23,41 +23,41 @@ _SEPARATOR = re.compile(r"[;|\n]|(?<!>)&(?!>)")
 
 
 def is_plain(text: str) -> bool:
-    """True only for common programs, which change neither the terminal's settings nor the shell's rarer ones."""
+    """Whether `text` only runs common programs, which cannot change the settings that `hooks/settings.sh` saves."""
     return not _HIDES_A_COMMAND.search(text) and all(map(_PLAIN_COMMAND.fullmatch, _SEPARATOR.split(text)))
 
 
 async def is_incomplete(text: str) -> bool:
-    """True where an interactive bash would wait for more: in a quote, a heredoc or a compound command."""
-    return bool(_MAY_OPEN.search(text) and await asyncio.to_thread(_complaint, text))
+    """Whether an interactive bash would wait for more input: inside a quote, a heredoc or a compound command."""
+    return bool(_MAY_OPEN.search(text) and await asyncio.to_thread(_incomplete_error, text))
 
 
 def awaited_end(text: str) -> str | None:
-    """None for a complete command. Otherwise the word that would end its open heredoc, or an empty text."""
-    complaint = _complaint(text) if _MAY_OPEN.search(text) else None
-    return complaint["end"] or "" if complaint else None
+    """Return None for a complete command, the terminator of an open heredoc, or "" if something else is open."""
+    error = _incomplete_error(text) if _MAY_OPEN.search(text) else None
+    return error["end"] or "" if error else None
 
 
 def split_commands(script: str) -> Iterator[str]:
-    """A script's top-level commands, without the blank lines and comments between them."""
+    """Yield a script's top-level commands, without the blank lines and comments between them."""
     lines: list[str] = []
-    awaited = None
+    terminator = None
     for line in script.split("\n"):
         if not lines and line.lstrip()[:1] in ("", "#"):
             continue
         lines.append(line)
         continued = (len(line) - len(line.rstrip("\\"))) % 2
-        if continued or (awaited is not None and line.lstrip("\t") != awaited):
+        if continued or (terminator is not None and line.lstrip("\t") != terminator):
             continue
-        complaint = _complaint("\n".join(lines))
-        awaited = complaint["end"] if complaint else None
-        if not complaint:
+        error = _incomplete_error("\n".join(lines))
+        terminator = error["end"] if error else None
+        if not error:
             yield "\n".join(lines)
             lines = []
     if lines:
         yield "\n".join(lines)
 
 
-def _complaint(text: str) -> re.Match[str] | None:
+def _incomplete_error(text: str) -> re.Match[str] | None:
     checked = run(_CHECK, text=text + "\n", env={"LC_ALL": "C"})
     return _INCOMPLETE.search(checked.stderr)

@@ -1,4 +1,4 @@
-"""The tasks that a job names. A broken task is reported beside the good ones and stops none of them."""
+"""The tasks that a job selects. A broken task is reported, and does not keep the others from running."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -19,11 +19,11 @@ from llenvs_ray.tasks.task import Task, load_task
 @dataclass(frozen=True)
 class Catalog:
     tasks: tuple[Task, ...]
-    """Sorted by name unless they were given one by one, so that a task's index is stable."""
+    """Sorted by name, so that a task's index is stable. Tasks that were given as a list keep its order."""
     broken: dict[TaskKey, TaskError]
 
     def runnable(self, has_own_runtime: Callable[[Task], bool]) -> "Catalog":
-        """With the tasks that their runtime refuses among the broken ones."""
+        """Return a catalog in which the tasks that their runtime cannot run count as broken."""
         refused = {task.key: error for task in self.tasks if (error := task.refusal(own_runtime=has_own_runtime(task)))}
         tasks, broken = tuple(task for task in self.tasks if task.key not in refused), self.broken | refused
         if not tasks:
@@ -31,7 +31,7 @@ class Catalog:
         return Catalog(tasks, broken)
 
     def copied(self, params: EnvParams) -> "Catalog":
-        """With each task read from a copy, as it must be before it is played."""
+        """Return a catalog whose tasks are read from immutable copies. Only such tasks may be played."""
         tasks = [replace(from_copy(t, params.shared_images, graded=params.verify), index=t.index) for t in self.tasks]
         return Catalog(tuple(tasks), self.broken)
 
@@ -45,11 +45,11 @@ async def load_catalog(config: EnvironmentConfig) -> Catalog:
         try:
             task = load_task(source, graded=config.params.verify)
         except TaskError as error:
-            if _named(config, folder.name):
+            if _is_selected(config, folder.name):
                 broken[TaskKey(folder.name, checksum(folder))] = error
         else:
             wanted = config.difficulties is None or task.difficulty in config.difficulties
-            if wanted and _named(config, *task.names):
+            if wanted and _is_selected(config, *task.names):
                 tasks[task.key] = task
     if not tasks:
         filtered = f"None of the {len(sources)} tasks passes `difficulties`, `include` and `exclude`. Loosen them."
@@ -67,7 +67,7 @@ async def _sources(config: EnvironmentConfig) -> Sequence[Path | HarborTask]:
     return await download_dataset(config.name, config.params)
 
 
-def _named(config: EnvironmentConfig, *names: str) -> bool:
+def _is_selected(config: EnvironmentConfig, *names: str) -> bool:
     def matches(patterns: list[str]) -> bool:
         return any(fnmatchcase(name, pattern) for name in names for pattern in patterns)
 
@@ -76,7 +76,7 @@ def _named(config: EnvironmentConfig, *names: str) -> bool:
 
 def _task_folders(path: Path) -> list[Path]:
     def is_task(folder: Path) -> bool:
-        # Either file will do, so that a task which lacks the other is reported and not passed over.
+        # Either file is enough, so that a task which lacks the other is reported as broken instead of being skipped.
         return (folder / "task.toml").exists() or (folder / "instruction.md").exists()
 
     try:

@@ -1,4 +1,4 @@
-"""The part of the Compose file format that the engine runs. Any other field is refused by name."""
+"""The subset of the Compose file format that the engine runs. Any other field is refused by name."""
 
 import re
 import shlex
@@ -54,7 +54,7 @@ Words = Annotated[tuple[str, ...], BeforeValidator(_words)]
 Name = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,62}$")]
 
 
-class _Part(BaseModel):
+class _Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True)
 
     @model_validator(mode="before")
@@ -65,16 +65,16 @@ class _Part(BaseModel):
         return {} if data is None else data
 
 
-class Build(_Part):
+class Build(_Section):
     context: str = "."
     dockerfile: str = "Dockerfile"
 
 
-class Dependency(_Part):
+class Dependency(_Section):
     condition: Condition = "service_started"
 
 
-class Health(_Part):
+class HealthcheckSection(_Section):
     test: list[str] | str | None = None
     disable: bool = False
     interval: Duration = 30
@@ -84,14 +84,14 @@ class Health(_Part):
     retries: int = 3
 
 
-class Volume(_Part):
+class Volume(_Section):
     type: Literal["volume", "bind", "tmpfs"] = "volume"
     source: str | None = None
     target: Annotated[str, Field(pattern="^/")]
     read_only: bool = False
 
 
-class ServiceSection(_Part):
+class ServiceSection(_Section):
     image: str | None = None
     build: Annotated[Build, BeforeValidator(lambda v: {"context": v} if isinstance(v, str) else v)] | None = None
     command: Words | None = None
@@ -100,20 +100,20 @@ class ServiceSection(_Part):
     working_dir: str | None = None
     volumes: list[Annotated[Volume, BeforeValidator(_volume)]] = []
     depends_on: Annotated[dict[str, Dependency], BeforeValidator(_dependencies)] = {}
-    healthcheck: Health | None = None
+    healthcheck: HealthcheckSection | None = None
     expose: list[str] = []
-    """Changes nothing: services can reach all of each other's ports."""
+    """Accepted and ignored, because services can already reach all of each other's ports."""
 
 
-class ComposeFile(_Part):
+class ComposeFile(_Section):
     version: str | None = None
     name: str | None = None
     services: dict[Name, ServiceSection]
-    volumes: dict[Name, _Part] = {}
+    volumes: dict[Name, _Section] = {}
 
 
 class _Loader(BoundedLoader):
-    """Leaves `no`, `010` and `1.10` as the text that they are, which is what a variable or an argument needs."""
+    """Keeps scalars such as `no`, `010` and `1.10` as text, because variables and arguments need them unchanged."""
 
 
 for _tag in ("bool", "int", "float", "timestamp"):
@@ -121,7 +121,7 @@ for _tag in ("bool", "int", "float", "timestamp"):
 
 
 def read_compose_file(path: Path, variables: Mapping[str, str]) -> ComposeFile:
-    """Raises `ValueError`, with the cause."""
+    """Parse the file and fill in its variables. Raises a `ValueError` that says what is wrong with it."""
     if path.stat().st_size > _MAX_BYTES:
         raise ValueError(f"it is over {_MAX_BYTES} bytes")
 

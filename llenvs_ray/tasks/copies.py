@@ -1,7 +1,7 @@
-"""Copies of task folders in the image store. Whatever plays a task reads its copy, so a later edit changes nothing.
+"""Immutable copies of task folders in the image store. Rollouts read the copy, so editing a task cannot affect them.
 
-A copy is named by its content. It is made once, and every node reads it from there, so only its path travels with a
-rollout.
+A copy is named by its content. It is made once and every node reads it from the store, so only its path is sent to
+workers.
 """
 
 import atexit
@@ -21,52 +21,57 @@ from llenvs_ray.tasks.harbor_internals import relocated_task
 from llenvs_ray.tasks.images import ImageSource, checksum
 from llenvs_ray.tasks.task import Task, load_task
 
-_KEPT_SECONDS = 30 * 24 * 3600
-_SEAL = ".checksum"
-"""Beside a copy, its checksum. The file's time is when the copy was last loaded."""
+_MAX_UNUSED_SECONDS = 30 * 24 * 3600
+_CHECKSUM_FILE = ".checksum"
+"""The file next to a copy that holds its checksum. Its modification time is when the copy was last loaded."""
 _READ_ON_THE_HOST = ("Dockerfile", "docker-compose.yaml")
 
 
 def from_copy(task: Task, store: Path, *, graded: bool) -> Task:
-    """The same task, read from a copy of its folder as it was checksummed."""
+    """Return the task as read from a copy of its folder. The copy matches the checksum in the task's key."""
     folder = task.harbor.paths.task_dir
     try:
         try:
-            copied = _copy_in(_own_folder(store), task)
-        except OSError:  # A store that someone else prepared may be read-only. One node can do without it.
-            copied = _copy_in(_temporary_store(), task)
+            copied = _ensure_copy(_user_folder(store), task)
+        # A store that someone else prepared may be read-only. On a single node a temporary folder works as well.
+        except OSError:
+            copied = _ensure_copy(_temporary_store(), task)
     except OSError as error:
         raise MachineError(f"Cannot copy the task {folder} to {store}: {error}. Check `image_store`.") from error
-    return _naming(folder, copied, replace(load_task(relocated_task(task.harbor, copied), graded=graded), key=task.key))
+    return _with_original_folder(
+        folder, copied, replace(load_task(relocated_task(task.harbor, copied), graded=graded), key=task.key)
+    )
 
 
-def _copy_in(store: Path, task: Task) -> Path:
+def _ensure_copy(store: Path, task: Task) -> Path:
     folder, linked = task.harbor.paths.task_dir, task.harbor.paths.environment_dir
-    # The task's checksum covers neither modes nor an environment that is a link to another folder.
+    # The task's checksum covers neither file modes nor the content of an `environment` that is a symbolic link.
     modes = sorted((str(path.relative_to(folder)), path.lstat().st_mode) for path in _entries(folder, folder))
-    home = store / digest(task.key, folder.name, modes, linked.is_symlink() and checksum(linked))
-    target = home / "task" / folder.name
-    if not _is_whole(home, target):
+    entry_folder = store / digest(task.key, folder.name, modes, linked.is_symlink() and checksum(linked))
+    target = entry_folder / "task" / folder.name
+    if not _is_intact(entry_folder, target):
         with tempfile.TemporaryDirectory(prefix=".", dir=store) as staging:
             (draft := Path(staging, "new", "task")).mkdir(parents=True)
             _copy(folder, draft / folder.name, folder)
             if checksum(folder) != task.key.checksum:
                 raise JobError(f"Task {folder} was edited while it was being read. Try again.")
-            (draft.parent / _SEAL).write_text(checksum(draft / folder.name))
-            if home.exists() and not _is_whole(home, target):  # Clusters purge old files.
-                home.rename(Path(staging, "damaged"))
-            with suppress(OSError):  # Another process was quicker.
-                draft.parent.rename(home)
-    os.utime(home / _SEAL)
+            (draft.parent / _CHECKSUM_FILE).write_text(checksum(draft / folder.name))
+            if entry_folder.exists() and not _is_intact(
+                entry_folder, target
+            ):  # Clusters purge old files, which can damage a copy.
+                entry_folder.rename(Path(staging, "damaged"))
+            with suppress(OSError):  # Another process has published the same copy first.
+                draft.parent.rename(entry_folder)
+    os.utime(entry_folder / _CHECKSUM_FILE)
     return target
 
 
-def _is_whole(home: Path, target: Path) -> bool:
-    return (home / _SEAL).exists() and (home / _SEAL).read_text() == checksum(target)
+def _is_intact(entry_folder: Path, target: Path) -> bool:
+    return (entry_folder / _CHECKSUM_FILE).exists() and (entry_folder / _CHECKSUM_FILE).read_text() == checksum(target)
 
 
 def _children(folder: Path, task: Path) -> list[Path]:
-    """Without the caches that the checksum leaves out, except where an image may be built from them."""
+    """List a folder without `.git` and `__pycache__`. Caches stay in `environment/`, as a build may use them."""
     keeps_caches = folder.is_relative_to(task / "environment")
     return [path for path in folder.iterdir() if path != task / ".git" and (keeps_caches or path.name != "__pycache__")]
 
@@ -98,7 +103,7 @@ def _copy(source: Path, target: Path, task: Path) -> None:
 
 
 def _link_in_copy(link: Path, task: Path) -> str | None:
-    """What the link says in the copy, or None if what it leads to must be copied in its place."""
+    """Return the link's target in the copy, or None if the link must be replaced by what it points to."""
     text, leads_to = os.readlink(link), Path(os.path.realpath(link))
     if not leads_to.exists():
         return text
@@ -107,15 +112,15 @@ def _link_in_copy(link: Path, task: Path) -> str | None:
         return text if stays_inside else os.path.relpath(leads_to, link.parent)
     if link == task / "environment":
         return None
-    # Any other link to a folder, or absolute link, is for the container to follow.
+    # The host reads these files. A link to a folder, or any other absolute link, is left for the container to follow.
     is_read_here = link.parent == task or link.name in _READ_ON_THE_HOST or not os.path.isabs(text)
     return None if leads_to.is_file() and is_read_here else text
 
 
-def _naming(folder: Path, copied: Path, task: Task) -> Task:
-    """Messages are to name the folder that the user edits."""
+def _with_original_folder(folder: Path, copied: Path, task: Task) -> Task:
+    """Record the original folder in the task and its images, so that messages name the folder that the user edits."""
 
-    def named(source: ImageSource) -> ImageSource:
+    def with_original(source: ImageSource) -> ImageSource:
         if not (source.context and source.context.is_relative_to(copied)):
             return source
         return replace(source, copy_of=folder / source.context.relative_to(copied))
@@ -123,14 +128,18 @@ def _naming(folder: Path, copied: Path, task: Task) -> Task:
     return replace(
         task,
         copy_of=folder,
-        image=named(task.image),
-        services={name: replace(each, image=each.image and named(each.image)) for name, each in task.services.items()},
-        verifiers={number: _naming(folder, copied, verifier) for number, verifier in task.verifiers.items()},
+        image=with_original(task.image),
+        services={
+            name: replace(each, image=each.image and with_original(each.image)) for name, each in task.services.items()
+        },
+        verifiers={
+            number: _with_original_folder(folder, copied, verifier) for number, verifier in task.verifiers.items()
+        },
     )
 
 
-def _own_folder(store: Path) -> Path:
-    """No other user can read it, because the copies hold tests and solutions."""
+def _user_folder(store: Path) -> Path:
+    """Return this user's folder of copies. Other users cannot read it, because it holds tests and solutions."""
     (folder := store / f"tasks-{os.geteuid()}").mkdir(0o700, parents=True, exist_ok=True)
     _remove_unused(folder)
     return folder.resolve()
@@ -138,11 +147,15 @@ def _own_folder(store: Path) -> Path:
 
 @cache
 def _remove_unused(folder: Path) -> None:
-    for home in folder.iterdir():
+    for entry_folder in folder.iterdir():
         with suppress(OSError):
-            last_used = (home / _SEAL if (home / _SEAL).exists() else home).stat().st_mtime
-            if last_used < time.time() - _KEPT_SECONDS:
-                shutil.rmtree(home)
+            last_used = (
+                (entry_folder / _CHECKSUM_FILE if (entry_folder / _CHECKSUM_FILE).exists() else entry_folder)
+                .stat()
+                .st_mtime
+            )
+            if last_used < time.time() - _MAX_UNUSED_SECONDS:
+                shutil.rmtree(entry_folder)
 
 
 @cache

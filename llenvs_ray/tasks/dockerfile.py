@@ -1,4 +1,4 @@
-"""A Dockerfile's FROM instructions. The word can also start a continued line, or one in a heredoc."""
+"""Finding a Dockerfile's FROM instructions, without mistaking a continued line or a heredoc's line for one."""
 
 import codecs
 import re
@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 
 
 def base_images(dockerfile: bytes) -> list[str]:
-    """Those that it names outright: no earlier stage, and none with a variable."""
+    """Return the images that FROM names, except for earlier build stages and names that contain a variable."""
     found, stages = [], {"scratch"}
     for _, operands in _lines(dockerfile):
         if operands and operands[0].lower() not in stages and "$" not in operands[0]:
@@ -16,13 +16,13 @@ def base_images(dockerfile: bytes) -> list[str]:
 
 
 def with_arguments(dockerfile: bytes, names: Iterable[str]) -> bytes:
-    """With an ARG for each name after every FROM."""
+    """Return the Dockerfile with an ARG for each of `names` after every FROM."""
     added = "".join(f"ARG {name}\n" for name in names).encode()
     return b"".join(line + b"\n" + (added if operands else b"") for line, operands in _lines(dockerfile))
 
 
 def _lines(dockerfile: bytes) -> Iterator[tuple[bytes, list[str]]]:
-    """Each with the operands of the FROM that it ends, if it ends one."""
+    """Yield each line with a list of operands, which is empty unless the line completes a FROM instruction."""
     instruction, heredocs = b"", list[bytes]()
     for line in dockerfile.removeprefix(codecs.BOM_UTF8).splitlines():
         operands = []

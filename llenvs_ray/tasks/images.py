@@ -1,4 +1,4 @@
-"""What a task's containers are made from, and the checksums that name it."""
+"""The sources of a task's images, and the checksums that identify them."""
 
 import hashlib
 import os
@@ -20,11 +20,11 @@ class ImageSource:
     timeout: float = 600
     dockerfile: str = "Dockerfile"
     copy_of: Path | None = None
-    """The user's own folder, where `context` is a copy."""
+    """The folder that the user edits, if `context` is a copy of it."""
 
     @property
     def name(self) -> str:
-        """For messages."""
+        """The name to show in messages."""
         return self.reference or f"{self.copy_of or self.context}/{self.dockerfile}"
 
     @classmethod
@@ -37,7 +37,7 @@ class ImageSource:
         return cls(identity, context=context, timeout=timeout, dockerfile=dockerfile)
 
     def bases(self) -> list[str]:
-        """The images that it is made from."""
+        """Return the names of the images that must be pulled for this one."""
         if self.context:
             return base_images((self.context / self.dockerfile).read_bytes())
         return [self.reference] if self.reference else []
@@ -46,7 +46,7 @@ class ImageSource:
 @dataclass(frozen=True)
 class Healthcheck:
     argv: tuple[str, ...]
-    """Empty where a check that the image has is switched off."""
+    """The command. It is empty if the task disables the image's own health check."""
     interval: float = 30
     timeout: float = 30
     start_period: float = 0
@@ -54,7 +54,7 @@ class Healthcheck:
 
 
 def health_argv(test: object) -> tuple[str, ...]:
-    """The command of a healthcheck's `test`, as Docker writes one."""
+    """Convert a health check's `test`, in Docker's format, to a command. Any other value gives an empty one."""
     match test:
         case ["CMD-SHELL", str(command)] | str(command):
             return ("/bin/sh", "-c", command)
@@ -64,7 +64,7 @@ def health_argv(test: object) -> tuple[str, ...]:
 
 
 def checksum(folder: Path) -> str:
-    """Covers every path under `folder`, its content and its executable bit, apart from Git and Python caches."""
+    """Hash the path, content and executable bit of everything under `folder`, except `.git` and `__pycache__`."""
     entries: list[tuple[str, object]] = []
     for parent, folders, files in folder.walk():
         folders[:] = [name for name in folders if name != "__pycache__" and (parent, name) != (folder, ".git")]

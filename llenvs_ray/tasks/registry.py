@@ -1,4 +1,4 @@
-"""Harbor's registry of datasets."""
+"""Downloading datasets of tasks from Harbor's registry."""
 
 import json
 import os
@@ -17,19 +17,19 @@ _downloaded: dict[str, list[Path]] = {}
 
 
 async def download_dataset(name: str, params: EnvParams) -> list[Path]:
-    """The folders of a dataset's tasks. A process asks once for each, and never for one that is prepared."""
+    """Return the folders of a dataset's tasks. The registry is asked once per process, and not after `prepare`."""
     if (key := _key(name, params)) not in _downloaded:
-        _downloaded[key] = _prepared(name, params) or await _download(name, params, None)
+        _downloaded[key] = _prepared_folders(name, params) or await _download(name, params, None)
     return _downloaded[key]
 
 
 async def prepare_dataset(name: str, params: EnvParams) -> None:
-    """Download it to the image store, for nodes that reach no registry."""
-    record = _record(name, params)
+    """Download a dataset into the image store, for nodes that cannot reach the registry."""
+    record = _record_path(name, params)
     try:
         record.parent.mkdir(parents=True, exist_ok=True)
         async with AsyncFileLock(record.with_suffix(".lock")):
-            if not _prepared(name, params):
+            if not _prepared_folders(name, params):
                 folders = [
                     os.path.relpath(each, record.parent) for each in await _download(name, params, record.parent)
                 ]
@@ -42,8 +42,9 @@ async def prepare_dataset(name: str, params: EnvParams) -> None:
         ) from None
 
 
-def _prepared(name: str, params: EnvParams) -> list[Path] | None:
-    record = _record(name, params)
+def _prepared_folders(name: str, params: EnvParams) -> list[Path] | None:
+    """Return the task folders that `prepare_dataset` stored, or None if any of them is missing."""
+    record = _record_path(name, params)
     try:
         folders = [(record.parent / folder).resolve() for folder in json.loads(record.read_bytes())["folders"]]
     except (OSError, ValueError):
@@ -70,7 +71,7 @@ def _key(name: str, params: EnvParams) -> str:
     return digest(name, params.registry_url, params.registry_path and str(params.registry_path))
 
 
-def _record(name: str, params: EnvParams) -> Path:
+def _record_path(name: str, params: EnvParams) -> Path:
     return params.shared_images / "tasks" / f"{_key(name, params)}.json"
 
 
@@ -83,7 +84,7 @@ async def list_datasets(params: EnvParams) -> list[str]:
 
 
 def _client(params: EnvParams) -> Any:
-    # The registry client takes longer to import than the rest of Harbor, and local tasks do without it.
+    # The registry client takes longer to import than the rest of Harbor, and local tasks do not need it.
     from harbor.registry.client.factory import RegistryClientFactory
 
     return RegistryClientFactory.create(params.registry_url, params.registry_path)

@@ -1,4 +1,4 @@
-"""A compose task's services, checked and in the order in which they can start."""
+"""The services of a task that has a Compose file, validated and sorted into the order in which they can start."""
 
 import graphlib
 from collections.abc import Mapping
@@ -8,7 +8,14 @@ from typing import Literal
 
 from harbor.models.task.task import Task as HarborTask
 
-from llenvs_ray.tasks.compose_file import ComposeFile, Condition, Health, ServiceSection, Volume, read_compose_file
+from llenvs_ray.tasks.compose_file import (
+    ComposeFile,
+    Condition,
+    HealthcheckSection,
+    ServiceSection,
+    Volume,
+    read_compose_file,
+)
 from llenvs_ray.tasks.images import Healthcheck, ImageSource, health_argv
 from llenvs_ray.tasks.variables import interpolate
 
@@ -17,7 +24,7 @@ MAIN = "main"
 MAX_SERVICES = 32
 _LOGS = {"VERIFIER_LOGS": "/logs/verifier", "AGENT_LOGS": "/logs/agent", "ARTIFACTS": "/logs/artifacts"}
 _HOST_LOGS = "/harbor-trial-logs"
-"""Stands for the folders in which Harbor keeps a trial's logs. The engine reads logs through its channel instead."""
+"""A placeholder for Harbor's log folders on the host. Its mounts are dropped, as logs are read over the channel."""
 
 
 @dataclass(frozen=True)
@@ -31,7 +38,7 @@ class Mount:
 
 @dataclass(frozen=True)
 class Service:
-    """A None leaves a setting to the image."""
+    """One container of a Compose task. A setting that is None is taken from the image."""
 
     name: str
     image: ImageSource | None
@@ -45,7 +52,7 @@ class Service:
 
 
 def load_services(task: HarborTask, env: Mapping[str, str]) -> dict[str, Service]:
-    """Empty for a task of one container. Raises `ValueError`, with the cause."""
+    """Return the services by name, or nothing if there is no Compose file. Raises `ValueError` if it is invalid."""
     folder, config = task.paths.environment_dir, task.config.environment
     if not (folder / COMPOSE_FILE).exists():
         return {}
@@ -79,8 +86,8 @@ def _service(
 ) -> Service:
     image = None
     if build := section.build:
-        context = folder / _inside(folder, build.context)
-        if not (folder / _inside(folder, f"{build.context}/{build.dockerfile}")).is_file():
+        context = folder / _relative_inside(folder, build.context)
+        if not (folder / _relative_inside(folder, f"{build.context}/{build.dockerfile}")).is_file():
             raise ValueError(f"{build.context}/{build.dockerfile} is not a file")
         image = ImageSource.built(context, timeout, build.dockerfile)
     elif section.image and (name, section.image) != (MAIN, MAIN):
@@ -90,7 +97,7 @@ def _service(
     env = {key: value for key, value in section.environment.items() if value is not None}
     for key in section.environment.keys() - env.keys():
         env |= {key: value} if (value := interpolate(f"${{{key}}}", variables)) else {}
-    # An anonymous volume is only a place in its container's files.
+    # An anonymous volume needs no mount, because no other container can share it.
     volumes = [v for v in section.volumes if v.source != _HOST_LOGS and (v.source or v.type == "tmpfs")]
     return Service(
         name=name,
@@ -110,19 +117,22 @@ def _mount(volume: Volume, file: ComposeFile, folder: Path) -> Mount:
     if volume.type == "volume" and source not in file.volumes:
         raise ValueError(f"the volume {source} is not declared under `volumes`")
     return Mount(
-        volume.type, _inside(folder, source) if volume.type == "bind" else source, volume.target, volume.read_only
+        volume.type,
+        _relative_inside(folder, source) if volume.type == "bind" else source,
+        volume.target,
+        volume.read_only,
     )
 
 
-def _inside(folder: Path, path: str) -> str:
-    """`path` from `folder`, which it must not leave: beside that are the tests, and beyond it the host."""
+def _relative_inside(folder: Path, path: str) -> str:
+    """Return `path` relative to `folder`. It must stay inside, or it could expose the tests or the host's files."""
     found = (folder / path).resolve()
     if path.startswith("~") or not found.is_relative_to(folder.resolve()):
         raise ValueError(f"the path {path} is outside the task's environment folder")
     return str(found.relative_to(folder.resolve()))
 
 
-def _healthcheck(health: Health) -> Healthcheck | None:
+def _healthcheck(health: HealthcheckSection) -> Healthcheck | None:
     if health.test is None and not health.disable:
         return None
     argv = () if health.disable else health_argv(health.test)

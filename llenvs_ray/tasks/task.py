@@ -1,4 +1,4 @@
-"""One loaded task. Whatever it asks for is either honoured or refused by name."""
+"""Loading one task. Every feature that a task asks for is either provided or refused by name."""
 
 import codecs
 import tomllib
@@ -29,21 +29,22 @@ class Task:
     env: dict[str, str]
     network: bool
     services: dict[str, Service]
-    """Those of a compose task, `main` among them, each after those that it depends on."""
+    """The services of a Compose task, including `main`. Each comes after the services that it depends on."""
     why_not_own: str | None
-    """Why only an environment of Harbor's could run it."""
+    """Why the engine's own runtimes cannot run the task, so that it needs one of Harbor's environments. Usually None.
+    """
     steps: tuple[TaskStep, ...] = ()
-    """Harbor's steps, or the whole task as one."""
+    """The task steps. An ordinary task has one, and a `bare_environment` has none."""
     verifiers: dict[int, "Task"] = field(default_factory=dict)
-    """The separate verifier containers, by the number of their part."""
+    """The separate verifier containers, by the number of the task step that each one grades."""
     holds_tests: bool = False
-    """For such a container, whether the tests are in its image."""
+    """Whether the image of a separate verifier container already holds the tests, so that they are not uploaded."""
     continues: bool = False
-    """Its `continue_until_timeout`."""
+    """The value of `[agent] continue_until_timeout` in task.toml."""
     index: int = 0
-    """Its place in its catalog."""
+    """The task's position in its catalog."""
     copy_of: Path | None = None
-    """The user's own folder, where the task is read from a copy."""
+    """The folder that the user edits, if the task is read from a copy of it."""
 
     @property
     def instruction(self) -> str:
@@ -55,7 +56,7 @@ class Task:
 
     @property
     def names(self) -> tuple[str, str]:
-        """A pattern may match either."""
+        """The task's name and its folder's name. A pattern such as `include` may match either."""
         return self.key.name, self.harbor.paths.task_dir.name
 
     @property
@@ -63,26 +64,30 @@ class Task:
         return str(self.harbor.config.metadata.get("difficulty") or "n/a")
 
     def refusal(self, *, own_runtime: bool) -> TaskError | None:
-        """Harbor's environments refuse for themselves what they cannot give."""
+        """Return the error that says why the task cannot run, or None if it can.
+
+        Without `own_runtime`, fewer features are checked, because Harbor's environments refuse what they lack by
+        themselves.
+        """
         reasons = [each.why_not_own for each in (self, *self.verifiers.values()) if own_runtime and each.why_not_own]
-        cause = _needs(_never_offered(self)) or next(iter(reasons), None)
+        cause = _describe_needs(_unsupported_features(self)) or next(iter(reasons), None)
         return _unusable(self.copy_of or self.harbor.paths.task_dir, cause) if cause else None
 
 
 def load_task(source: Path | HarborTask, *, graded: bool = True) -> Task:
-    """A task that is not `graded` needs no tests."""
+    """Load and validate a task, or raise `TaskError`. A task that is not `graded` needs no tests."""
     folder = source if isinstance(source, Path) else source.paths.task_dir
     try:
-        _check_saved_as_unix(folder)
+        _check_text_format(folder)
         content = checksum(folder)
-        harbor = _read(folder, content, graded) if isinstance(source, Path) else source
+        harbor = _read_harbor_task(folder, content, graded) if isinstance(source, Path) else source
         steps = steps_of(harbor)
         verifiers = {
             number: _verifier_task(harbor, task_step)
             for number, task_step in enumerate(steps)
             if task_step.separate and graded
         }
-        return replace(_task(harbor, content), steps=steps, verifiers=verifiers, continues=continues(harbor))
+        return replace(_build_task(harbor, content), steps=steps, verifiers=verifiers, continues=continues(harbor))
     except ValidationError as error:
         cause = "; ".join(f"task.toml: {'.'.join(map(str, e['loc']))}: {e['msg']}" for e in error.errors())
     except tomllib.TOMLDecodeError as error:
@@ -98,7 +103,7 @@ def bare_environment(name: str, folder: Path, config: EnvironmentConfig, base: H
     """Define a container that has no instruction and no steps. It gets none of the host's secret variables."""
     env = {variable: value for variable, value in config.env.items() if not is_from_host_secret(value)}
     harbor = environment_only_task(name, TaskConfig(environment=config.model_copy(update={"env": env})), folder, base)
-    return _task(harbor, digest(checksum(folder), config.docker_image))
+    return _build_task(harbor, digest(checksum(folder), config.docker_image))
 
 
 def _verifier_task(harbor: HarborTask, task_step: TaskStep) -> Task:
@@ -110,16 +115,16 @@ def _verifier_task(harbor: HarborTask, task_step: TaskStep) -> Task:
 
 
 @lru_cache(maxsize=10_000)
-def _read(folder: Path, content: str, graded: bool) -> HarborTask:
-    """`content` is part of the key, so an edited task is read again."""
+def _read_harbor_task(folder: Path, content: str, graded: bool) -> HarborTask:
+    """`content` is the folder's checksum. It is part of the cache key, so that an edited task is read again."""
     with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
         return HarborTask(folder, disable_verification=not graded)
 
 
-def _task(harbor: HarborTask, content: str) -> Task:
+def _build_task(harbor: HarborTask, content: str) -> Task:
     config = harbor.config.environment
     env = container_env(config.env)
-    why_not_own = _needs(
+    why_not_own = _describe_needs(
         {"a GPU": config.gpus, "a TPU": config.tpu, "a network allowlist": config.network_mode == NetworkMode.ALLOWLIST}
     )
     try:
@@ -135,10 +140,10 @@ def _unusable(folder: Path, cause: str) -> TaskError:
     return TaskError(f"Task {folder} cannot be used: {cause}. Fix it, or name it in `environment.exclude`.")
 
 
-def _check_saved_as_unix(folder: Path) -> None:
-    """Name the editor habits that would otherwise surface as a TOML error or a missing reward."""
-    of_steps = [*folder.glob("steps/*/tests/test.sh"), *folder.glob("steps/*/workdir/setup.sh")]
-    for name in ("task.toml", "tests/test.sh", *(str(path.relative_to(folder)) for path in of_steps)):
+def _check_text_format(folder: Path) -> None:
+    """Report byte order marks and CRLF line endings, which would otherwise show as a TOML error or a missing reward."""
+    step_scripts = [*folder.glob("steps/*/tests/test.sh"), *folder.glob("steps/*/workdir/setup.sh")]
+    for name in ("task.toml", "tests/test.sh", *(str(path.relative_to(folder)) for path in step_scripts)):
         if (folder / name).is_file():
             content = (folder / name).read_bytes()
             if content.startswith((codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
@@ -147,12 +152,13 @@ def _check_saved_as_unix(folder: Path) -> None:
                 raise ValueError(f"{name} has Windows (CRLF) line endings, which bash cannot run; save it with LF")
 
 
-def _needs(wishes: dict[str, object]) -> str | None:
-    names = [name for name, wanted in wishes.items() if wanted]
+def _describe_needs(features: dict[str, object]) -> str | None:
+    names = [name for name, wanted in features.items() if wanted]
     return f"it needs {' and '.join(names)}, which this runtime does not offer" if names else None
 
 
-def _never_offered(task: Task) -> dict[str, object]:
+def _unsupported_features(task: Task) -> dict[str, object]:
+    """Map each feature that no runtime provides to whether the task asks for it."""
     config, steps = task.harbor.config, task.steps
     environment = config.environment
     phases: list[AgentConfig | VerifierConfig] = [config.agent, *(step.agent for step in config.steps or ())]

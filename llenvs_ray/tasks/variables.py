@@ -1,4 +1,7 @@
-"""Variables that a task takes from the host. Never a secret: the policy could print it, and snapshots hold it."""
+"""Environment variables that a task takes from the host, and the redaction of the host's secrets.
+
+A secret is never passed to the policy's container, because the policy could print it and snapshots would store it.
+"""
 
 import os
 import re
@@ -8,7 +11,7 @@ from functools import cache
 from harbor.utils.env import get_required_host_vars, is_sensitive_env_key, resolve_env_vars
 
 _SHORTEST_SECRET = 8
-_SHORTEST_PIECE = 10
+_SHORTEST_FRAGMENT = 10
 _is_sensitive = cache(is_sensitive_env_key)
 _REFERENCE = re.compile(r"\$(?:(\$)|([A-Za-z_]\w*)|\{(\w+)(?:(:?)([-?+])([^{}]*))?\}|(\{))", re.ASCII)
 
@@ -32,20 +35,20 @@ def is_from_host_secret(value: str) -> bool:
 
 
 def redacted(text: str, also: Iterable[str] = ()) -> str:
-    """Without the values of this process's secret variables, nor those in `also`.
+    """Replace the values of this process's secret variables, and the values in `also`, with `[redacted]`.
 
-    The start or the end of one is also removed, because the text may have been cut in the middle of it.
+    A long prefix or suffix of a secret is also replaced, because the text may have been cut in the middle of one.
     """
     for secret in secrets(also) if text else ():
         text = text.replace(secret, "[redacted]")
-        if secret[:_SHORTEST_PIECE] in text or secret[-_SHORTEST_PIECE:] in text:
-            for length in range(len(secret) - 1, _SHORTEST_PIECE - 1, -1):
+        if secret[:_SHORTEST_FRAGMENT] in text or secret[-_SHORTEST_FRAGMENT:] in text:
+            for length in range(len(secret) - 1, _SHORTEST_FRAGMENT - 1, -1):
                 text = text.replace(secret[:length], "[redacted]").replace(secret[-length:], "[redacted]")
     return text
 
 
 def secrets(also: Iterable[str] = ()) -> list[str]:
-    """Longest first. A value that is short, or a path, is no key."""
+    """Return the secret values to redact, longest first. Short values and paths are not treated as secrets."""
     own = [value for name in filter(_is_sensitive, os.environ) if not (value := os.environ[name]).startswith("/")]
     return sorted({value.strip() for value in (*own, *also) if len(value.strip()) >= _SHORTEST_SECRET}, key=len)[::-1]
 

@@ -15,7 +15,7 @@ from llenvs_ray.sandbox.syntax import is_plain, split_commands
     )
 )
 def test_the_shortcut_never_passes_incomplete_input(text):
-    assert syntax._MAY_OPEN.search(text) or not syntax._complaint(text)
+    assert syntax._MAY_OPEN.search(text) or not syntax._incomplete_error(text)
 
 
 def test_a_script_splits_where_bash_would_prompt_again():

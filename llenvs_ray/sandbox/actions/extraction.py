@@ -12,7 +12,7 @@ from llenvs_ray.core.records import Turn
 
 @dataclass(frozen=True)
 class TagBasedExtractor:
-    """Takes what stands in the last `<answer>...</answer>`."""
+    """Extracts the text of the last `<answer>...</answer>` element."""
 
     tag_name: str = "answer"
 
@@ -34,7 +34,7 @@ class Extraction:
         self.hint: str = getattr(self._extractor, "format_hint", "Give your command in the expected format.")
 
     def read(self, text: str) -> Turn:
-        """The turn that `text` asks for, before it is played."""
+        """Return the turn that `text` asks for, not yet played. Without a command, it is an invalid action."""
         try:
             found = getattr(self._extractor, "extract", self._extractor)(text)
             command, details = found if isinstance(found, tuple) else (found, None)
@@ -46,11 +46,11 @@ class Extraction:
         if command and command.strip():
             return Turn(storable(command), "", None, reply=None if command == text else text, extraction=extraction)
         params = self._params
-        stand_in = text if params.invalid_action_text is None else params.invalid_action_text
+        stored_action = text if params.invalid_action_text is None else params.invalid_action_text
         reminder = params.invalid_action_observation or f"[Invalid action: nothing was run. {self.hint}]"
-        return Turn(stand_in, reminder, None, reply=text, invalid_action=True, extraction=extraction)
+        return Turn(stored_action, reminder, None, reply=text, invalid_action=True, extraction=extraction)
 
 
 def storable(text: str) -> str:
-    """Half a surrogate pair can be neither run nor stored."""
+    """Replace lone surrogates, which cannot be encoded as UTF-8 and so can be neither run nor stored."""
     return text.encode(errors="replace").decode()

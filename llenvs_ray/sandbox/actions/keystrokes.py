@@ -1,4 +1,4 @@
-"""An action of raw keys, each with the time to wait after it."""
+"""Actions that consist of raw keystrokes, each with a time to wait after it."""
 
 import json
 from collections.abc import Iterable
@@ -13,6 +13,7 @@ MAX_DURATION = 60
 
 
 def keys_to_text(commands: Iterable[tuple[str, float]], *, submit: bool) -> str:
+    """Encode keystrokes as the JSON text that is stored as the action."""
     listed = [
         {"keystrokes": keys, "duration": min(seconds, MAX_DURATION) if seconds > 0 else 0} for keys, seconds in commands
     ]
@@ -20,16 +21,16 @@ def keys_to_text(commands: Iterable[tuple[str, float]], *, submit: bool) -> str:
 
 
 async def play_keys(sandbox: Sandbox, turn: Turn, time_left: float) -> tuple[Turn, bool]:
+    """Type the keys for which there is time. Return the turn with its observation, and whether it submits."""
     shell, action, keystrokes = sandbox.shell, json.loads(turn.action), []
     assert isinstance(shell, TmuxShell)
     if len(turn.action.encode()) > MAX_COMMAND_BYTES:
-        return replace(
-            turn, observation=f"[An action can be {MAX_COMMAND_BYTES} bytes at most. Nothing was run.]"
-        ), False
+        refusal = f"[An action can be {MAX_COMMAND_BYTES} bytes at most. Nothing was run.]"
+        return replace(turn, observation=refusal), False
     for command in action["commands"]:
         if time_left > 0:
             keystrokes.append((command["keystrokes"], min(command["duration"], time_left)))
         time_left -= command["duration"]
-    outcome = await sandbox.guarded(lambda: shell.type(keystrokes, observation_limit(sandbox.prepared.params)))
-    observation = "\n".join(filter(None, [outcome.text, outcome.note and f"[{outcome.note}]"]))
+    result = await sandbox.guarded(lambda: shell.type(keystrokes, observation_limit(sandbox.prepared.params)))
+    observation = "\n".join(filter(None, [result.text, result.note and f"[{result.note}]"]))
     return replace(turn, observation=observation), action["submit"] and time_left > 0

@@ -19,11 +19,13 @@ class TextMode:
         self._extraction = Extraction(self._params) if self._params.answer_extractor else None
 
     async def read(self, action: str, reply: str | None, literal: bool) -> Turn:
+        """Turn the policy's output into a turn that is not yet played. A `literal` action bypasses the extractor."""
         if self._extraction and not literal:
             return await asyncio.to_thread(self._extraction.read, reply or action)
         return Turn(action, "", None, reply=reply)
 
     async def play(self, turn: Turn, time_left: float) -> tuple[Turn, bool]:
+        """Run the action. Return the turn with its observation, and whether it submits."""
         if turn.action_type == "keystrokes":
             return await play_keys(self._sandbox, turn, time_left)
         command, submits = await self._parse(turn.action)
@@ -34,7 +36,7 @@ class TextMode:
         return replace(turn, observation=observation, exit_code=exit_code), submits
 
     async def _parse(self, action: str) -> tuple[str, bool]:
-        """The command to run, and whether to submit after it. What follows the keyword is dropped."""
+        """Return the command to run, and whether to submit after it. Text after the submit keyword is dropped."""
         keyword = self._params.submit_keyword
         if keyword not in action:
             return action, False

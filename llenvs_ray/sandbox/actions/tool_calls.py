@@ -1,4 +1,7 @@
-"""The four tools, their arguments, and an action of calls as the text that is stored."""
+"""The four tools of tool mode, and the JSON text in which an action's calls are stored.
+
+The docstrings of the `Arguments` classes are the tool descriptions that the model reads.
+"""
 
 import json
 from collections.abc import Iterable
@@ -18,7 +21,8 @@ _MAX_PATH_BYTES = 4095
 def _path(path: str) -> str:
     if "\0" in path or len(path.encode()) > _MAX_PATH_BYTES:
         raise ValueError(f"should hold no NUL character and {_MAX_PATH_BYTES} bytes at most")
-    return path if path.startswith("/") else f"./{path}"  # So that no program takes it for an option.
+    # The prefix keeps programs from reading the path as an option.
+    return path if path.startswith("/") else f"./{path}"
 
 
 def _content(content: str) -> str:
@@ -81,8 +85,8 @@ def tool_definitions() -> tuple[ToolDefinition, ...]:
     return tuple(define(name, tool) for name, tool in _TOOLS.items())
 
 
-def checked(call: ToolCall) -> Arguments | str:
-    """The call's arguments, or what to tell the policy about them."""
+def validate_call(call: ToolCall) -> Arguments | str:
+    """Return the call's validated arguments, or else an error message for the policy."""
     if call.name not in _TOOLS:
         return f"There is no tool {call.name!r:.100}. The tools are {', '.join(_TOOLS)}."
     try:
@@ -106,7 +110,7 @@ def calls_in(action: str) -> tuple[ToolCall, ...]:
 
 
 def as_openai_calls(action: str) -> list[dict[str, Any]]:
-    """The `tool_calls` of a chat message."""
+    """Return the action as the `tool_calls` of an OpenAI chat message."""
     return [
         {
             "id": call.id,

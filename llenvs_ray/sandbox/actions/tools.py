@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from llenvs_ray.core.files import script_text
 from llenvs_ray.core.records import ToolCall, ToolResult, Turn
-from llenvs_ray.sandbox.actions.commands import describe, observation_limit, run_command
+from llenvs_ray.sandbox.actions.commands import format_observation, observation_limit, run_command
 from llenvs_ray.sandbox.actions.tool_calls import (
     MAX_CALLS,
     Arguments,
@@ -15,9 +15,9 @@ from llenvs_ray.sandbox.actions.tool_calls import (
     Submit,
     WriteFile,
     calls_in,
-    checked,
+    validate_call,
 )
-from llenvs_ray.sandbox.output import CommandResult, clip_for, cut
+from llenvs_ray.sandbox.output import CommandResult, buffer_for, truncate_middle
 from llenvs_ray.sandbox.sandbox import Sandbox
 
 MAX_READ_BYTES = 64 * 2**20
@@ -32,6 +32,7 @@ class ToolMode:
         return Turn(action, "", None, reply=reply, action_type="tool_calls")
 
     async def play(self, turn: Turn, time_left: float) -> tuple[Turn, bool]:
+        """Run the calls. Return the turn with their results, and whether it submits."""
         results: list[ToolResult] = []
         submits, deadline = False, time.monotonic() + time_left
         for call in calls_in(turn.action):
@@ -41,14 +42,14 @@ class ToolMode:
             elif submits or len(results) >= MAX_CALLS:
                 arguments = f"Not run: an action ends at a submit, or after {MAX_CALLS} calls."
             else:
-                arguments = checked(call)
+                arguments = validate_call(call)
             submits |= isinstance(arguments, Submit)
             result = await self._call(call, arguments)
-            results.append(replace(result, output=cut(result.output, self._limit)))
+            results.append(replace(result, output=truncate_middle(result.output, self._limit)))
         codes = [result.exit_code for result in results if result.status != "invalid" and result.tool_name != "submit"]
-        observation, exit_code = cut(_shown(results), self._limit), codes[-1] if codes else None
+        observation, exit_code = truncate_middle(_format_results(results), self._limit), codes[-1] if codes else None
         if turn.calls and all(result.status == "invalid" for result in results):
-            turn = replace(turn, invalid_action=True)  # A model's reply in which no call could run.
+            turn = replace(turn, invalid_action=True)  # The model replied, but none of its calls could run.
         return replace(turn, observation=observation, exit_code=exit_code, tool_results=tuple(results)), submits
 
     async def _call(self, call: ToolCall, arguments: Arguments | str) -> ToolResult:
@@ -60,33 +61,33 @@ class ToolMode:
                 text, code = await run_command(self._sandbox, command, min(timeout or self._timeout, self._timeout))
                 return ToolResult(call.id, call.name, text, "error" if code is None else "success", code)
             case ReadFile(path=path):
-                outcome = await self._sandbox.guarded(lambda: self._files("read", path, str(MAX_READ_BYTES)))
+                result = await self._sandbox.guarded(lambda: self._run_file_tool("read", path, str(MAX_READ_BYTES)))
             case WriteFile(path=path, content=content):
-                outcome = await self._sandbox.guarded(lambda: self._write(path, content.encode()))
+                result = await self._sandbox.guarded(lambda: self._write(path, content.encode()))
             case _:
                 return ToolResult(call.id, call.name, "[Submitted]")
-        if outcome.exit_code == 0:
-            return ToolResult(call.id, call.name, outcome.text, exit_code=0)
-        problem = describe(outcome, self._timeout, self._limit).strip()
-        return ToolResult(call.id, call.name, f"[Error: {path}: {problem}]", "error", outcome.exit_code)
+        if result.exit_code == 0:
+            return ToolResult(call.id, call.name, result.text, exit_code=0)
+        problem = format_observation(result, self._timeout, self._limit).strip()
+        return ToolResult(call.id, call.name, f"[Error: {path}: {problem}]", "error", result.exit_code)
 
     async def _write(self, path: str, content: bytes) -> CommandResult:
-        outcome = await self._files("write", path, await self._sandbox.channel.hand_over(content))
-        return CommandResult(f"[Wrote {len(content)} bytes to {path}]", 0) if outcome.exit_code == 0 else outcome
+        result = await self._run_file_tool("write", path, await self._sandbox.channel.write_temp_file(content))
+        return CommandResult(f"[Wrote {len(content)} bytes to {path}]", 0) if result.exit_code == 0 else result
 
-    async def _files(self, *arguments: str) -> CommandResult:
+    async def _run_file_tool(self, *arguments: str) -> CommandResult:
         exec_context = self._sandbox.exec_context
         status, output = await self._sandbox.channel.execute(
             ["bash", "-c", script_text(__package__, "files.sh"), "bash", *arguments],
             timeout=self._timeout,
             user=exec_context.user,
             cwd=exec_context.cwd,
-            output=clip_for(self._limit),
+            output=buffer_for(self._limit),
         )
         return CommandResult(output.text(self._limit, exact=True), status)
 
 
-def _shown(results: list[ToolResult]) -> str:
+def _format_results(results: list[ToolResult]) -> str:
     if not results:
         return "[Error: The action has no tool call.]"
     if len(results) == 1:

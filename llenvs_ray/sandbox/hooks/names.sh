@@ -1,10 +1,10 @@
 # shellcheck shell=bash source=/dev/null
-# Makes the list for variables.sh anew.
+# Rebuilds __llenvs_names, the list of variables to save, for variables.sh.
 __llenvs_declared[1]=${__llenvs_declared[0]}
 __llenvs_names=("${__llenvs_all[@]}")
 builtin compgen -v >|/dev/.llenvs/shell/names
 builtin mapfile -t __llenvs_all </dev/.llenvs/shell/names
-# Those that are declared and have no value, such as an empty associative array, are not in that list.
+# compgen omits variables that are declared without a value, such as an empty associative array.
 for __llenvs_name in "${__llenvs_names[@]}"; do
     [[ $__llenvs_name == *=* || $__llenvs_name != 'declare -'* ]] || __llenvs_all+=("${__llenvs_name##* }")
 done
