@@ -62,4 +62,4 @@ def _remembered(sealed: bytes) -> Any:
 @lru_cache(_REMEMBERED)
 def _stage(sealed: bytes, runtimes: bytes, owner: str) -> PreparedTask:
     prepared: PreparedTask = pickle.loads(sealed)
-    return prepared.on(_remembered(runtimes)[prepared.params.environment_type].owned_by(owner))
+    return prepared.with_runtime(_remembered(runtimes)[prepared.params.environment_type].owned_by(owner))

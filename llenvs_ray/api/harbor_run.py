@@ -42,7 +42,7 @@ class _StandaloneEnvironment(SandboxEnvironment):
         task = bare_environment(self.environment_name, self.environment_dir, config)
         if refusal := task.refusal(own_runtime=True):
             raise refusal
-        task = replace(task, holds_tests=not self.uploads_environment_dir)
+        task = replace(task, has_bundled_tests=not self.uploads_environment_dir)
         params, runtime_cleanup = EnvParams(environment_type=self.runtime), ExitStack()
         runtime = runtime_cleanup.enter_context(shared_runtime(params))
         self._cleanup.push_async_callback(asyncio.to_thread, runtime_cleanup.close)

@@ -32,7 +32,7 @@ async def grade_task_step(
     """Store the task step's artifacts and run its tests. Unless the episode continues, this uses up the container."""
     out_of_memory = False
     try:
-        out_of_memory = await sandbox.is_full()
+        out_of_memory = await sandbox.is_low_on_memory()
         try:
             with sandbox.watch.covering():
                 grade = await _grade(sandbox, number, run_tests, episode_continues, artifacts_folder)

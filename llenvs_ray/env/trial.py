@@ -60,7 +60,7 @@ class Trial:
         steps_left = self._params.max_steps - steps
         if steps_left > 0 and ending in _TASK_STEP_ENDINGS and self.task_step + 1 < len(self._prepared.task.steps):
             turn, ending = await self._end_task_step(turn, ending)
-        elif steps_left > 0 and time_left > 0 and ending == "submitted" and self._prepared.continues:
+        elif steps_left > 0 and time_left > 0 and ending == "submitted" and self._prepared.continues_after_submit:
             turn, ending = await self._check_submission(turn, steps_left, time_left)
         elapsed_before, self._elapsed = self._elapsed, self._elapsed + turn.seconds + turn.wait_seconds
         if ending or turn.check or not self._process_reward_is_due(steps, elapsed_before):

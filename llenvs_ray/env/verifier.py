@@ -78,8 +78,8 @@ async def _run_verifier(
         if factory and isinstance(sandbox.container, HarborContainer):
             environment = sandbox.container.environment
             environment.default_user = task_step.verifier.user
-        holds_tests = sandbox.prepared.task.holds_tests
-        create = load_hook(factory, "verify_factory") if factory else partial(_harbor_verifier, task_step, holds_tests)
+        skip_upload = sandbox.prepared.task.has_bundled_tests
+        create = load_hook(factory, "verify_factory") if factory else partial(_harbor_verifier, task_step, skip_upload)
         try:
             # `VerifierAccess` limits each command, but a user's verifier can also spend time between commands.
             async with asyncio.timeout(timeout if factory else None):
@@ -106,13 +106,13 @@ def _temporary_trial_paths(cleanup: ExitStack) -> TrialPaths:
     return paths
 
 
-def _harbor_verifier(task_step: TaskStep, holds_tests: bool, task: HarborTask, environment: Any) -> Verifier:
+def _harbor_verifier(task_step: TaskStep, skip_upload: bool, task: HarborTask, environment: Any) -> Verifier:
     return Verifier(
         task,
         environment.trial_paths,
         environment,
         logger=logging.getLogger(__name__),
-        skip_tests_upload=holds_tests,
+        skip_tests_upload=skip_upload,
         verifier_env=task_step.verifier.env,
         step_name=task_step.name,
     )

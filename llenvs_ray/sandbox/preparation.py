@@ -20,7 +20,7 @@ async def prepare_container(prepared: PreparedTask, channel: Channel) -> None:
         await _await_health(f"Task {prepared.task.key.name}", check, channel, prepared.exec_context(None))
     if prepared.task.steps:
         await prepare_task_step(prepared, channel, prepared.task.steps[0])
-    if prepared.grades_early:
+    if prepared.grades_mid_episode:
         await channel.call("script", script_text(__package__, "freeze.sh"), "note_services")
 
 
@@ -50,7 +50,7 @@ async def _set_up(prepared: PreparedTask, channel: Channel) -> None:
         "script", script_text(__package__, "setup.sh"), exec_context.user, exec_context.cwd, *other_users
     )
     folder, image = task.paths.environment_dir, task.config.environment.docker_image
-    if not status and not prepared.task.holds_tests and should_upload_environment_dir(folder, docker_image=image):
+    if not status and not prepared.task.has_bundled_tests and should_upload_environment_dir(folder, docker_image=image):
         status, problem = await channel.upload(folder, exec_context.cwd)
     if status:
         raise TaskError(f"Task {task.name} cannot be set up: {problem.decode(errors='replace').strip()}.")

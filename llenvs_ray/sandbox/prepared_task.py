@@ -8,7 +8,7 @@ from llenvs_ray.runtimes.base import SEVERAL_CONTAINERS, ContainerSpec, Image, R
 from llenvs_ray.runtimes.network_settings import NetworkSettings
 from llenvs_ray.sandbox.additions import add_setup_layers
 from llenvs_ray.sandbox.shell import ExecContext
-from llenvs_ray.tasks.services import MAIN, Service
+from llenvs_ray.tasks.services import MAIN, ComposeService
 from llenvs_ray.tasks.task import Task
 
 # The idle process keeps a container alive. It blocks on a pipe that nothing writes to, and as PID 1 it reaps orphans.
@@ -41,19 +41,22 @@ class PreparedTask:
         return own.union(*(verifier.image_ids for verifier in self.verifiers.values()))
 
     @property
-    def continues(self) -> bool:
+    def continues_after_submit(self) -> bool:
         """Whether the episode goes on after a submit that fails the tests.
 
         As in LHTB, the benchmark that defines `continue_until_timeout`, this does not apply to a task with several
         steps.
         """
         wanted = self.params.continue_until_timeout
-        return (self.task.continues if wanted is None else wanted) and self.params.verify and len(self.task.steps) == 1
+        wanted = self.task.continue_until_timeout if wanted is None else wanted
+        return wanted and self.params.verify and len(self.task.steps) == 1
 
     @property
-    def grades_early(self) -> bool:
+    def grades_mid_episode(self) -> bool:
         """Whether an episode can go on after a grading."""
-        return self.params.verify and (self.continues or self.params.has_process_rewards or len(self.task.steps) > 1)
+        return self.params.verify and (
+            self.continues_after_submit or self.params.has_process_rewards or len(self.task.steps) > 1
+        )
 
     @property
     def shows_tests(self) -> bool:
@@ -61,19 +64,22 @@ class PreparedTask:
         return self.params.shows_tests_of(*self.task.names)
 
     @property
-    def containers(self) -> int:
+    def peak_containers(self) -> int:
         """The largest number of containers that one rollout runs at once, counting those that grade it."""
-        own, verifiers = len(self.task.services) or 1, [verifier.containers for verifier in self.verifiers.values()]
+        own, verifiers = (
+            len(self.task.services) or 1,
+            [verifier.peak_containers for verifier in self.verifiers.values()],
+        )
         can_copy = not (self.why_no_snapshot(memory=False) and self.why_no_snapshot(memory=True))
-        extra = max([int(can_copy), *verifiers]) if self.grades_early else 0
+        extra = max([int(can_copy), *verifiers]) if self.grades_mid_episode else 0
         return max([own + extra, *verifiers])
 
-    def on(self, runtime: Runtime) -> "PreparedTask":
+    def with_runtime(self, runtime: Runtime) -> "PreparedTask":
         """Return this task bound to another runtime, such as that of another node or another owner."""
         return replace(
             self,
             runtime=runtime,
-            verifiers={number: verifier.on(runtime) for number, verifier in self.verifiers.items()},
+            verifiers={number: verifier.with_runtime(runtime) for number, verifier in self.verifiers.items()},
         )
 
     def why_no_snapshot(self, *, memory: bool) -> str | None:
@@ -143,12 +149,12 @@ async def prepare_task(runtime: Runtime, task: Task, params: EnvParams, reward_k
         raise TaskError(
             f"The services of task {task.key.name} need a network of their own. Remove `share_host_network`."
         )
-    if prepared.grades_early and not params.has_own_pids:
+    if prepared.grades_mid_episode and not params.has_own_pids:
         raise TaskError(f"Task {task.key.name} is graded in mid-episode, which only a `pid_namespace` can hide.")
     return prepared
 
 
-def _with_service_overrides(image: Image, service: Service) -> Image:
+def _with_service_overrides(image: Image, service: ComposeService) -> Image:
     if service.entrypoint is not None:  # As in Docker, overriding the entrypoint also drops the image's command.
         image = replace(image, entrypoint=service.entrypoint, command=())
     return replace(

@@ -92,9 +92,9 @@ class Sandbox:
         return sandbox
 
     async def run(self, command: str, timeout: float, max_chars: int) -> CommandResult:
-        return await self.guarded(lambda: self.shell.run(command, timeout, max_chars))
+        return await self.with_reconnect(lambda: self.shell.run(command, timeout, max_chars))
 
-    async def guarded(self, work: Callable[[], Awaitable[CommandResult]]) -> CommandResult:
+    async def with_reconnect(self, work: Callable[[], Awaitable[CommandResult]]) -> CommandResult:
         """Run `work` for the policy, and reconnect if the policy has killed the channel before or during it."""
         if self.channel.closed:
             await self.reconnect()
@@ -107,7 +107,7 @@ class Sandbox:
             await self._wait_for_cause(error)
             await self._give_up(error, control_answers=await self._fresh_container_works())
 
-    async def is_full(self) -> bool:
+    async def is_low_on_memory(self) -> bool:
         """Whether the container's memory is nearly used up. Raises an error if it cannot run any more commands."""
         try:
             await self.channel.check_intact()

@@ -15,7 +15,7 @@ SCREEN_LINE = b"__llenvs_screen="
 """The start of the line in a saved shell state that redraws the screen."""
 _LAST_SCREEN_SEPARATOR = b" # seen "
 _NEW_OUTPUT_HEADER = "New Terminal Output:\n"
-WHOLE = "Current Terminal Screen:\n"
+WHOLE_SCREEN_HEADER = "Current Terminal Screen:\n"
 _CAPTURE_COMMANDS = (
     *("display-message", "-p", "#{cursor_y} #{history_size} #{history_limit} #{alternate_on}"),
     *(";", "capture-pane", "-p", "-S", "-"),
@@ -72,7 +72,7 @@ class Terminal:
         if pane.overflowed and (raw := stream.finish()).size:  # tmux has dropped the first lines.
             return _NEW_OUTPUT_HEADER + raw.text(max_chars, terminal=True)
         if pane.is_full_screen or lines[:row] != before[:row]:
-            return truncate_middle(WHOLE + _text(pane.screen), max_chars)
+            return truncate_middle(WHOLE_SCREEN_HEADER + _text(pane.screen), max_chars)
         return truncate_middle(_NEW_OUTPUT_HEADER + _text(lines[row:]), max_chars)
 
     async def state(self) -> bytes:

@@ -190,7 +190,7 @@ class Driver:
                 self._client.give_up(task.key, error)
             else:
                 self._stages[task.key] = await self._client.prepare(prepared)
-                self._placement.open(task.key, Requirements.of(task, prepared.containers))
+                self._placement.open(task.key, Requirements.of(task, prepared.peak_containers))
             del self._building[task.key]
             self._inbox.put_nowait([])
 

@@ -123,11 +123,11 @@ def _with_original_folder(folder: Path, copied: Path, task: Task) -> Task:
     def with_original(source: ImageSource) -> ImageSource:
         if not (source.context and source.context.is_relative_to(copied)):
             return source
-        return replace(source, copy_of=folder / source.context.relative_to(copied))
+        return replace(source, original_folder=folder / source.context.relative_to(copied))
 
     return replace(
         task,
-        copy_of=folder,
+        original_folder=folder,
         image=with_original(task.image),
         services={
             name: replace(each, image=each.image and with_original(each.image)) for name, each in task.services.items()

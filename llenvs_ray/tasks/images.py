@@ -19,13 +19,13 @@ class ImageSource:
     context: Path | None = None
     timeout: float = 600
     dockerfile: str = "Dockerfile"
-    copy_of: Path | None = None
+    original_folder: Path | None = None
     """The folder that the user edits, if `context` is a copy of it."""
 
     @property
     def name(self) -> str:
         """The name to show in messages."""
-        return self.reference or f"{self.copy_of or self.context}/{self.dockerfile}"
+        return self.reference or f"{self.original_folder or self.context}/{self.dockerfile}"
 
     @classmethod
     def named(cls, reference: str, timeout: float) -> Self:

@@ -37,7 +37,7 @@ class Mount:
 
 
 @dataclass(frozen=True)
-class Service:
+class ComposeService:
     """One container of a Compose task. A setting that is None is taken from the image."""
 
     name: str
@@ -51,7 +51,7 @@ class Service:
     healthcheck: Healthcheck | None
 
 
-def load_services(task: HarborTask, env: Mapping[str, str]) -> dict[str, Service]:
+def load_services(task: HarborTask, env: Mapping[str, str]) -> dict[str, ComposeService]:
     """Return the services by name, or nothing if there is no Compose file. Raises `ValueError` if it is invalid."""
     folder, config = task.paths.environment_dir, task.config.environment
     if not (folder / COMPOSE_FILE).exists():
@@ -83,7 +83,7 @@ def _start_order(sections: dict[str, ServiceSection]) -> list[str]:
 
 def _service(
     name: str, section: ServiceSection, file: ComposeFile, folder: Path, timeout: float, variables: Mapping[str, str]
-) -> Service:
+) -> ComposeService:
     image = None
     if build := section.build:
         context = folder / _relative_inside(folder, build.context)
@@ -99,7 +99,7 @@ def _service(
         env |= {key: value} if (value := interpolate(f"${{{key}}}", variables)) else {}
     # An anonymous volume needs no mount, because no other container can share it.
     volumes = [v for v in section.volumes if v.source != _HOST_LOGS and (v.source or v.type == "tmpfs")]
-    return Service(
+    return ComposeService(
         name=name,
         image=image,
         entrypoint=section.entrypoint,

@@ -23,7 +23,7 @@ class TaskStep:
     agent_user: str | int | None
     verifier: VerifierConfig
     """The step's verifier settings, merged with those that it inherits from the task."""
-    separate: VerifierEnvironmentDefinition | None
+    separate_verifier: VerifierEnvironmentDefinition | None
     """The container that grades the step, if that is not the policy's own."""
     artifacts: tuple[ArtifactConfig, ...]
     solution: Path
@@ -33,11 +33,11 @@ class TaskStep:
     min_reward: dict[str, float]
 
 
-def steps_of(task: HarborTask) -> tuple[TaskStep, ...]:
+def load_steps(task: HarborTask) -> tuple[TaskStep, ...]:
     return tuple(_load_step(task, step) for step in task.config.steps or ()) or (_load_step(task, None),)
 
 
-def continues(task: HarborTask) -> bool:
+def read_continue_until_timeout(task: HarborTask) -> bool:
     """Read `[agent] continue_until_timeout` from task.toml. The LHTB benchmark defines it, and Harbor drops it."""
     agent = tomllib.loads(task.paths.config_path.read_text(encoding="utf-8")).get("agent", {})
     if not isinstance(wanted := agent.get("continue_until_timeout", False), bool):
@@ -65,7 +65,7 @@ def _load_step(task: HarborTask, step: StepConfig | None) -> TaskStep:
         agent_timeout=_or_inherited(step_config.agent.timeout_sec, config.agent.timeout_sec),
         agent_user=_or_inherited(step_config.agent.user, config.agent.user),
         verifier=(step or config).verifier.model_copy(update=inherited),
-        separate=separate,
+        separate_verifier=separate,
         artifacts=tuple(artifacts),
         solution=next(filter(Path.exists, solutions), paths.solution_dir),
         workdir=paths.step_workdir_dir(step.name) if step else None,

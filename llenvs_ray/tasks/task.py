@@ -16,8 +16,8 @@ from llenvs_ray.core.ids import digest
 from llenvs_ray.core.records import TaskKey
 from llenvs_ray.tasks.harbor_internals import environment_only_task
 from llenvs_ray.tasks.images import ImageSource, checksum
-from llenvs_ray.tasks.services import MAIN, Service, load_services
-from llenvs_ray.tasks.steps import TaskStep, continues, steps_of
+from llenvs_ray.tasks.services import MAIN, ComposeService, load_services
+from llenvs_ray.tasks.steps import TaskStep, load_steps, read_continue_until_timeout
 from llenvs_ray.tasks.variables import container_env, is_from_host_secret
 
 
@@ -28,22 +28,22 @@ class Task:
     image: ImageSource
     env: dict[str, str]
     network: bool
-    services: dict[str, Service]
+    services: dict[str, ComposeService]
     """The services of a Compose task, including `main`. Each comes after the services that it depends on."""
-    why_not_own: str | None
+    why_needs_harbor: str | None
     """Why the engine's own runtimes cannot run the task, so that it needs one of Harbor's environments. Usually None.
     """
     steps: tuple[TaskStep, ...] = ()
     """The task steps. An ordinary task has one, and a `bare_environment` has none."""
     verifiers: dict[int, "Task"] = field(default_factory=dict)
     """The separate verifier containers, by the number of the task step that each one grades."""
-    holds_tests: bool = False
+    has_bundled_tests: bool = False
     """Whether the image of a separate verifier container already holds the tests, so that they are not uploaded."""
-    continues: bool = False
+    continue_until_timeout: bool = False
     """The value of `[agent] continue_until_timeout` in task.toml."""
     index: int = 0
     """The task's position in its catalog."""
-    copy_of: Path | None = None
+    original_folder: Path | None = None
     """The folder that the user edits, if the task is read from a copy of it."""
 
     @property
@@ -69,9 +69,11 @@ class Task:
         Without `own_runtime`, fewer features are checked, because Harbor's environments refuse what they lack by
         themselves.
         """
-        reasons = [each.why_not_own for each in (self, *self.verifiers.values()) if own_runtime and each.why_not_own]
+        reasons = [
+            each.why_needs_harbor for each in (self, *self.verifiers.values()) if own_runtime and each.why_needs_harbor
+        ]
         cause = _describe_needs(_unsupported_features(self)) or next(iter(reasons), None)
-        return _unusable(self.copy_of or self.harbor.paths.task_dir, cause) if cause else None
+        return _unusable(self.original_folder or self.harbor.paths.task_dir, cause) if cause else None
 
 
 def load_task(source: Path | HarborTask, *, graded: bool = True) -> Task:
@@ -81,13 +83,18 @@ def load_task(source: Path | HarborTask, *, graded: bool = True) -> Task:
         _check_text_format(folder)
         content = checksum(folder)
         harbor = _read_harbor_task(folder, content, graded) if isinstance(source, Path) else source
-        steps = steps_of(harbor)
+        steps = load_steps(harbor)
         verifiers = {
             number: _verifier_task(harbor, task_step)
             for number, task_step in enumerate(steps)
-            if task_step.separate and graded
+            if task_step.separate_verifier and graded
         }
-        return replace(_build_task(harbor, content), steps=steps, verifiers=verifiers, continues=continues(harbor))
+        return replace(
+            _build_task(harbor, content),
+            steps=steps,
+            verifiers=verifiers,
+            continue_until_timeout=read_continue_until_timeout(harbor),
+        )
     except ValidationError as error:
         cause = "; ".join(f"task.toml: {'.'.join(map(str, e['loc']))}: {e['msg']}" for e in error.errors())
     except tomllib.TOMLDecodeError as error:
@@ -107,11 +114,11 @@ def bare_environment(name: str, folder: Path, config: EnvironmentConfig, base: H
 
 
 def _verifier_task(harbor: HarborTask, task_step: TaskStep) -> Task:
-    assert task_step.separate is not None
+    assert task_step.separate_verifier is not None
     phase = task_step.verifier.network_mode and task_step.verifier.model_dump(include={"network_mode", "allowed_hosts"})
-    config = task_step.separate.config.model_copy(update=phase or {})
-    verifier = bare_environment(harbor.name, task_step.separate.directory, config, harbor)
-    return replace(verifier, holds_tests=task_step.separate.bundled_tests)
+    config = task_step.separate_verifier.config.model_copy(update=phase or {})
+    verifier = bare_environment(harbor.name, task_step.separate_verifier.directory, config, harbor)
+    return replace(verifier, has_bundled_tests=task_step.separate_verifier.bundled_tests)
 
 
 @lru_cache(maxsize=10_000)
@@ -124,16 +131,16 @@ def _read_harbor_task(folder: Path, content: str, graded: bool) -> HarborTask:
 def _build_task(harbor: HarborTask, content: str) -> Task:
     config = harbor.config.environment
     env = container_env(config.env)
-    why_not_own = _describe_needs(
+    why_needs_harbor = _describe_needs(
         {"a GPU": config.gpus, "a TPU": config.tpu, "a network allowlist": config.network_mode == NetworkMode.ALLOWLIST}
     )
     try:
         services = load_services(harbor, env)
         image = _image_source(harbor, services.get(MAIN))
     except ValueError as error:
-        services, image, why_not_own = {}, ImageSource(content), why_not_own or str(error)
+        services, image, why_needs_harbor = {}, ImageSource(content), why_needs_harbor or str(error)
     network = config.network_mode == NetworkMode.PUBLIC
-    return Task(harbor, TaskKey(harbor.name, content), image, env, network, services, why_not_own)
+    return Task(harbor, TaskKey(harbor.name, content), image, env, network, services, why_needs_harbor)
 
 
 def _unusable(folder: Path, cause: str) -> TaskError:
@@ -162,7 +169,7 @@ def _unsupported_features(task: Task) -> dict[str, object]:
     config, steps = task.harbor.config, task.steps
     environment = config.environment
     phases: list[AgentConfig | VerifierConfig] = [config.agent, *(step.agent for step in config.steps or ())]
-    phases += [task_step.verifier for task_step in steps if not task_step.separate]
+    phases += [task_step.verifier for task_step in steps if not task_step.separate_verifier]
     services = {artifact.service for task_step in steps for artifact in task_step.artifacts}
     services |= {hook.service for task_step in steps for hook in task_step.verifier.collect}
     return {
@@ -177,7 +184,7 @@ def _unsupported_features(task: Task) -> dict[str, object]:
     }
 
 
-def _image_source(task: HarborTask, main: Service | None) -> ImageSource:
+def _image_source(task: HarborTask, main: ComposeService | None) -> ImageSource:
     config, context = task.config.environment, task.paths.environment_dir
     if main and main.image:
         return main.image

@@ -11,7 +11,7 @@ from llenvs_ray.core.files import script_text
 from llenvs_ray.env.policy import PolicyInput
 from llenvs_ray.sandbox.actions.extraction import storable
 from llenvs_ray.sandbox.output import CommandResult
-from llenvs_ray.sandbox.terminal import WHOLE
+from llenvs_ray.sandbox.terminal import WHOLE_SCREEN_HEADER
 from llenvs_ray.sandbox.tmux import TmuxShell
 from llenvs_ray.tasks.harbor_internals import terminus_prompt, terminus_template
 
@@ -21,7 +21,7 @@ _MAX_BYTES = 10_000
 async def first_prompt(policy_input: PolicyInput, form: str, instruction: str) -> str:
     extras = _servers(policy_input) + await _skills(policy_input)
     return terminus_template(form).format(
-        instruction=instruction + extras, terminal_state=shortened(WHOLE + await screen(policy_input))
+        instruction=instruction + extras, terminal_state=shortened(WHOLE_SCREEN_HEADER + await screen(policy_input))
     )
 
 
@@ -34,7 +34,7 @@ async def screen(policy_input: PolicyInput) -> str:
         return CommandResult(await shell.terminal.screen(), 0)
 
     with suppress(ContainerDestroyedError):  # The next step finds that out, and ends the episode.
-        return (await policy_input.sandbox.guarded(look)).text
+        return (await policy_input.sandbox.with_reconnect(look)).text
     return ""
 
 
@@ -66,7 +66,7 @@ async def _skills(policy_input: PolicyInput) -> str:
 
     fields, listing = [], ElementTree.Element("available_skills")
     with suppress(ContainerDestroyedError):
-        fields = (await sandbox.guarded(read)).text.split("\0")
+        fields = (await sandbox.with_reconnect(read)).text.split("\0")
     for path, text in zip(fields[::2], fields[1::2], strict=False):
         if about := _front_matter(text):
             skill = ElementTree.SubElement(listing, "skill")

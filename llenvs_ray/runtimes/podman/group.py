@@ -23,7 +23,7 @@ from llenvs_ray.runtimes.podman.client import Client
 from llenvs_ray.runtimes.podman.command import Podman
 from llenvs_ray.runtimes.podman.container import PodmanContainer
 from llenvs_ray.runtimes.sessions import LABEL
-from llenvs_ray.tasks.services import MAIN, Mount, Service
+from llenvs_ray.tasks.services import MAIN, ComposeService, Mount
 from llenvs_ray.tasks.task import Task
 
 _LOG_BYTES = 2**20
@@ -129,7 +129,7 @@ class PodmanGroup:
         paths = sorted({mount.source for mount in binds})
         return Path(await self._client.keeper("copy", name=self._name, folder=str(folder), paths=paths))
 
-    def _settings(self, service: Service, binds: Path) -> dict[str, Any]:
+    def _settings(self, service: ComposeService, binds: Path) -> dict[str, Any]:
         def options(mount: Mount) -> list[str]:
             return ["ro"] if mount.read_only else []
 

@@ -31,6 +31,6 @@ async def play_keys(sandbox: Sandbox, turn: Turn, time_left: float) -> tuple[Tur
         if time_left > 0:
             keystrokes.append((command["keystrokes"], min(command["duration"], time_left)))
         time_left -= command["duration"]
-    result = await sandbox.guarded(lambda: shell.type(keystrokes, observation_limit(sandbox.prepared.params)))
+    result = await sandbox.with_reconnect(lambda: shell.type(keystrokes, observation_limit(sandbox.prepared.params)))
     observation = "\n".join(filter(None, [result.text, result.note and f"[{result.note}]"]))
     return replace(turn, observation=observation), action["submit"] and time_left > 0

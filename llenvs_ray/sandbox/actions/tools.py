@@ -61,9 +61,11 @@ class ToolMode:
                 text, code = await run_command(self._sandbox, command, min(timeout or self._timeout, self._timeout))
                 return ToolResult(call.id, call.name, text, "error" if code is None else "success", code)
             case ReadFile(path=path):
-                result = await self._sandbox.guarded(lambda: self._run_file_tool("read", path, str(MAX_READ_BYTES)))
+                result = await self._sandbox.with_reconnect(
+                    lambda: self._run_file_tool("read", path, str(MAX_READ_BYTES))
+                )
             case WriteFile(path=path, content=content):
-                result = await self._sandbox.guarded(lambda: self._write(path, content.encode()))
+                result = await self._sandbox.with_reconnect(lambda: self._write(path, content.encode()))
             case _:
                 return ToolResult(call.id, call.name, "[Submitted]")
         if result.exit_code == 0:
