@@ -1,4 +1,4 @@
-"""Each benchmark measures the engine and its baseline in one run, and reports their ratio."""
+"""Each benchmark measures the engine and a baseline in the same run, and reports their ratio."""
 
 import sys
 from pathlib import Path

@@ -1,6 +1,6 @@
-"""`python -m benchmarks [NAME ...]`, with names from below. Exits with 1 if a target is missed.
+"""Runs benchmarks: `python -m benchmarks [NAME ...]`, with names from `BENCHMARKS`. Exits with 1 if a target is missed.
 
-Without a name, it runs those of `SPEED` and plots them.
+Without a name, it runs the benchmarks in `SPEED` and plots their results.
 """
 
 import sys

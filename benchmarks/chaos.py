@@ -1,4 +1,4 @@
-"""The chaos test, with 100 kills. It fails if a rollout is missing or doubled, or if anything is left behind."""
+"""Runs the chaos test with 100 kills. It fails if a rollout is missing or duplicated, or if anything is left behind."""
 
 import time
 from collections import Counter

@@ -1,4 +1,4 @@
-"""What the benchmarks share: a trivial task, plain Podman calls, and the form of a result."""
+"""Helpers that the benchmarks share: a trivial task, direct calls to Podman, and the result type."""
 
 import json
 import subprocess
@@ -23,6 +23,8 @@ IMAGE = "localhost/llenvs-ray-base"
 
 @dataclass(frozen=True)
 class Result:
+    """One measurement and its target. `ratio` is a ratio to the baseline, unless `unit` names another unit."""
+
     name: str
     detail: str
     ratio: float
@@ -43,7 +45,7 @@ class Result:
 
 
 def write_task(folder: Path, dockerfile: str | None = None) -> Path:
-    """On the base image, or on `dockerfile`'s additions to it."""
+    """Write a task that always passes. It uses the base image, extended by the lines in `dockerfile` if given."""
     image = "" if dockerfile else f'docker_image = "{IMAGE}"\n'
     files = {
         "task.toml": f'[environment]\n{image}network_mode = "no-network"\n',
@@ -69,15 +71,18 @@ def run_job(job: dict[str, object], folder: Path) -> None:
 
 
 def plain(*arguments: str) -> str:
+    """Run a Podman command directly, without the engine, and return its output."""
     return subprocess.run(podman(*arguments), env=ENV, check=True, capture_output=True, text=True).stdout.strip()
 
 
 def plain_start() -> str:
+    """Start an idle container directly with Podman, and return its id."""
     return plain("run", "--detach", "--network=none", *ulimit_options(), IMAGE, "sleep", "infinity")
 
 
 @contextmanager
 def removing(container: str) -> Iterator[str]:
+    """Remove the container when the block ends."""
     try:
         yield container
     finally:
@@ -85,6 +90,7 @@ def removing(container: str) -> Iterator[str]:
 
 
 def seconds(work: Callable[..., object], *arguments: object) -> float:
+    """Call `work` with the arguments, and return how many seconds it took."""
     began = time.perf_counter()
     work(*arguments)
     return time.perf_counter() - began

@@ -1,4 +1,4 @@
-"""What adaptive sampling saves, and how exports and reports scale. The rollouts are imagined."""
+"""Measures what adaptive sampling saves, and how exports and reports scale. The rollouts are synthetic."""
 
 import os
 import random
@@ -26,26 +26,32 @@ def measure_sampling(folder: Path) -> Iterator[Result]:
         world = World(make_job(1000, **branch), length=20, reward=lambda spec: coin(spec, 0.5 * bool(spec.state)))
         world.run()
         rows = [row for table in ("advantages", "q_values", "bisections") for row in world.table(table)]
-        found = [r for r in rows if r.get("significant_drop") or r.get("better_than") or r.get("result") == "confirmed"]
-        share = len({row["rollout_id"] for row in found}) / 10
-        yield Result(f"Findings at a constant value, with {name}", "of 1,000 trajectories", share, 5, False, "%")
+        significant = [
+            r for r in rows if r.get("significant_drop") or r.get("better_than") or r.get("result") == "confirmed"
+        ]
+        percent = len({row["rollout_id"] for row in significant}) / 10
+        yield Result(f"Findings at a constant value, with {name}", "of 1,000 trajectories", percent, 5, False, "%")
 
 
 def measure_sizes(folder: Path) -> Iterator[Result]:
-    # A child's peak starts at its parent's size, so the dataset is written by another process.
+    # A child process's peak memory starts at its parent's size. So a separate process writes the dataset, which keeps
+    # this one small.
     if not (child := os.fork()):
         fill(folder)
         os._exit(0)
     os.waitpid(child, 0)
-    for form in ("sft", "tokens", "trl-stepwise", "atif"):
-        seconds, peak = run("export", folder / "out", "--format", form, "--output", folder / form, "--min-reward=0")
-        yield Result(f"Exporting a million steps as {form}", f"in {seconds:.0f} s", peak, 1000, False, " MB")
+    for export_format in ("sft", "tokens", "trl-stepwise", "atif"):
+        seconds, peak = run(
+            "export", folder / "out", "--format", export_format, "--output", folder / export_format, "--min-reward=0"
+        )
+        yield Result(f"Exporting a million steps as {export_format}", f"in {seconds:.0f} s", peak, 1000, False, " MB")
     seconds, peak = run("report", folder / "out")
     size = (folder / "out/report.html").stat().st_size / 1e6
     yield Result("The report of 101,000 rollouts", f"in {seconds:.0f} s and {peak:.0f} MB", size, 20, False, " MB")
 
 
 def run(*arguments: object) -> tuple[float, float]:
+    """Run `llenvs-ray` with the arguments, and return its seconds and its peak memory in MB."""
     began, process = time.perf_counter(), subprocess.Popen([CLI, *arguments], stdout=subprocess.DEVNULL)
     _, status, usage = os.wait4(process.pid, 0)
     assert status == 0
@@ -53,7 +59,7 @@ def run(*arguments: object) -> tuple[float, float]:
 
 
 def fill(folder: Path) -> None:
-    """Each step has 1,000 characters of output and 100 token ids."""
+    """Write a synthetic dataset in which each step has 1,000 characters of output and 100 token ids."""
     rng = random.Random(0)
 
     def turn(step: int) -> Turn:
@@ -67,5 +73,5 @@ def fill(folder: Path) -> None:
         for number in range(TRAJECTORIES):
             for state in author.trajectory(f"r{number}", [turn(step) for step in range(STEPS)], task=number):
                 for index in range(PER_STATE):
-                    own = [turn(state.step + step) for step in range(STEPS)]
-                    author.branch(state, index, own, float(state.step <= number % STEPS))
+                    branch_turns = [turn(state.step + step) for step in range(STEPS)]
+                    author.branch(state, index, branch_turns, float(state.step <= number % STEPS))

@@ -1,4 +1,5 @@
-"""What must not grow: a step's cost with the episode, and an actor's memory with a command's output."""
+"""Checks that a step does not get slower in a long episode, and that an actor's memory does not grow with command
+output."""
 
 import json
 import subprocess
@@ -27,7 +28,7 @@ def measure(folder: Path) -> Iterator[Result]:
 
 
 def growth(task: Path, mode: str) -> Result:
-    """Steps 1,000 to 1,100 of one episode, in turns with steps 0 to 20 of fresh ones."""
+    """Time steps 1,000 to 1,100 of one episode, alternating with steps 0 to 20 of fresh episodes."""
     settings = {"dataset_path": task, "text_exec_mode": mode, "max_steps": 2000}
 
     def step(env) -> float:
@@ -36,20 +37,24 @@ def growth(task: Path, mode: str) -> Result:
         return time.perf_counter() - began
 
     early, late = [], []
-    with HarborAdapter().get_environment(**settings) as young, HarborAdapter().get_environment(**settings) as old:
-        old.reset()
+    with (
+        HarborAdapter().get_environment(**settings) as fresh_env,
+        HarborAdapter().get_environment(**settings) as long_env,
+    ):
+        long_env.reset()
         for _ in range(1000):
-            step(old)
+            step(long_env)
         for _ in range(ROUNDS):
-            young.reset()
+            fresh_env.reset()
             for _ in range(SAMPLES):
-                early.append(step(young))
-                late.append(step(old))
+                early.append(step(fresh_env))
+                late.append(step(long_env))
     detail = f"near step 10 {median(early) * 1e3:.1f} ms, past step 1,000 {median(late) * 1e3:.1f} ms (medians)"
     return Result(f"Step 1,000 in {mode}", detail, median(late) / median(early), 1.5, higher_is_better=False)
 
 
 def flood(task: Path, folder: Path, mode: str) -> Result:
+    """Compare an actor's peak memory under a command that prints without end with its peak under a quiet command."""
     quiet, loud = (actor_peak_mb(task, folder, mode, command) for command in ("sleep 2", "yes"))
     detail = f"the actor's peak is {loud:.0f} MB after `yes` for {FLOOD_SECONDS} s, and {quiet:.0f} MB in a quiet job"
     return Result(f"Memory added by a flood in {mode}", detail, loud - quiet, 50, higher_is_better=False, unit=" MB")

@@ -1,4 +1,4 @@
-"""gVisor against Podman: restoring a small state with a process in it, and running commands."""
+"""Compares gVisor with Podman at restoring a small state that has a running process, and at running commands."""
 
 import asyncio
 import time
@@ -53,7 +53,9 @@ async def compare(runtimes: dict[str, Runtime], folder: Path) -> Result:
     pairs = {
         name: [median(times[name, kind]) * 1e3 for kind in ("gvisor", "podman")] for name in ("restore", *COMMANDS)
     }
-    detail = "; ".join(f"{name} {ours:.0f} against {theirs:.0f} ms" for name, (ours, theirs) in pairs.items())
+    detail = "; ".join(
+        f"{name} {gvisor_ms:.0f} against {podman_ms:.0f} ms" for name, (gvisor_ms, podman_ms) in pairs.items()
+    )
     return Result(
         "Restore under gVisor", detail, pairs["restore"][0] / pairs["restore"][1], 1.5, higher_is_better=False
     )

@@ -1,6 +1,7 @@
-"""Random histories, restored by `auto` and compared with the live container by a check of their own.
+"""Restores random command histories with `auto`, and checks each copy against the live container.
 
-The check is a command like any of a policy's. It shares no code with the engine's probe or fingerprint.
+The check is an ordinary command, like a policy's. It shares no code with the engine's probe or fingerprint, so it can
+catch their mistakes.
 """
 
 import asyncio
@@ -73,7 +74,7 @@ RANDOM_IN_MEMORY = [
     "echo $RANDOM >/dev/note",
 ]
 REPEATABLE = {(*FILES, _WRITE_MAPPED): 24, (*SHELL,): 8, (*WORKDIR,): 3, (*BEYOND_FILES,): 5}
-"""Kinds of command with their weights. These do the same in a copy as in the live container."""
+"""Groups of commands, each with its sampling weight. These commands do the same in a copy as in the live container."""
 ANY = REPEATABLE | {(*RANDOM,): 2, (*RANDOM_IN_MEMORY,): 2}
 
 TIMES = ["find", "/w", "/etc/hosts", "-printf", "time of %p: %T@\\n"]
@@ -91,6 +92,8 @@ find $tops -type f -exec cksum {} + 2>/dev/null | sort
 
 @dataclass(frozen=True)
 class WithoutCriu(PodmanRuntime):
+    """A Podman runtime that behaves as if CRIU were not available."""
+
     why_no_memory: ClassVar[str] = "CRIU needs root"
 
 
@@ -99,7 +102,7 @@ class CommandResult:
     seed: int
     commands: list[str]
     way: Restore
-    """That of the last restore. A chain ends at the first one that is not faithful."""
+    """The last restore. A chain of copies ends at the first restore that is not faithful."""
     differences: set[str]
 
 
@@ -118,7 +121,10 @@ def commands(rng: random.Random, kinds: dict[tuple[str, ...], int], count: int) 
 
 
 async def play(runtime: PodmanRuntime, setting: str, folder: Path, seed: int) -> CommandResult:
-    """The live container is never restored. A copy of it takes the same later actions, and is forked between them."""
+    """Play one random history, restore a copy of it, and return how the copy differs from the live container.
+
+    The live container is never restored. The copy takes the same later actions, and is forked again between them.
+    """
     rng = random.Random(seed)
     history = ["mkdir -p /w/a", *commands(rng, ANY, rng.randint(3, 10))]
     mode = rng.choice(["independent_exec", "tmux_session", "tmux_session"])
@@ -127,13 +133,14 @@ async def play(runtime: PodmanRuntime, setting: str, folder: Path, seed: int) ->
     (stored := folder / f"store-{seed}").mkdir()
     store = SnapshotStore(stored, rng.randrange(400_000) if setting == "podman with a full store" else None)
     live = await open_episode(runtime, folder / "task", text_exec_mode=mode, environment_type=setting.split()[0])
-    marks = [await save(live, store, "auto")]
+    checkpoints = [await save(live, store, "auto")]
     for command in history:
         await live.step(command)
-        marks.append(await save(live, store, "auto"))
-    copy = await restore(live.sandbox.prepared, marks[-1], live.turns, store, marks[:-1])
+        checkpoints.append(await save(live, store, "auto"))
+    copy = await restore(live.sandbox.prepared, checkpoints[-1], live.turns, store, checkpoints[:-1])
     differences = set()
-    if "replay" not in copy.restored.method:  # A replay writes its files at another time, and the manual says so.
+    # A replay gives its files new modification times, which is a documented limit.
+    if "replay" not in copy.restored.method:
         times = [(await each.sandbox.channel.execute(TIMES, timeout=60))[1].text() for each in (live, copy)]
         differences = set(times[0].split("\n")) ^ set(times[1].split("\n"))
 
@@ -171,16 +178,16 @@ def run(setting: str, folder: Path, seeds: range) -> list[CommandResult]:
 
 
 def measure(folder: Path) -> Iterator[Result]:
-    wrong, lines = [], []
+    false_faithful, lines = [], []
     for setting, seeds in SEEDS.items():
         outcomes = run(setting, folder, seeds)
-        marked = Counter(outcome.way.faithful for outcome in outcomes)
+        by_faithfulness = Counter(outcome.way.faithful for outcome in outcomes)
         differing = Counter(outcome.way.faithful for outcome in outcomes if outcome.differences)
         shares = [
-            f"{marked[key]} {name} ({differing[key]} differ)"
+            f"{by_faithfulness[key]} {name} ({differing[key]} differ)"
             for key, name in ((True, "faithful"), (None, "unchecked"), (False, "unfaithful"))
         ]
         lines.append(f"{setting}: {', '.join(shares)}")
-        wrong += [outcome for outcome in outcomes if outcome.way.faithful and outcome.differences]
-    detail = "\n  ".join([*lines, *map(str, wrong[:5])])
-    yield Result("Faithful restores that differ", detail, len(wrong), 0, higher_is_better=False, unit="")
+        false_faithful += [outcome for outcome in outcomes if outcome.way.faithful and outcome.differences]
+    detail = "\n  ".join([*lines, *map(str, false_faithful[:5])])
+    yield Result("Faithful restores that differ", detail, len(false_faithful), 0, higher_is_better=False, unit="")

@@ -1,4 +1,4 @@
-"""Results as one picture: a bar for each ratio on a logarithmic axis, and a mark at its target."""
+"""Plots the results as an SVG: a bar for each ratio on a logarithmic axis, with a mark at its target."""
 
 import math
 from collections.abc import Sequence
@@ -7,7 +7,7 @@ from html import escape
 from benchmarks.common import Result
 
 _LEFT, _PER_DECADE, _ROW, _WIDTH = 330, 170, 34, 880
-_LEAST = 0.5
+_MIN_RATIO = 0.5
 
 
 def plot(results: Sequence[Result]) -> str:
@@ -33,4 +33,4 @@ def plot(results: Sequence[Result]) -> str:
 
 
 def _x(ratio: float) -> int:
-    return round(_LEFT + _PER_DECADE * math.log10(max(ratio, _LEAST) / _LEAST))
+    return round(_LEFT + _PER_DECADE * math.log10(max(ratio, _MIN_RATIO) / _MIN_RATIO))

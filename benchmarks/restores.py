@@ -1,4 +1,4 @@
-"""Restoring a state with 200 MB of changes against restoring an empty one, up to the end of a first command."""
+"""Compares restoring a state with 200 MB of changes to restoring an empty one. Each time includes a first command."""
 
 import asyncio
 import time

@@ -1,4 +1,5 @@
-"""How soon a job with 100,000 stored rollouts starts new work, on a Ray that is already up."""
+"""Measures how soon a resumed job with 100,000 stored rollouts starts new work, on a Ray cluster that is already
+running."""
 
 import asyncio
 import subprocess
@@ -43,7 +44,10 @@ def measure(folder: Path) -> Iterator[Result]:
 
 
 def until_work(folder: Path, model: ModelServer, cluster: str, per_state: int) -> float:
-    """Every state is to get one more rollout, so all prefixes are read."""
+    """Resume the job, and return the seconds until its first model request.
+
+    Every state is due one more rollout, so the job has to read every prefix.
+    """
     model.requests.clear()
     trajectories = TRAJECTORIES if per_state > PER_STATE else 1
     counts = [f"collect.trajectories_per_task={trajectories}", f"branch.rollouts_per_state={per_state}"]
@@ -56,7 +60,10 @@ def until_work(folder: Path, model: ModelServer, cluster: str, per_state: int) -
 
 
 def fill(file: Path) -> int:
-    """Copies of the one real trajectory, through the engine's own plan and writer. Returns the stored rollouts."""
+    """Fill the dataset with copies of its one real trajectory, and return the number of stored rollouts.
+
+    The copies go through the engine's own planning and writing code.
+    """
     job = load_job(file, [f"collect.trajectories_per_task={TRAJECTORIES}", f"branch.rollouts_per_state={PER_STATE}"])
     catalog = asyncio.run(runnable_tasks(job))
     with open_dataset(job, catalog) as dataset:

@@ -1,12 +1,17 @@
-"""How far one machine goes: a million rollouts that do nothing, and 200 live containers.
+"""Measures the limits of one machine: a million rollouts that do nothing, and 200 live containers.
 
-`python -m benchmarks.scale NAME SIZE` tries either at another size.
+`python -m benchmarks.scale NAME SIZE` runs `million` or `crowd` at another size.
 
-The million goes through `llenvs-ray run`, timed as a whole process: the scheduler, Ray, the actors' rollout loop, the
-channel's protocol, the snapshot store and the writer are the engine's own. 96 tasks have trajectories of 13 states, and
-each state has 8 rollouts of a command and a submit. Left out are containers and their layers, since the runtime
-answers every request at once and with no output; a model, since the policies are scripted; and Harbor's verifier with
-its upload of the tests, since a `verify_factory` tosses a coin. Ray is embedded, so there is no network either.
+The million rollouts go through `llenvs-ray run`, which is timed as a whole process. The scheduler, Ray, the actors'
+rollout loop, the channel's protocol, the snapshot store and the writer are all the engine's real code. There are 96
+tasks, each trajectory has 13 states, and each state gets 8 rollouts of one command and a submit.
+
+These parts are left out:
+
+- Containers and their layers. The runtime answers every request at once, with no output.
+- A model. The policies are scripted.
+- Harbor's verifier and its upload of the tests. A `verify_factory` tosses a coin instead.
+- The network. Ray is embedded.
 """
 
 import ctypes
@@ -89,7 +94,7 @@ def run_nothing(folder: Path, tasks: int, each: int) -> Run:
 
 
 def check_stored(output: Path, trajectories: int) -> None:
-    """With another reader than the engine's, which also works the values out again."""
+    """Check the dataset with DuckDB instead of the engine's reader, and recompute the values from the rollouts."""
     states, rollouts = trajectories * STATES, trajectories * PER_TRAJECTORY
     steps = states + states * PER_STATE * (len(COMMANDS) + 1)
     means = "select state_id, avg(reward) as mean, count(*) as played from rollouts group by state_id"
@@ -104,12 +109,17 @@ def check_stored(output: Path, trajectories: int) -> None:
     with duckdb.connect() as database:
         for table in ("rollouts", "states", "steps", "values"):
             database.read_parquet(f"{output}/{table}/*.parquet").create_view(table)
-        for query, right in expected.items():
-            assert (found := database.sql(f"select {query}").fetchall()) == [right], f"{query}: {found}, not {right}"
+        for query, expected_row in expected.items():
+            assert (found := database.sql(f"select {query}").fetchall()) == [expected_row], (
+                f"{query}: {found}, not {expected_row}"
+            )
 
 
 def measure_crowd(folder: Path, size: int = 200) -> Iterator[Result]:
-    """Memory is the proportional set size of all that the job started, at its most while every container was live."""
+    """Measure the memory per container while `size` containers are live.
+
+    Memory is the proportional set size (PSS) of all the job's processes, at its peak while every container was live.
+    """
     job = {
         "environment": {"params": {"dataset_path": str(write_task(folder / "task"))}},
         "policy": {"type": "scripted", "commands": []},
@@ -138,13 +148,16 @@ def measure_crowd(folder: Path, size: int = 200) -> Iterator[Result]:
 
 
 def is_first(process: psutil.Process, name: str) -> bool:
-    """A subshell has its parent's name."""
+    """Whether the process is not a subshell, which has the same name as its parent."""
     return psutil.Process(process.ppid()).name() != name
 
 
 @contextmanager
 def started(command: list[str | Path], job: dict[str, object], folder: Path) -> Iterator[subprocess.Popen[bytes]]:
-    """Meanwhile this process adopts orphans, so that no daemon of the job's gets out of its sight."""
+    """Run a job in the background.
+
+    This process adopts its orphans meanwhile, so that the job's daemons are measured too.
+    """
     (folder / "job.yaml").write_text(json.dumps({"output": "out", **job}))
     prctl = ctypes.CDLL(None).prctl
     assert prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0) == 0
@@ -160,19 +173,19 @@ def started(command: list[str | Path], job: dict[str, object], folder: Path) -> 
 
 
 def watching(driver: subprocess.Popen[bytes], seconds: float) -> Iterator[list[psutil.Process]]:
-    """The job's processes, every so many seconds until it ends."""
-    looked = -math.inf
+    """Yield the job's processes at intervals of `seconds` until the job ends, and reap the adopted ones that exit."""
+    last_sample = -math.inf
     while driver.poll() is None:
-        if time.monotonic() - looked >= seconds:
+        if time.monotonic() - last_sample >= seconds:
             yield psutil.Process().children(recursive=True)
-            looked = time.monotonic()
+            last_sample = time.monotonic()
         while (ended := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)) and ended.si_pid != driver.pid:
             os.waitpid(ended.si_pid, 0)
         time.sleep(0.05)
 
 
 def kilobytes(pid: int, file: str, key: str) -> int:
-    """0 for a process that has ended."""
+    """Read a size in kB from a file under /proc/PID. It is 0 for a process that has ended."""
     with suppress(FileNotFoundError, ProcessLookupError):
         lines = Path(f"/proc/{pid}/{file}").read_text().splitlines()
         return sum(int(line.split()[1]) for line in lines if line.startswith(f"{key}:"))

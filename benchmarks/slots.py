@@ -1,4 +1,5 @@
-"""How busy 32 slots stay with a model whose latency has a heavy tail, and the same work in lockstep."""
+"""Measures how busy 32 container slots stay when the model's latency has a heavy tail, and compares that with
+lockstep."""
 
 import asyncio
 import itertools
@@ -27,7 +28,10 @@ LATENCIES = [[_draw(0, 1) for _ in range(STEPS)] for _ in range(ROLLOUTS)]
 
 
 class SlowModel(ModelServer):
-    """Gives each new conversation the next row of latencies. Its commands carry the row's number."""
+    """Gives each new conversation the next row of `LATENCIES`.
+
+    Its commands contain the row's number, to identify it later.
+    """
 
     def __init__(self) -> None:
         super().__init__()
@@ -48,22 +52,24 @@ def measure(folder: Path) -> Iterator[Result]:
         running, counts = pool.submit(seconds, engine, task, folder, model), {}
         while not wait([running], 0.2).done:
             counts[time.time()] = live_containers()
-        ours = running.result()
+        engine_seconds = running.result()
     assert pyarrow.dataset.dataset(folder / "out/rollouts").to_table()["reward"].to_pylist() == [1] * (ROLLOUTS + 1)
-    # Work is queued from the moment that the state's snapshot is written, until the last rollout has begun.
+    # There is queued work from when the state's snapshot is written until the last rollout has begun.
     first = min(path.stat().st_mtime for path in folder.glob("out/snapshots/*.json"))
     last = max(began for began, _, step in model.spans if step == 0)
     busy = fmean(count for moment, count in counts.items() if first <= moment <= last)
-    asking = sum(min(ended, last) - began for began, ended, _ in model.spans if began < last) / (last - first)
-    detail = f"over {last - first:.0f} s of queued work; {asking / CONTAINERS:.1%} with a request at the model"
+    mean_requests = sum(min(ended, last) - began for began, ended, _ in model.spans if began < last) / (last - first)
+    detail = f"over {last - first:.0f} s of queued work; {mean_requests / CONTAINERS:.1%} with a request at the model"
     yield Result("Slots whose container runs", detail, 100 * busy / CONTAINERS, 90, unit="%")
     with SlowModel() as model:
         baseline = seconds(asyncio.run, lockstep(task, model))
-    yield Result("Against lockstep", f"engine {ours:.0f} s; lockstep {baseline:.0f} s", baseline / ours, 1)
+    yield Result(
+        "Against lockstep", f"engine {engine_seconds:.0f} s; lockstep {baseline:.0f} s", baseline / engine_seconds, 1
+    )
 
 
 def live_containers() -> int:
-    """By their first processes, so one that is being created or removed does not count."""
+    """Count containers by their idle first process, so that one that is being created or removed does not count."""
     count = 0
     for name in Path("/proc").glob("[0-9]*/stat"):
         with suppress(OSError):
@@ -83,7 +89,7 @@ def engine(task: Path, folder: Path, model: SlowModel) -> None:
 
 
 async def lockstep(task: Path, model: SlowModel) -> None:
-    """The engine's own episodes and policy, in batches that take each step together."""
+    """Run the engine's own episodes and policy in batches, whose rollouts all take each step together."""
     policy = PolicyCache().for_rollout(OpenAIConfig(**model.policy))
 
     async def step(episode: Episode) -> None:

@@ -1,4 +1,5 @@
-"""What snapshots cost: a job's growth with its trajectory, the bytes of light steps, and a step that only reads."""
+"""Measures the cost of snapshots: how a job's time grows with its trajectory, the bytes stored, and a save with no
+change."""
 
 import asyncio
 import time

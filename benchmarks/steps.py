@@ -1,4 +1,4 @@
-"""A trivial `env.step` against the same command by `podman exec`, by `podman-hpc exec`, and in SWE-ReX."""
+"""Compares a trivial `env.step` with the same command under `podman exec`, `podman-hpc exec` and SWE-ReX."""
 
 import subprocess
 import sys
@@ -27,7 +27,7 @@ def measure(folder: Path) -> Iterator[Result]:
 
 
 def measure_swerex(folder: Path) -> Iterator[Result]:
-    """Its local session is a shell on this machine, in no container."""
+    """Compare with SWE-ReX's local session, which is a shell on this machine and not in a container."""
     subprocess.run([sys.executable, "-m", "venv", folder / "venv"], check=True)
     subprocess.run([folder / "venv/bin/pip", "install", "-qq", *SWE_REX], check=True)
     command = [folder / "venv/bin/python", Path(__file__).with_name("swerex_steps.py")]
@@ -57,12 +57,14 @@ def measure_hpc(folder: Path) -> Iterator[Result]:
         output_of(hpc("rm", "--force", "--time=0", container))
 
 
-def compare(folder: Path, runtime: str, mode: str, rival: str, target: int, execute: Callable[[], float]) -> Result:
+def compare(
+    folder: Path, runtime: str, mode: str, baseline_name: str, target: int, execute: Callable[[], float]
+) -> Result:
     settings = {"environment_type": runtime, "text_exec_mode": mode, "max_steps": ROUNDS * STEPS_PER_ROUND + 1}
     steps, execs = [], []
     with HarborAdapter().get_environment(dataset_path=write_task(folder), **settings) as env:
         state, _ = env.reset()
-        for _ in range(ROUNDS):  # In turns, so that both meet the same machine.
+        for _ in range(ROUNDS):  # Alternate the two, so that both run under the same machine load.
             execs.append(execute())
             for _ in range(STEPS_PER_ROUND):
                 began = time.perf_counter()
@@ -70,4 +72,4 @@ def compare(folder: Path, runtime: str, mode: str, rival: str, target: int, exec
                 steps.append(time.perf_counter() - began)
                 assert state.observation.state.text == "hi"
     detail = f"{median(steps) * 1e3:.1f} and {median(execs) * 1e3:.0f} ms (medians)"
-    return Result(f"{mode} step against {rival}", detail, median(execs) / median(steps), target)
+    return Result(f"{mode} step against {baseline_name}", detail, median(execs) / median(steps), target)

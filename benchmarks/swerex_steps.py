@@ -1,4 +1,7 @@
-"""Runs in SWE-ReX's own environment. For each line of input, it runs that command and prints its seconds."""
+"""Runs in SWE-ReX's own virtual environment.
+
+For each line of input, it runs that command and prints its time and output.
+"""
 
 import asyncio
 import sys

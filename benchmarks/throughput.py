@@ -1,4 +1,4 @@
-"""Short graded rollouts from one snapshot, against containers that Podman only starts and removes."""
+"""Compares short graded rollouts from one snapshot with containers that Podman only starts and removes."""
 
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -20,12 +20,17 @@ def measure(folder: Path) -> Iterator[Result]:
         "branch": {"states": [1], "rollouts_per_state": ROLLOUTS, "policy": {"type": "scripted", "commands": ROLLOUT}},
         "cluster": {"max_containers": CONTAINERS},
     }
-    ours = ROLLOUTS / seconds(run_job, job, folder)
+    engine_rate = ROLLOUTS / seconds(run_job, job, folder)
     rows = pyarrow.dataset.dataset(folder / "out/rollouts").to_table().to_pylist()
     branches = [(row["restore_method"], row["reward"]) for row in rows if row["kind"] == "branch"]
     assert branches == [("snapshot_fs", 1)] * ROLLOUTS
-    theirs = ROLLOUTS / seconds(baseline)
-    yield Result("Rollouts against podman run and rm", f"{ours:.1f} and {theirs:.1f} a second", ours / theirs, 1)
+    podman_rate = ROLLOUTS / seconds(baseline)
+    yield Result(
+        "Rollouts against podman run and rm",
+        f"{engine_rate:.1f} and {podman_rate:.1f} a second",
+        engine_rate / podman_rate,
+        1,
+    )
 
 
 def baseline() -> None:

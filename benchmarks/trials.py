@@ -1,4 +1,4 @@
-"""Oracle trials of a trivial task, against `harbor run` on Podman. Both build its image, and give it a network."""
+"""Compares oracle trials of a trivial task with `harbor run` on Podman. Both build the image and give it a network."""
 
 import json
 import os
@@ -22,11 +22,12 @@ OFFLINE = {"HARBOR_TELEMETRY": "0", "LITELLM_OFFLINE_MODE": "true", "LITELLM_LOC
 
 def measure(folder: Path) -> Iterator[Result]:
     task = write_task(folder / "plain")
-    ours, theirs = seconds(engine, task, folder), seconds(harbor, task)
-    # Harbor waits ten seconds for each container to stop, which a task can spare it.
-    spared = seconds(harbor, write_task(folder / "spared", "STOPSIGNAL SIGKILL"))
-    detail = f"{ours:.1f} and {theirs:.1f} s; Harbor with STOPSIGNAL SIGKILL: {spared:.1f} s ({spared / ours:.1f}x)"
-    yield Result("Oracle trials against harbor run", detail, theirs / ours, 15)
+    engine_time, harbor_time = seconds(engine, task, folder), seconds(harbor, task)
+    # Harbor waits ten seconds for each container to stop. A task can avoid that with STOPSIGNAL, so time that too.
+    fast_stop_time = seconds(harbor, write_task(folder / "spared", "STOPSIGNAL SIGKILL"))
+    detail = f"{engine_time:.1f} and {harbor_time:.1f} s; "
+    detail += f"Harbor with STOPSIGNAL SIGKILL: {fast_stop_time:.1f} s ({fast_stop_time / engine_time:.1f}x)"
+    yield Result("Oracle trials against harbor run", detail, harbor_time / engine_time, 15)
 
 
 def write_task(folder: Path, instruction: str = "") -> Path:

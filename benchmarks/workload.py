@@ -1,4 +1,5 @@
-"""The main job: one trajectory of 12 steps, and 8 short rollouts from each of its 13 states, 4 containers at a time."""
+"""The main benchmark: one trajectory of 12 steps, and 8 short rollouts from each of its 13 states, 4 containers at a
+time."""
 
 import os
 import uuid
@@ -32,14 +33,16 @@ STARTS = [step for step in range(len(TRAJECTORY) + 1) for _ in range(ROLLOUTS_PE
 
 def measure(folder: Path) -> Iterator[Result]:
     task = write_task(folder / "task")
-    ours = seconds(engine, task, folder)
+    engine_seconds = seconds(engine, task, folder)
     rows = pyarrow.dataset.dataset(folder / "out/rollouts").to_table()
     assert rows["reward"].to_pylist() == [1.0] * (len(STARTS) + 1)
     baselines = {"replay": seconds(baseline, task, None)}
     if os.geteuid() == 0:
         baselines["checkpoint"] = seconds(baseline, task, folder)
-    detail = f"engine {ours:.1f} s; " + ", ".join(f"baseline by {how} {took:.1f} s" for how, took in baselines.items())
-    yield Result("The main job against plain Podman", detail, min(baselines.values()) / ours, 12)
+    detail = f"engine {engine_seconds:.1f} s; " + ", ".join(
+        f"baseline by {how} {took:.1f} s" for how, took in baselines.items()
+    )
+    yield Result("The main job against plain Podman", detail, min(baselines.values()) / engine_seconds, 12)
 
 
 def engine(task: Path, folder: Path) -> None:
@@ -54,7 +57,10 @@ def engine(task: Path, folder: Path) -> None:
 
 
 def baseline(task: Path, archives: Path | None) -> None:
-    """A container per rollout and an exec per command. With `archives`, states are full checkpoints kept there."""
+    """Do the same work with plain Podman: one container per rollout, and one exec per command.
+
+    States are restored by replay or, with `archives`, from full checkpoints that are kept in that folder.
+    """
 
     def execute(container: str, commands: list[str]) -> None:
         for command in commands:

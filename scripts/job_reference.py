@@ -1,4 +1,7 @@
-"""Writes the job file's reference page and JSON Schema from the models: `python scripts/job_reference.py`."""
+"""Generates the job file's reference page and JSON Schema from the models.
+
+Run it as `python scripts/job_reference.py`.
+"""
 
 import json
 from collections.abc import Iterator
@@ -15,12 +18,12 @@ _INTRODUCTION = """<!-- Written by scripts/job_reference.py, from the models in 
 
 # The job file
 
-Every key of a [job](jobs.md). A relative path starts from the job file's folder. A `module:name` is imported from
-`PYTHONPATH`. Where the type is "one or more", a single item needs no brackets. A default of `null` means
-that the key is not set.
+This page lists every key of a [job file](jobs.md). A relative path is resolved from the job file's folder. A value of
+the type `module:name` is a Python object, which is imported from `PYTHONPATH`. Where the type is "one or more", a
+single item can be written without list brackets. A default of `null` means that the key is not set.
 
-An editor can check and complete a job with the JSON Schema, [job.schema.json](job.schema.json). The rules that tie
-several keys together are not in it: `llenvs-ray tasks job.yaml` checks those too, and starts nothing.
+An editor can check and complete a job file with the JSON Schema in [job.schema.json](job.schema.json). The schema lacks
+the rules that involve several keys. `llenvs-ray tasks job.yaml` checks those too, without starting any container.
 """
 _SECTIONS = {
     "Job": ("Top level", ""),
@@ -33,19 +36,21 @@ _SECTIONS = {
     "HarborSnapshotOptions": ("`environment.params.snapshot_options`", ""),
     "CollectConfig": ("`collect`", ""),
     "BranchConfig": ("`branch`", "See also [values and Q-values](values.md) and [restore methods](restore.md)."),
-    "SomeStates": ("`branch.states` as a rule", "It takes one of these."),
+    "SomeStates": ("`branch.states` as a rule", "A rule has exactly one of these keys."),
     "ActionsConfig": ("`branch.actions`", ""),
     "SnapshotsConfig": ("`snapshots`", ""),
     "ClusterConfig": ("`cluster`", "See also [many nodes](clusters.md#many-nodes)."),
     "SlurmConfig": ("`slurm`", "See also [Slurm](clusters.md#slurm)."),
     "ScriptedCall": ("Tool call", ""),
 }
+"""The heading and the introductory remark of each model's section, in the order of the page."""
 _SCHEMA = {"$schema": "https://json-schema.org/draft/2020-12/schema", **Job.model_json_schema()}
 _WORDS = {"string": "text", "boolean": "true or false", "object": "mapping"}
 _BOUNDS = {"minimum": "≥", "exclusiveMinimum": ">", "maximum": "≤", "exclusiveMaximum": "<"}
 
 
 def files() -> dict[Path, str]:
+    """Return the content of each generated file, by its path."""
     return {DOCS / "job-file.md": "\n".join(_page()), DOCS / "job.schema.json": json.dumps(_SCHEMA, indent=2) + "\n"}
 
 
@@ -89,6 +94,7 @@ def _default(field: Schema) -> str:
 
 
 def _type(field: Schema) -> str:
+    """Describe the field's type in words, with a link where it is a section of its own."""
     match field:
         case {"discriminator": _}:
             return "[policy](#policy)"

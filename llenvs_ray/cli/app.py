@@ -1,4 +1,7 @@
-"""The commands, their flags and their exit codes. Each imports what it needs, so that `--help` is quick."""
+"""Declares the commands, their flags and their exit codes.
+
+Imports are inside the commands, so that `--help` is fast.
+"""
 
 import atexit
 import gc
@@ -15,9 +18,9 @@ if TYPE_CHECKING:
     from llenvs_ray.core.config import Job
 
 
-class _Commands(TyperGroup):
+class _ErrorHandlingGroup(TyperGroup):
     def invoke(self, ctx: Any) -> Any:
-        """A failure that the engine names ends in its message and an exit code, with no traceback."""
+        """Run a command. Show an `LlenvsError` as a message and an exit code, without a traceback."""
         try:
             return super().invoke(ctx)
         except LlenvsError as error:
@@ -30,7 +33,7 @@ class _Commands(TyperGroup):
 
 
 app = typer.Typer(
-    cls=_Commands,
+    cls=_ErrorHandlingGroup,
     help="Monte Carlo rollouts from saved container states, into Parquet.",
     no_args_is_help=True,
     add_completion=False,
@@ -38,24 +41,27 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 
-Overrides = Annotated[list[str] | None, typer.Argument(help="Keys to change, as key.path=value.")]
+Overrides = Annotated[list[str] | None, typer.Argument(help="Keys of the job to override, as key.path=value.")]
 JobFile = Annotated[Path, typer.Argument(help="The job file, in YAML.")]
-Output = Annotated[Path, typer.Argument(help="A job's output folder.")]
+DatasetFolder = Annotated[Path, typer.Argument(help="A job's output folder.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Capability = Literal["snapshot_fs", "snapshot_exact", "gvisor"]
-Format = Literal["atif", "trl-stepwise", "trl-preference", "sft", "tokens"]
-Mode = Literal["independent_exec", "tmux_session"]
+ExportFormatName = Literal["atif", "trl-stepwise", "trl-preference", "sft", "tokens"]
+TextExecMode = Literal["independent_exec", "tmux_session"]
 
 
-class Doubtful(StrEnum):  # Typer takes no list of literals.
+class IncludeCategory(StrEnum):  # This is an enum because Typer does not accept a list of literals.
     errors = "errors"
     unfaithful = "unfaithful"
     diagnostic = "diagnostic"
 
 
 @app.callback()
-def _collect_less() -> None:
-    """Modules and a resumed job's rows are many objects that live to the end, and need not be walked so often."""
+def _tune_garbage_collector() -> None:
+    """Collect garbage less often.
+
+    Modules and a resumed job's rows are many objects that live until the process ends.
+    """
     gc.set_threshold(20_000)
     atexit.register(gc.freeze)
 
@@ -73,11 +79,12 @@ def run(
     job: JobFile,
     overrides: Overrides = None,
     pilot: Annotated[
-        int | None, typer.Option(min=1, metavar="N", help="Play N trajectories, and project the whole job from them.")
+        int | None, typer.Option(min=1, metavar="N", help="Play N trajectories, and estimate the whole job from them.")
     ] = None,
-    retry_errors: Annotated[bool, typer.Option("--retry-errors", help="Play the stored error rows again.")] = False,
+    retry_errors: Annotated[bool, typer.Option("--retry-errors", help="Play the failed rollouts again.")] = False,
     retry: Annotated[
-        list[str] | None, typer.Option(metavar="CAUSE", help="Play those of one cause again. Can be repeated.")
+        list[str] | None,
+        typer.Option(metavar="CAUSE", help="Play the rollouts with this error again. Can be repeated."),
     ] = None,
 ) -> None:
     """Run a job, or resume it.
@@ -100,7 +107,7 @@ def run(
 
 @app.command()
 def prepare(job: JobFile, overrides: Overrides = None) -> None:
-    """Download a job's tasks and make its images, into shared storage. Exits with 1 if a task fails."""
+    """Download a job's tasks and build their images into shared storage. Exits with 1 if a task fails."""
     import asyncio
 
     from llenvs_ray.cli.prepare import prepare_job
@@ -112,14 +119,15 @@ def prepare(job: JobFile, overrides: Overrides = None) -> None:
 def validate(
     job: Annotated[Path, typer.Argument(help="A job file, or a dataset's folder.")],
     overrides: Overrides = None,
-    only: Annotated[Literal["tasks", "restores"] | None, typer.Option(help="Make one of the two checks.")] = None,
-    trials: Annotated[int, typer.Option(min=1, help="How often to replay each trajectory.")] = 2,
+    only: Annotated[Literal["tasks", "restores"] | None, typer.Option(help="Run only one of the two checks.")] = None,
+    trials: Annotated[int, typer.Option(min=1, help="How many times to replay each trajectory.")] = 2,
     as_json: AsJson = False,
 ) -> None:
-    """Check a job's tasks, and its restore methods.
+    """Check a job's tasks and its restore methods.
 
-    It tries each task's oracle and a policy that does nothing, and then which methods are safe for each state.
-    Exits with 0 when all is well, 1 when a task has a fault or a state has no safe method here, and 2 for a bad job.
+    The first check plays each task's reference solution, and a policy that does nothing. The second finds which restore
+    methods are safe for each state. Exits with 0 when all is well, 1 when a task has a fault or a state has no safe
+    method on this machine, and 2 for a bad job.
     """
     from llenvs_ray.cli.validate import validate_and_show
     from llenvs_ray.dataset.manifest import job_of
@@ -129,7 +137,7 @@ def validate(
 
 
 @app.command()
-def status(dataset: Output, as_json: AsJson = False) -> None:
+def status(dataset: DatasetFolder, as_json: AsJson = False) -> None:
     """Show a job's progress, rate, time left and errors. Works from any machine that sees its folder."""
     from llenvs_ray.cli.status import status_text
 
@@ -138,10 +146,10 @@ def status(dataset: Output, as_json: AsJson = False) -> None:
 
 @app.command()
 def report(
-    dataset: Output,
-    output: Annotated[Path | None, typer.Option(help="The default is report.html in the dataset's folder.")] = None,
+    dataset: DatasetFolder,
+    output: Annotated[Path | None, typer.Option(help="The file to write. The default is DATASET/report.html.")] = None,
 ) -> None:
-    """Write one HTML page of a dataset, which works offline."""
+    """Write a report on a dataset as one HTML page, which works offline."""
     from llenvs_ray.report.page import write_report
 
     write_report(dataset, target := output or dataset / "report.html")
@@ -150,36 +158,46 @@ def report(
 
 @app.command()
 def export(
-    dataset: Output,
-    form: Annotated[Format, typer.Option("--format", help="What to write.")],
+    dataset: DatasetFolder,
+    export_format: Annotated[ExportFormatName, typer.Option("--format", help="The format to write.")],
     output: Annotated[Path, typer.Option(help="A new folder, or a new file that ends in .parquet.")],
-    validation: Annotated[float, typer.Option(min=0, max=1, help="The share of tasks for a validation set.")] = 0,
-    only: Annotated[Literal["collect", "branch"] | None, typer.Option(help="Take rollouts of one kind.")] = None,
-    min_reward: Annotated[float | None, typer.Option(help="The default is 1 for sft, and otherwise none.")] = None,
-    threshold: Annotated[float, typer.Option(help="For trl-stepwise: a step is good above this value.")] = 0,
-    include: Annotated[list[Doubtful] | None, typer.Option(help="Also take such rollouts. Can be repeated.")] = None,
+    validation: Annotated[float, typer.Option(min=0, max=1, help="The fraction of tasks for a validation set.")] = 0,
+    only: Annotated[Literal["collect", "branch"] | None, typer.Option(help="Export only this kind of rollout.")] = None,
+    min_reward: Annotated[
+        float | None, typer.Option(help="Skip rollouts with a lower reward. The default is 1 for sft only.")
+    ] = None,
+    threshold: Annotated[float, typer.Option(help="For trl-stepwise: a step is good if its value is above this.")] = 0,
+    include: Annotated[
+        list[IncludeCategory] | None,
+        typer.Option(help="Also export these rollouts, which are skipped by default. Can be repeated."),
+    ] = None,
 ) -> None:
     """Write a dataset in a trainer's format."""
     from llenvs_ray.cli.data import export_and_show
     from llenvs_ray.dataset.reader import Reader
     from llenvs_ray.exports.selection import Selection
 
-    if form == "trl-preference" and (only or min_reward is not None):
+    if export_format == "trl-preference" and (only or min_reward is not None):
         raise JobError("A preference pair is no rollout, so it takes neither --only nor --min-reward.")
     reader = Reader(dataset)
-    is_filtered = form == "sft" and min_reward is None and reader.manifest.job.environment.params.verify
-    selection = Selection(reader, include or (), only, 1 if is_filtered else min_reward, threshold)
-    export_and_show(selection, form, output, validation)
+    only_passed = export_format == "sft" and min_reward is None and reader.manifest.job.environment.params.verify
+    selection = Selection(reader, include or (), only, 1 if only_passed else min_reward, threshold)
+    export_and_show(selection, export_format, output, validation)
 
 
 @app.command("import")
 def import_(
     sources: Annotated[list[Path], typer.Argument(help="Folders of `harbor run`, ATIF files, or folders of those.")],
     output: Annotated[Path, typer.Option(help="A new folder for the dataset.")],
-    tasks: Annotated[Path | None, typer.Option(help="The tasks, where they are not where a trial says.")] = None,
-    mode: Annotated[Mode | None, typer.Option(help="Whether the agent's shell lasted from step to step.")] = None,
+    tasks: Annotated[Path | None, typer.Option(help="The folder of tasks, if not at the path a trial records.")] = None,
+    mode: Annotated[
+        TextExecMode | None, typer.Option(help="Whether the agent had a fresh shell for each step, or one terminal.")
+    ] = None,
 ) -> None:
-    """Turn trajectories into states to branch from, by replay. Exits with 1 if some cannot be imported."""
+    """Import trajectories as a dataset that a job can replay and branch from.
+
+    Exits with 1 if some cannot be imported.
+    """
     from llenvs_ray.cli.data import import_and_show
 
     raise typer.Exit(import_and_show(sources, output, tasks, mode))
@@ -191,8 +209,8 @@ def slurm(
     time: Annotated[str, typer.Option(help="The time limit, as sbatch takes it. The job requeues until it is done.")],
     overrides: Overrides = None,
     nodes: Annotated[int, typer.Option(min=1, help="How many nodes to ask for.")] = 1,
-    cpus: Annotated[int | None, typer.Option(min=1, help="For each node. The default is whole nodes.")] = None,
-    submit: Annotated[bool, typer.Option("--submit", help="Hand the script to sbatch.")] = False,
+    cpus: Annotated[int | None, typer.Option(min=1, help="CPUs per node. The default is whole nodes.")] = None,
+    submit: Annotated[bool, typer.Option("--submit", help="Submit the script with sbatch.")] = False,
 ) -> None:
     """Print an sbatch script that runs a job across an allocation."""
     from llenvs_ray.cli import slurm
@@ -203,14 +221,16 @@ def slurm(
 
 @app.command()
 def node(
-    folder: Annotated[Path, typer.Argument(help="A shared folder in which the cluster's nodes meet.")],
-    head: Annotated[bool, typer.Option("--head", help="Start the cluster. Run jobs on this machine.")] = False,
-    cpus: Annotated[int | None, typer.Option(min=0, help="The default is this process's allocation.")] = None,
-    name: Annotated[str | None, typer.Option(help="For the rows. The default is the machine's.")] = None,
-    ip: Annotated[str | None, typer.Option(help="This machine's address, where its name does not give it.")] = None,
-    metrics_port: Annotated[int | None, typer.Option(min=1, max=65535, help="For Prometheus.")] = None,
+    folder: Annotated[Path, typer.Argument(help="A shared folder for the cluster's address and token.")],
+    head: Annotated[bool, typer.Option("--head", help="Start the cluster. Jobs must be run on this machine.")] = False,
+    cpus: Annotated[
+        int | None, typer.Option(min=0, help="CPUs to offer. The default is this process's allocation.")
+    ] = None,
+    name: Annotated[str | None, typer.Option(help="The node's name in datasets. The default is its host name.")] = None,
+    ip: Annotated[str | None, typer.Option(help="This machine's address, if its name does not resolve to it.")] = None,
+    metrics_port: Annotated[int | None, typer.Option(min=1, max=65535, help="The port for Prometheus metrics.")] = None,
 ) -> None:
-    """Be a node of a Ray cluster until stopped. A job joins it with cluster.folder."""
+    """Run this machine as a node of a Ray cluster until stopped. A job joins the cluster through cluster.folder."""
     from llenvs_ray.actors.raylet import serve
     from llenvs_ray.core.allocation import Resources, node_name, own_resources
 
@@ -220,8 +240,8 @@ def node(
 
 @app.command()
 def shell(
-    dataset: Output,
-    state_id: Annotated[str, typer.Argument(help="A state's id, or the start of it.")],
+    dataset: DatasetFolder,
+    state_id: Annotated[str, typer.Argument(help="A state's id, or a prefix of it.")],
     overrides: Overrides = None,
 ) -> None:
     """Open a shell in a copy of a saved state."""
@@ -236,7 +256,7 @@ def shell(
 @app.command()
 def tasks(
     source: Annotated[str | None, typer.Argument(help="A job file, a folder, or name@version.")] = None,
-    difficulty: Annotated[list[str] | None, typer.Option(help="Keep this difficulty. Can be repeated.")] = None,
+    difficulty: Annotated[list[str] | None, typer.Option(help="List only this difficulty. Can be repeated.")] = None,
     registry: Annotated[str | None, typer.Option(help="The path or address of a registry.json.")] = None,
     as_json: AsJson = False,
 ) -> None:
@@ -248,11 +268,14 @@ def tasks(
 
 @app.command()
 def doctor(
-    job: Annotated[Path | None, typer.Argument(help="A job file, whose runtime, folders and nodes to try.")] = None,
+    job: Annotated[Path | None, typer.Argument(help="A job file, whose runtime, folders and nodes to check.")] = None,
     overrides: Overrides = None,
     require: Annotated[Capability | None, typer.Option(help="Also fail unless this kind of snapshot works.")] = None,
 ) -> None:
-    """Try containers, limits and snapshots on this machine. Exits with 1 if no job, or not the given one, could run."""
+    """Check that containers, resource limits and snapshots work on this machine.
+
+    Exits with 1 if no job could run here or, with a job file, if that job could not.
+    """
     from llenvs_ray.cli.doctor import examine
     from llenvs_ray.cli.doctor_job import examine_job
 
@@ -263,7 +286,7 @@ def doctor(
 
 @app.command()
 def clean(images: Annotated[bool, typer.Option("--images", help="Also remove the built task images.")] = False) -> None:
-    """Clear up after killed runs. Their containers, mounts and scratch files go; running jobs are left alone."""
+    """Remove the containers, mounts and scratch files that killed runs left behind. Running jobs are not affected."""
     from llenvs_ray.runtimes.cleaning import clean_up
 
     sessions, removed = clean_up(images=images)

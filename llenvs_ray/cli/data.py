@@ -1,4 +1,4 @@
-"""`llenvs-ray import` and `llenvs-ray export`."""
+"""Implements `llenvs-ray import` and `llenvs-ray export`."""
 
 import asyncio
 from collections.abc import Sequence
@@ -15,6 +15,7 @@ from llenvs_ray.tasks.catalog import load_catalog
 
 
 def import_and_show(sources: Sequence[Path], output: Path, tasks: Path | None, mode: str | None) -> int:
+    """Import trajectories, print a summary, and return the exit code."""
     environment = tasks and EnvironmentConfig.model_validate({"params": {"dataset_path": tasks}})
     given = asyncio.run(load_catalog(environment)).tasks if environment else ()
     importer = Importer(given, mode, lambda message: typer.echo(printable(message), err=True))
@@ -28,5 +29,5 @@ def export_and_show(selection: Selection, name: str, output: Path, validation: f
     counts = export(selection, name, output, validation)
     splits = f" ({', '.join(f'{count} {split}' for split, count in counts.items())})" if validation else ""
     typer.echo(f"Wrote {counts.total()} {'files' if name == 'atif' else 'rows'}{splits} to {output}.")
-    for why, count in (+selection.left_out).most_common():
-        typer.echo(f"Left out: {count} {why}")
+    for reason, count in (+selection.left_out).most_common():
+        typer.echo(f"Left out: {count} {reason}")

@@ -1,4 +1,4 @@
-"""For `llenvs-ray doctor JOB`: whether the job's policies can be loaded, and whether their models answer."""
+"""Checks, for `llenvs-ray doctor JOB`, that the job's policies can be loaded and that their model servers answer."""
 
 import asyncio
 from contextlib import aclosing
@@ -12,16 +12,16 @@ from llenvs_ray.policies.model.failures import TIMED_OUT, UNREACHABLE, Failure
 from llenvs_ray.policies.openai import function_tools
 from llenvs_ray.policies.registry import check_policy
 
-_MOST_SECONDS = 60
-"""For one reply, unless the policy's `timeout_sec` is less."""
+_MAX_REPLY_SECONDS = 60
+"""The time limit for a test reply, unless the policy's `timeout_sec` is shorter."""
 
 
 class NotStartedError(Exception):
-    """The server is one that Slurm starts with the job, and nothing answers there yet."""
+    """The model server does not answer, which is expected because Slurm only starts it with the job."""
 
 
 def policies_to_try(job: Job) -> dict[str, PolicyConfig]:
-    """Those that the job plays and that can fail, by their key in the job file."""
+    """Return the policies that the job uses and that can be misconfigured, by their key in the job file."""
     played = {} if job.source and job.branch_policy != job.policy else {"policy": job.policy}
     played |= {"branch.policy": job.branch_policy} if job.branch_policy != job.policy else {}
     return {
@@ -30,13 +30,16 @@ def policies_to_try(job: Job) -> dict[str, PolicyConfig]:
 
 
 async def why_unusable(job: Job, policy: PolicyConfig) -> str | None:
-    """Each of a model's servers is asked for a tiny reply, with the job's own settings and tools."""
+    """Explain why a policy cannot be used, or return None if it can.
+
+    Each of a model's servers is asked for a tiny reply, with the job's own settings and tools.
+    """
     try:
         if not isinstance(policy, ModelConfig):
             await check_policy(policy)
             return None
-        hurried = policy.model_copy(update={"timeout_sec": min(policy.timeout_sec, _MOST_SECONDS)})
-        async with aclosing(ModelClient(hurried)) as client:
+        with_short_timeout = policy.model_copy(update={"timeout_sec": min(policy.timeout_sec, _MAX_REPLY_SECONDS)})
+        async with aclosing(ModelClient(with_short_timeout)) as client:
             problems = [await _why_no_reply(job, endpoint) for endpoint in client.endpoints]
     except JobError as error:
         return str(error)
@@ -48,17 +51,21 @@ async def _why_no_reply(job: Job, endpoint: Endpoint, *, may_retry: bool = True)
     try:
         reply = await endpoint.greet(request)
     except Failure as failure:
-        diagnosis, said = endpoint.diagnose(failure, request), endpoint.describe(failure)
+        diagnosis, description = endpoint.diagnose(failure, request), endpoint.describe(failure)
         if failure.status == UNREACHABLE:
             if job.slurm.model_server:
                 raise NotStartedError from None
-            return f"{said} Start it, or correct `base_url`."
-        if diagnosis.cause == "unparsable":  # The model did sample a reply, which the small limit may have cut off.
+            return f"{description} Start it, or correct `base_url`."
+        if diagnosis.cause == "unparsable":  # The model did sample a reply. The small token limit may have cut it off.
             return None
         if may_retry and diagnosis.cause == "transient" and failure.status != TIMED_OUT:
             await asyncio.sleep(min(1 if failure.retry_after is None else failure.retry_after, 5))
             return await _why_no_reply(job, endpoint, may_retry=False)
-        return f"{said} {endpoint.advice(diagnosis)}" if diagnosis.cause in ("wrong_job", "maybe_wrong_job") else said
+        return (
+            f"{description} {endpoint.advice(diagnosis)}"
+            if diagnosis.cause in ("wrong_job", "maybe_wrong_job")
+            else description
+        )
     endpoint.check_token_ids(reply)
     if job.max_total_tokens and reply.tokens is None:
         return f"The model server at {endpoint.url} reports no usage, which `max_total_tokens` needs."

@@ -1,4 +1,4 @@
-"""A dataset's health as lines of text, for the closing summary and for `status`."""
+"""Formats a dataset's health as lines of text, for the closing summary and for `status`."""
 
 from collections.abc import Mapping
 
@@ -19,20 +19,20 @@ def health_lines(health: Health) -> list[str]:
         )
     if health.counts_unchecked:
         lines.append("An earlier release counted unchecked restores in these values. Run the job again to mend that.")
-    for cause, found in health.without_value.items():
-        lines.append(f"No value for {found.count:,} of {health.states:,} states ({cause}):")
-        for state in found.states[:_MAX_STATES]:
+    for cause, missing in health.without_value.items():
+        lines.append(f"No value for {missing.count:,} of {health.states:,} states ({cause}):")
+        for state in missing.states[:_MAX_STATES]:
             reason = " ".join(state["reason"].split())
             reason = reason if len(reason) <= _REASON_CHARS else f"{reason[:_REASON_CHARS]} ..."
             lines.append(f"  {state['task_name']}, step {state['step']}: {reason}")
-        if found.count > _MAX_STATES:
-            lines.append(f"  and {found.count - _MAX_STATES:,} more; see `no_value_reason` in `values`.")
-        lines.append(f"  Remedy: {found.remedy}")
+        if missing.count > _MAX_STATES:
+            lines.append(f"  and {missing.count - _MAX_STATES:,} more; see `no_value_reason` in `values`.")
+        lines.append(f"  Remedy: {missing.remedy}")
     return [printable(line) for line in lines]
 
 
 def listed(counts: Mapping[str, int]) -> str:
-    """The largest first."""
+    """Format counts as "name count, name count", the largest first."""
     ranked = sorted(counts.items(), key=lambda pair: -pair[1])
     shown = [f"{name} {count:,}" for name, count in ranked[:_MAX_COUNTS]]
     return ", ".join(shown + ["..."] * (len(ranked) > _MAX_COUNTS))

@@ -1,4 +1,5 @@
-"""`llenvs-ray init`: a copy of the example job, on an image that this machine has or can pull."""
+"""Implements `llenvs-ray init`: copies the example job, and bases its tasks on an image that this machine has or can
+pull."""
 
 import os
 import shlex
@@ -11,16 +12,17 @@ from llenvs_ray.runtimes.programs import run, which
 
 _EXAMPLE = Path(__file__).parent.parent / "example"
 _PUBLIC_IMAGE = "docker.io/library/debian:bookworm-slim"
-"""For a machine without the base image. So the example's tasks may use nothing that this one lacks."""
+"""Used on a machine that lacks the base image. The example's tasks must therefore need nothing that this image
+lacks."""
 
 
 def write_example(folder: Path) -> str:
-    """Returns what to tell the user."""
+    """Write the example into `folder`, and return the message to show the user."""
     job, tasks = folder / "job.yaml", folder / "tasks"
     if os.path.lexists(folder) and not os.path.isdir(folder):
         raise JobError(f"{folder} is no folder. Choose another name.")
-    if taken := next(filter(os.path.lexists, (job, tasks)), None):
-        raise JobError(f"{taken} exists already, so nothing was written. Choose another folder.")
+    if existing := next(filter(os.path.lexists, (job, tasks)), None):
+        raise JobError(f"{existing} exists already, so nothing was written. Choose another folder.")
     image = BASE_IMAGE if _has_image(BASE_IMAGE) else _PUBLIC_IMAGE
     with new_output(tasks) as staged:
         for source in filter(Path.is_file, (_EXAMPLE / "tasks").rglob("*")):
@@ -28,9 +30,10 @@ def write_example(folder: Path) -> str:
             target.write_bytes(source.read_bytes().replace(f"FROM {BASE_IMAGE}".encode(), f"FROM {image}".encode()))
     with new_output(job) as staged:
         staged.write_bytes((_EXAMPLE / "job.yaml").read_bytes())
-    pull = ", which the first run pulls if Podman lacks it" if image == _PUBLIC_IMAGE else ""
-    first = "Next" if which("podman") else "Install Podman, which is not on PATH. Then"
-    return f"Wrote {job} and {tasks}, on the image {image}{pull}.\n{first}:\n\n  llenvs-ray run {shlex.quote(str(job))}"
+    pull_note = ", which the first run pulls if Podman lacks it" if image == _PUBLIC_IMAGE else ""
+    next_step = "Next" if which("podman") else "Install Podman, which is not on PATH. Then"
+    command = f"llenvs-ray run {shlex.quote(str(job))}"
+    return f"Wrote {job} and {tasks}, on the image {image}{pull_note}.\n{next_step}:\n\n  {command}"
 
 
 def _has_image(name: str) -> bool:

@@ -1,4 +1,7 @@
-"""`llenvs-ray slurm`: a job as an sbatch script. What the user wrote goes in quoted, apart from the commands."""
+"""Implements `llenvs-ray slurm`: writes a job as an sbatch script.
+
+Every value from the user is quoted for the shell, except `slurm.setup` and `slurm.model_server`, which are commands.
+"""
 
 import re
 import shlex
@@ -15,16 +18,19 @@ from llenvs_ray.core.policy_config import ModelConfig
 from llenvs_ray.runtimes.deadlines import SHORT_SECONDS
 
 _TIME = re.compile(r"(?:(\d+)-)?(\d+)(?::(\d+))?(?::(\d+))?", re.ASCII)
-_SIGNAL_LEAD = 60
-"""Slurm may send its signal so many seconds early."""
-_OURS = ("--nodes", "--time", "--signal", "--ntasks", "--ntasks-per-node", "--no-requeue", "--wrap")
+_SIGNAL_LEAD_SECONDS = 60
+"""Slurm may send its warning signal this many seconds early."""
+_RESERVED_OPTIONS = ("--nodes", "--time", "--signal", "--ntasks", "--ntasks-per-node", "--no-requeue", "--wrap")
 
 
 def script_for(job: Job, file: Path, overrides: Sequence[str], nodes: int, time: str, cpus: int | None) -> str:
+    """Return the batch script: the `#SBATCH` options, then the job's variables and setup commands, then `slurm.sh`."""
     slurm = job.slurm
-    if _seconds(time) <= slurm.stop_sec + _SIGNAL_LEAD:
+    if _parse_time(time) <= slurm.stop_sec + _SIGNAL_LEAD_SECONDS:
         raise JobError(f"--time {time} leaves no time to work: it must be over `slurm.stop_sec` and a minute.")
-    if clash := next((name for option in slurm.options if (name := option.partition("=")[0]) in _OURS), None):
+    if clash := next(
+        (name for option in slurm.options if (name := option.partition("=")[0]) in _RESERVED_OPTIONS), None
+    ):
         raise JobError(f"`slurm.options` has {clash}, which the script sets itself.")
     if nodes > 1 and any(option.startswith("--gpus=") for option in slurm.options):
         raise JobError("`slurm.options` has --gpus, which srun would ask of fewer nodes. Use --gpus-per-node.")
@@ -35,15 +41,15 @@ def script_for(job: Job, file: Path, overrides: Sequence[str], nodes: int, time:
     for option in slurm.options:
         key, equals, value = option.partition("=")
         options.append(key + equals + (shlex.quote(value) if equals else ""))
-    urls, moved = _model_urls(job) if slurm.model_server else ([], [])
+    urls, head_overrides = _model_urls(job) if slurm.model_server else ([], [])
     variables = {
-        "engine": _list([sys.executable, "-P", "-m", "llenvs_ray"]),
-        "job": _list([str(file.resolve()), *overrides]),
+        "engine": _bash_array([sys.executable, "-P", "-m", "llenvs_ray"]),
+        "job": _bash_array([str(file.resolve()), *overrides]),
         "output": shlex.quote(str(job.output)),
         "max_requeues": slurm.max_requeues,
         "model_server": shlex.quote(slurm.model_server or ""),
-        "model_urls": _list(urls),
-        "model_overrides": _list(moved if nodes > 1 else []),
+        "model_urls": _bash_array(urls),
+        "model_overrides": _bash_array(head_overrides if nodes > 1 else []),
         "model_wait_sec": slurm.model_wait_sec,
     }
     parts = [
@@ -56,6 +62,7 @@ def script_for(job: Job, file: Path, overrides: Sequence[str], nodes: int, time:
 
 
 def submit(script: str) -> str:
+    """Submit a script with sbatch, and return what sbatch printed."""
     try:
         done = subprocess.run(["sbatch"], input=script, capture_output=True, text=True, timeout=10 * SHORT_SECONDS)
     except subprocess.TimeoutExpired:
@@ -67,7 +74,8 @@ def submit(script: str) -> str:
     return done.stdout.strip()
 
 
-def _seconds(time: str) -> int:
+def _parse_time(time: str) -> int:
+    """Convert a time limit in any of sbatch's formats to seconds."""
     if not (match := _TIME.fullmatch(time)):
         raise JobError(f"--time {time!r} should be as sbatch takes it: minutes, H:MM:SS or DAYS-H.")
     days, first, second, third = (int(part or 0) for part in match.groups())
@@ -76,22 +84,25 @@ def _seconds(time: str) -> int:
 
 
 def _model_urls(job: Job) -> tuple[list[str], list[str]]:
-    """Those to wait for, and overrides in which @HEAD@ stands for the first node, where the job says localhost."""
-    urls, moved = [], []
+    """Return the model URLs to wait for, and the job overrides that point other nodes at the model server.
+
+    The overrides replace localhost by @HEAD@, for which the script substitutes the first node's address.
+    """
+    urls, head_overrides = [], []
     for key, policy in (("policy", job.policy), ("branch.policy", job.branch and job.branch.policy)):
         if isinstance(policy, ModelConfig) and policy.base_url:
             urls += policy.base_url
-            own = [_on_the_head(url) for url in policy.base_url]
-            moved += [f"{key}.base_url={own}"] if own != policy.base_url else []
+            head_urls = [_with_head_placeholder(url) for url in policy.base_url]
+            head_overrides += [f"{key}.base_url={head_urls}"] if head_urls != policy.base_url else []
     if not urls:
         raise JobError("`slurm.model_server` is set, but no policy has a `base_url` to wait for.")
-    return list(dict.fromkeys(urls)), moved
+    return list(dict.fromkeys(urls)), head_overrides
 
 
-def _on_the_head(url: str) -> str:
+def _with_head_placeholder(url: str) -> str:
     host = urlsplit(url).hostname
     return url.replace(host, "@HEAD@", 1) if host in ("localhost", "127.0.0.1") else url
 
 
-def _list(words: Sequence[str]) -> str:
+def _bash_array(words: Sequence[str]) -> str:
     return f"({shlex.join(words)})"

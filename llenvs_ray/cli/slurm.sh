@@ -1,4 +1,4 @@
-# shellcheck shell=bash disable=SC2154,SC2329  # The variables are written ahead of this. Traps call the functions.
+# shellcheck shell=bash disable=SC2154,SC2329  # slurm.py defines the variables above this. Traps call the functions.
 
 # Slurm sends USR1 shortly before the time limit. The step in progress then stores its work and stops.
 warned='' step=''
@@ -8,7 +8,7 @@ on_warning() {
 }
 trap on_warning USR1
 
-# Bash runs a trap only between commands, so a long one goes in the background.
+# Bash runs a trap only between commands, so a long command runs in the background while the script waits for it.
 run_step() {
     [[ $warned ]] && return 130
     "$@" &
@@ -33,11 +33,12 @@ await_model() {
 finish() {
     local status=$1
     [[ $server ]] && kill -TERM -- "-$server" 2>/dev/null
-    scancel --signal=TERM "$SLURM_JOB_ID" 2>/dev/null  # This reaches the other nodes, and not this script.
+    # This signals the job steps on the other nodes, but not this script.
+    scancel --signal=TERM "$SLURM_JOB_ID" 2>/dev/null
     kill -TERM "${nodes[0]}" 2>/dev/null
     wait "${nodes[@]}"
     rm -rf -- "$cluster"
-    # 130 and 143 say that a step was stopped, and so has work left.
+    # Status 130 or 143 means that a step was interrupted, so there is work left.
     if [[ $warned ]] && ((status == 130 || status == 143)); then
         if ((${SLURM_RESTART_COUNT:-0} < max_requeues)); then
             echo 'The time is nearly up. Requeueing.'
@@ -49,20 +50,20 @@ finish() {
     exit "$status"
 }
 
-# These name the login session's folder. A compute node may lack it, and then Podman does not start.
+# These variables point to the login session's runtime folder. If a compute node lacks it, Podman does not start.
 [[ $XDG_RUNTIME_DIR == /run/user/* ]] && unset XDG_RUNTIME_DIR DBUS_SESSION_BUS_ADDRESS
 
 others=$((SLURM_JOB_NUM_NODES - 1)) head=127.0.0.1
 elsewhere=(srun --exclude="$SLURMD_NODENAME" --whole --mpi=none --export=ALL --no-kill --kill-on-bad-exit=0 --wait=0)
 if ((others)); then
     read -r head _ < <(getent ahostsv4 "$(uname -n)")
-    # Debian gives a machine's own name a loopback address. Another node knows where this one's requests come from.
+    # Debian resolves a machine's own name to a loopback address. So ask another node which address this one has.
     if [[ ! $head || $head == 127.* ]]; then
         head=$("${elsewhere[@]}" --nodes=1 --ntasks=1 printenv SLURM_LAUNCH_NODE_IPADDR) || exit
     fi
 fi
 
-# The nodes meet in this folder, which holds the head's address and the cluster's token.
+# The nodes find each other through this folder, which holds the head's address and the cluster's token.
 mkdir -p -- "${output%/*}" && cluster=$(mktemp -d -- "$output.cluster.XXXXXX") || exit
 
 export no_proxy=${no_proxy:-$NO_PROXY},localhost,127.0.0.1,$head
@@ -80,7 +81,7 @@ if ((others)); then
     nodes+=($!)
 fi
 
-# This does nothing for what was prepared on a login node. A task that fails here gets its error rows from the run.
+# Tasks that were prepared on a login node are skipped. If a task fails here (status 1), the run stores its errors.
 run_step "${engine[@]}" prepare "${job[@]}" || (($? == 1)) || finish "$status"
 [[ ! $server ]] || run_step await_model || finish $?
 until [[ -e $cluster/address ]]; do

@@ -1,4 +1,7 @@
-"""`llenvs-ray status`: a run's progress and its dataset's health. It needs no lock, no Ray and no container."""
+"""Implements `llenvs-ray status`: shows a run's progress and its dataset's health.
+
+It needs no lock, Ray or container.
+"""
 
 import json
 import time
@@ -14,26 +17,34 @@ from llenvs_ray.report.health import health_of
 from llenvs_ray.scheduler.progress import Progress
 
 _SILENT_SECONDS = 60
+"""A running job that has not updated its status file for this long is reported as silent."""
 
 
 def status_text(output: Path, as_json: bool) -> str:
     if not (folder := Folder(output)).has_manifest:
         raise JobError(f"{output} holds no dataset. Name a job's `output`; a job that waits in a queue has none yet.")
-    found = folder.read_json(STATUS)
-    age, host = time.time() - found.pop("updated", time.time()), found.pop("host", None)
-    progress = Progress(**found)
-    state: str = progress.state if found else "starting"
+    status = folder.read_json(STATUS)
+    age, host = time.time() - status.pop("updated", time.time()), status.pop("host", None)
+    progress = Progress(**status)
+    state: str = progress.state if status else "starting"
     if state == "running" and age > _SILENT_SECONDS:
         state = "silent"
     stored, errors = progress.stored, progress.errors
-    if state == "silent":  # It counted rows that it may never have written.
+    # The status file may count rows that the job never got to write, so count the stored rows instead.
+    if state == "silent":
         causes = Counter(row["error"] for row in folder.read("rollouts", ["error"], derived=True))
         stored, errors = causes.total(), {cause: count for cause, count in causes.items() if cause}
-    left = progress.seconds_left if state == "running" else None
+    seconds_left = progress.seconds_left if state == "running" else None
     health, building = health_of(output), progress.building if state == "running" else []
     if as_json:
-        report = {"state": state, "stored": stored, "errors": errors, "seconds_left": left, "seconds_since_update": age}
-        return json.dumps({**found, "host": host, **report, "building": building, **asdict(health)}, indent=2)
+        report = {
+            "state": state,
+            "stored": stored,
+            "errors": errors,
+            "seconds_left": seconds_left,
+            "seconds_since_update": age,
+        }
+        return json.dumps({**status, "host": host, **report, "building": building, **asdict(health)}, indent=2)
     headlines = {
         "starting": "Starting: no rollout has begun.",
         "running": f"Running on {host}: {progress.running} rollouts on {progress.nodes} nodes.",
@@ -46,9 +57,9 @@ def status_text(output: Path, as_json: bool) -> str:
     lines += [f"Now {building_text(building)}."] if building else []
     if state == "running":
         lines.append(f"Rate:      {progress.per_second * 60:,.1f} a minute")
-        lines.append(f"Time left: {'not known yet' if left is None else f'about {duration(left)}'}")
+        lines.append(f"Time left: {'not known yet' if seconds_left is None else f'about {duration(seconds_left)}'}")
     by_cause = ", ".join(f"{cause} {count:,}" for cause, count in Counter(errors).most_common())
     lines.append(f"Errors:    {by_cause or 'none'}")
     lines += [f"Tokens:    {progress.tokens:,}"] if progress.tokens else []
-    lines += [f"Set aside: {name} ({why})" for name, why in sorted(progress.set_aside.items())]
+    lines += [f"Set aside: {name} ({reason})" for name, reason in sorted(progress.set_aside.items())]
     return printable("\n".join([*lines, *health_lines(health)]))

@@ -1,4 +1,7 @@
-"""The closing table. It is read back from the dataset, so it shows what a user's own query would find."""
+"""Prints the summary at the end of a run.
+
+It is read back from the dataset, so it shows what a user's query would find.
+"""
 
 from collections import Counter, defaultdict
 from pathlib import Path
@@ -17,8 +20,8 @@ from llenvs_ray.report.figures import findings_of
 from llenvs_ray.report.health import Health, counts_in
 from llenvs_ray.report.tree import command_of
 
-_MAX_ROWS, _MAX_FINDINGS = 60, 5
-_BAR = 10
+_MAX_ROWS, _MAX_DROPS = 60, 5
+_BAR_WIDTH = 10
 _COLUMNS = (
     *("task_name", "reward", "error", "restore_method", "restore_faithful"),
     *("graded_in_place", "shared_network", "prompt_tokens", "completion_tokens"),
@@ -26,16 +29,16 @@ _COLUMNS = (
 
 
 def show_summary(console: Console, output: Path, health: Health, *, counts_unfaithful: bool) -> None:
-    """Rollouts stay in Arrow, since there can be millions."""
+    """Print a dataset's values, drops, errors and health. The rollouts stay in Arrow, because there can be millions."""
     reader = Reader(output)
     values, rollouts = reader.table("values", ("step", "value")), reader.table("rollouts", _COLUMNS)
     if not values:
-        console.print(_means("Mean reward", rollouts, "task_name", "reward", "n"))
+        console.print(_table_of_means("Mean reward", rollouts, "task_name", "reward", "n"))
     elif len(values) <= _MAX_ROWS:
         console.print(_values_by_state(reader))
     else:
-        console.print(_means("Value by step, averaged over trajectories", values, "step", "value", "states"))
-    errors, lines = counts_in(rollouts["error"]), _findings(reader)
+        console.print(_table_of_means("Value by step, averaged over trajectories", values, "step", "value", "states"))
+    errors, lines = counts_in(rollouts["error"]), _drop_lines(reader)
     lines.append(f"{len(rollouts)} rollouts, {errors.total()} errors" + (f" ({listed(errors)})" if errors else ""))
     if methods := counts_in(rollouts["restore_method"]):
         lines.append(f"Restored by: {listed(methods)}")
@@ -50,20 +53,21 @@ def show_summary(console: Console, output: Path, health: Health, *, counts_unfai
         lines.append(f"{shared} rollouts were on the host's network, within each other's reach; see `shared_network`.")
     if any(tokens := [_sum(rollouts[f"{kind}_tokens"]) for kind in ("prompt", "completion")]):
         lines.append("Tokens: {:,} in prompts, {:,} in completions".format(*tokens))
-    if errors.keys() - {UnfaithfulRestoreError.code, NeverActedError.code}:  # A retry of these would end the same way.
+    # Retrying these two errors would give the same result.
+    if errors.keys() - {UnfaithfulRestoreError.code, NeverActedError.code}:
         lines.append(
             "Each error's cause is in the `error_message` column. `--retry-errors` plays those rollouts again."
         )
     console.print("\n".join([*lines, *health_lines(health), f"Dataset: {output}"]), soft_wrap=True)
 
 
-def _findings(reader: Reader) -> list[str]:
+def _drop_lines(reader: Reader) -> list[str]:
     findings = findings_of(reader)
-    turns, lines = reader.turns({each.row["rollout_id"] for each in findings[:_MAX_FINDINGS]}), []
-    for each in findings[:_MAX_FINDINGS]:
-        row, is_one = each.row, each.next_step == each.row["step"] + 1
+    turns, lines = reader.turns({each.row["rollout_id"] for each in findings[:_MAX_DROPS]}), []
+    for each in findings[:_MAX_DROPS]:
+        row, is_single_step = each.row, each.next_step == each.row["step"] + 1
         commands = "; ".join(map(command_of, turns[row["rollout_id"]][row["step"] : each.next_step]))
-        steps = f"step {row['step']}" if is_one else f"steps {row['step']} to {each.next_step - 1}"
+        steps = f"step {row['step']}" if is_single_step else f"steps {row['step']} to {each.next_step - 1}"
         fall = f"{row['task_name']} fell from {row['value']:.2f} to {row['next_value']:.2f} at {steps}"
         lines.append(printable(f"{fall}: {' '.join(commands.split()):.100}"))
     if searches := Counter(row["result"] for row in reader.rows("bisections")):
@@ -91,8 +95,8 @@ def _values_by_state(reader: Reader) -> Table:
     return table
 
 
-def _means(title: str, rows: Any, key: str, column: str, counted: str) -> Table:
-    table = _table(title, key.removesuffix("_name"), column, "", counted)
+def _table_of_means(title: str, rows: Any, key: str, column: str, count_heading: str) -> Table:
+    table = _table(title, key.removesuffix("_name"), column, "", count_heading)
     for row in rows.group_by(key).aggregate([(column, "mean"), (column, "count")]).sort_by(key).to_pylist():
         table.add_row(printable(str(row[key])), *_value_cells(row[f"{column}_mean"]), str(row[f"{column}_count"]))
     return table
@@ -109,5 +113,9 @@ def _table(title: str, *columns: str) -> Table:
     return table
 
 
-def _value_cells(value: float | None, why_none: str | None = None) -> tuple[str, str]:
-    return ("-", why_none or "") if value is None else (f"{value:.2f}", "#" * round(_BAR * min(max(value, 0), 1)))
+def _value_cells(value: float | None, no_value_cause: str | None = None) -> tuple[str, str]:
+    return (
+        ("-", no_value_cause or "")
+        if value is None
+        else (f"{value:.2f}", "#" * round(_BAR_WIDTH * min(max(value, 0), 1)))
+    )

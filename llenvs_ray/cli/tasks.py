@@ -1,4 +1,7 @@
-"""`llenvs-ray tasks`: what a job, a folder or a dataset holds, and what would be refused. No container starts."""
+"""Implements `llenvs-ray tasks`: lists the tasks of a job, folder or registry dataset, and why any would be refused.
+
+No container is started.
+"""
 
 import asyncio
 import json
@@ -16,16 +19,16 @@ from llenvs_ray.runtimes.registry import is_own
 from llenvs_ray.tasks.catalog import load_catalog
 from llenvs_ray.tasks.registry import list_datasets
 
-_COMMAND = "The command line"
+_ERROR_SOURCE = "The command line"
 
 
 def show_tasks(source: str | None, difficulties: list[str], registry: str | None, as_json: bool) -> None:
-    where = {"registry_url" if "://" in registry else "registry_path": registry} if registry else {}
+    registry_params = {"registry_url" if "://" in registry else "registry_path": registry} if registry else {}
     if source is None:
-        names = asyncio.run(list_datasets(validated(EnvParams, where, _COMMAND)))
+        names = asyncio.run(list_datasets(validated(EnvParams, registry_params, _ERROR_SOURCE)))
         typer.echo(json.dumps(names) if as_json else printable("\n".join(names)))
         return
-    config = _environment(source, where)
+    config = _environment(source, registry_params)
     rows = _rows(config.model_copy(update={"difficulties": difficulties or config.difficulties}))
     if as_json:
         typer.echo(json.dumps(rows, indent=2))
@@ -45,19 +48,19 @@ def show_tasks(source: str | None, difficulties: list[str], registry: str | None
             console.print(printable(row["problem"]), soft_wrap=True)
 
 
-def _environment(source: str, where: dict[str, str]) -> EnvironmentConfig:
+def _environment(source: str, registry_params: dict[str, str]) -> EnvironmentConfig:
     path = Path(source)
     if path.is_dir():
-        return validated(EnvironmentConfig, {"params": {"dataset_path": source}}, _COMMAND)
+        return validated(EnvironmentConfig, {"params": {"dataset_path": source}}, _ERROR_SOURCE)
     if path.is_file():
         return load_job(path).environment
     if "@" not in source:
         raise JobError(f"{source} is no job file and no folder. A dataset of the registry is written name@version.")
-    return validated(EnvironmentConfig, {"name": source, "params": where}, _COMMAND)
+    return validated(EnvironmentConfig, {"name": source, "params": registry_params}, _ERROR_SOURCE)
 
 
 def _rows(config: EnvironmentConfig) -> list[dict[str, Any]]:
-    is_own(config.params)  # A wrong type is named before any download.
+    is_own(config.params)  # This raises for an unknown `environment_type` before anything is downloaded.
     catalog = asyncio.run(load_catalog(config))
     rows: list[dict[str, Any]] = [
         vars(eligibility(task, params := config.params_for(*task.names)))

@@ -1,4 +1,4 @@
-"""Text from a task, a container or a model is shown, and never obeyed, by the terminal."""
+"""Helpers for terminal output. Text from a task, container or model must never be interpreted as escapes or markup."""
 
 import re
 from collections.abc import Sequence
@@ -7,15 +7,16 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
 def printable(text: str) -> str:
-    return _CONTROLS.sub("\ufffd", text)
+    """Replace control characters, other than tab and newline, so that the text cannot control the terminal."""
+    return _CONTROL_CHARACTERS.sub("\ufffd", text)
 
 
 def plain_console(*, stderr: bool = False, width: int = 160) -> Console:
-    """It takes no text for markup. `width` holds where there is no terminal."""
+    """Return a Rich console that interprets no markup. `width` applies when the output is not a terminal."""
     console = Console(markup=False, highlight=False, emoji=False, stderr=stderr)
     if not console.is_terminal:
         console.width = width
@@ -27,10 +28,12 @@ def plain_table(*columns: str) -> Table:
 
 
 def building_text(tasks: Sequence[str]) -> str:
+    """Return the progress phrase for the tasks whose images are being built."""
     return printable(f"building the image{'s' * (len(tasks) > 1)} of {' and '.join(tasks)}")
 
 
 def duration(seconds: float) -> str:
+    """Format a duration in seconds, minutes or hours, whichever reads best."""
     if seconds < 120:
         return f"{seconds:.0f} s"
     return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:,.1f} h"

@@ -1,6 +1,6 @@
 # shellcheck shell=bash disable=SC2154,SC2016  # users.sh is sent ahead of this file.
-# Becomes an interactive shell of user $1, in directory $2, with $3 as its home if that is set.
-# It takes over the state of the policy's own shell, where there is one.
+# Starts an interactive shell as user $1 in directory $2, with $3 as HOME if that is set.
+# If the policy had a persistent shell, the new shell inherits its state.
 
 find_user "$1" || exit
 cd -- "$2" || cd /

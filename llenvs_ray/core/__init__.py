@@ -1,1 +1,1 @@
-"""Frozen data types, the job file and errors. Imports nothing else of the engine."""
+"""The job file's models, the frozen data types and the errors. This package imports no other part of llenvs-ray."""

@@ -1,4 +1,4 @@
-"""The CPUs and memory that this process may use, which under Slurm are less than the node's."""
+"""Finds the CPUs and memory that this process may use. Under Slurm, that can be less than the node has."""
 
 import os
 import socket
@@ -12,13 +12,18 @@ class Resources:
 
 
 def own_resources() -> Resources:
-    def slurm(name: str) -> int:
+    """Return this process's Slurm allocation or, outside Slurm, its CPU affinity and the machine's memory."""
+
+    def slurm_number(name: str) -> int:
         return int(value) if (value := os.environ.get(f"SLURM_{name}", "")).isdigit() else 0
 
-    cpus = slurm("CPUS_ON_NODE") or len(os.sched_getaffinity(0))
+    cpus = slurm_number("CPUS_ON_NODE") or len(os.sched_getaffinity(0))
     memory_mb = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 2**20
-    return Resources(cpus, min(slurm("MEM_PER_NODE") or slurm("MEM_PER_CPU") * cpus or memory_mb, memory_mb))
+    return Resources(
+        cpus, min(slurm_number("MEM_PER_NODE") or slurm_number("MEM_PER_CPU") * cpus or memory_mb, memory_mb)
+    )
 
 
 def node_name() -> str:
+    """Return the name that Slurm gives this node, or the host name outside Slurm."""
     return os.environ.get("SLURMD_NODENAME") or socket.gethostname()

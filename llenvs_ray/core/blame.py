@@ -1,45 +1,52 @@
-"""Who is to blame when a rollout goes wrong. Each function here is pure logic over plain evidence.
+"""Decides who is to blame when a rollout goes wrong. The functions here only judge evidence, and do no I/O.
 
-| Blame | What follows |
+| Blame | Consequence |
 |---|---|
-| `policy` | The rollout is scored: by its verifier where that still works, and otherwise with reward 0. |
-| `machine` | It is played again where that can help, and otherwise stored as an error row that values leave out. |
-| `unclear` | It is stored as an error row, which counts as 0 for a lower bound and as 1 for an upper bound. |
+| `policy` | The rollout is scored: by its verifier if that still works, and otherwise with reward 0. |
+| `machine` | The rollout is retried if that can help. Otherwise it is stored as an error row that values leave out. |
+| `unclear` | The rollout is stored as an error row, which counts as 0 for a lower bound and 1 for an upper bound. |
 
-A control is a fresh container of the same task, in which no policy has acted. Where a rule needs one, the caller first
-asks without it, and runs the control only if the answer is `unclear`.
+A control is a fresh container of the same task in which no policy has acted. If an operation fails in the rollout's
+container but works in the control, the policy broke it. Starting a control takes time, so the caller first asks without
+one, and runs the control only if the answer is `unclear`.
 """
 
 from typing import Literal, NamedTuple
 
 type Blame = Literal["policy", "machine", "unclear"]
 type ContainerStatus = Literal["running", "broken", "exited", "lost"]
-"""`broken` runs but can start nothing, `exited` ended from within, and `lost` was stopped or removed from outside."""
+"""A `broken` container is running but cannot start a process. An `exited` one was ended from inside, and a `lost` one
+was stopped or removed from outside."""
 type Stopped = Literal["container", "channel", "crowded_out"]
-"""Why the engine's process in a container cannot run: the whole container is stopped or frozen, a signal has stopped
-that process alone, or a crowd of processes has used up the container's limits."""
+"""Why the engine's process inside a container cannot run.
 
-_MOST = 0.75
-_FAIR_USE = 1 / 8
+`container` means that the whole container is stopped or frozen, `channel` that a signal has stopped only the engine's
+process, and `crowded_out` that other processes have used up the container's limits.
+"""
+
+_DOMINANT_FRACTION = 0.75
+"""A rollout caused a shortage if it held at least this fraction of what was in use."""
+_FAIR_FRACTION = 1 / 8
+"""A rollout may fairly use this fraction of its node's capacity, or its task's allowance if that is less."""
 
 
 class Share(NamedTuple):
-    """One rollout's part in its node's shortage of bytes, inodes or memory. All fields are in that unit."""
+    """How much one rollout used of a resource that its node ran short of: bytes of disk, inodes or memory."""
 
     held: int
-    """What its containers held."""
+    """The amount that the rollout's containers held."""
     taken: int
-    """What was taken in all, of what the node had free for rollouts."""
+    """The total amount in use, out of what the node had free for rollouts."""
     allowance: int
-    """What its task may need."""
+    """The amount that the rollout's task is allowed to need."""
     capacity: int
-    """What the node has when nothing is in use."""
+    """The amount that the node has when nothing is in use."""
 
 
 def for_silence(status: ContainerStatus, stopped: Stopped | None, *, control_answers: bool = False) -> Blame:
-    """For a container that does not answer.
+    """Assign the blame for a container that does not answer.
 
-    Nothing inside a container can stop, freeze or kill its first process, so that is always done from outside.
+    Nothing inside a container can stop, freeze or kill its first process, so those cases are never the policy's fault.
     """
     if status == "lost" or stopped == "container":
         return "machine"
@@ -47,21 +54,24 @@ def for_silence(status: ContainerStatus, stopped: Stopped | None, *, control_ans
 
 
 def for_missing_reward(*, starved: bool, control_is_graded: bool = False) -> Blame:
-    """For a verifier that gave no reward. It is `starved` if the policy had used up the memory or the disk it needs."""
+    """Assign the blame for a verifier that gave no reward.
+
+    `starved` means that the policy had used up the memory or disk that the verifier needs.
+    """
     return "policy" if starved or control_is_graded else "unclear"
 
 
 def for_shortage(share: Share) -> Blame:
-    """For a rollout that ran while its node was short of something.
+    """Assign the blame for a rollout that ran while its node was short of disk, inodes or memory.
 
-    It is the cause if it held most of what was taken, because it would then have run short on its own too. If that is
-    still no more than a task may fairly need, the node is too small or was nearly full already.
+    The rollout is the cause if it held most of what was in use, because it would then have run short even when alone.
+    But if it held no more than a task may fairly need, the node is too small or was nearly full already.
     """
-    if not share.held or share.held < _MOST * share.taken:
+    if not share.held or share.held < _DOMINANT_FRACTION * share.taken:
         return "machine"
-    return "policy" if share.held > min(share.allowance, _FAIR_USE * share.capacity) else "unclear"
+    return "policy" if share.held > min(share.allowance, _FAIR_FRACTION * share.capacity) else "unclear"
 
 
 def for_memory_kill(share: Share, *, at_own_limit: bool) -> Blame:
-    """For a container that may have lost a process to the kernel's out-of-memory killer."""
+    """Assign the blame for a container that may have lost a process to the kernel's out-of-memory killer."""
     return "policy" if at_own_limit else for_shortage(share)

@@ -1,4 +1,4 @@
-"""A folder of immutable files, each named by its SHA-256 and checked against that name before use."""
+"""A content-addressed store: a folder of immutable files (blobs), each named by its SHA-256 and verified before use."""
 
 import fcntl
 import hashlib
@@ -14,19 +14,25 @@ from llenvs_ray.core.errors import SnapshotError
 from llenvs_ray.core.files import publish, staged
 
 _LEDGER = ".used"
+"""A file in the store that holds the number of bytes in use, so that a write need not list the whole folder."""
 
 
 @dataclass(frozen=True)
 class BlobStore:
     folder: Path
     quota: int | None = None
-    """The most bytes that it may hold, over all the processes that write to it."""
+    """The most bytes that the store may hold. The limit is shared by all processes that write to it."""
     borrows: bool = False
-    """It links to other folders' blobs in place of copying them, and so must not outlive those."""
+    """If true, `adopt` makes symbolic links instead of copies, so this store must not outlive the stores it links
+    to."""
 
     def put(self, chunks: Iterable[bytes], suffix: str) -> str:
-        """Store the bytes durably and return their name."""
-        checksum, size, room = hashlib.sha256(), 0, math.inf if self.quota is None else self.quota - self._count(0)
+        """Store the bytes durably and return the blob's name. Raises `SnapshotError` if they would exceed the quota."""
+        checksum, size, room = (
+            hashlib.sha256(),
+            0,
+            math.inf if self.quota is None else self.quota - self._update_usage(0),
+        )
         with staged(self.folder) as path:
             with path.open("wb") as file:
                 for chunk in chunks:
@@ -34,19 +40,19 @@ class BlobStore:
                     if (size := size + len(chunk)) <= room:
                         file.write(chunk)
                     elif size > (self.quota or 0):
-                        raise self._full()
+                        raise self._quota_error()
             name = checksum.hexdigest() + suffix
             is_new = not (self.folder / name).exists()
             if size > room and is_new:
-                raise self._full()
+                raise self._quota_error()
             if is_new:
-                self._count(size)
-            if size <= room:  # Writing an old one again mends it if it was damaged.
+                self._update_usage(size)
+            if size <= room:  # Rewriting a blob that exists already repairs it if it was damaged.
                 publish(path, self.folder / name)
         return name
 
     def adopt(self, name: str, sources: Iterable["BlobStore"]) -> None:
-        """Copy a blob in from whichever of `sources` has it, unless it is here."""
+        """Copy a blob from the first of `sources` that has it, unless this store has it already."""
         if not (self.folder / name).exists():
             source = next((source for source in sources if (source.folder / name).exists()), self)
             if self.borrows:
@@ -56,48 +62,49 @@ class BlobStore:
                 self.put(chunks_of(file), Path(name).suffix)
 
     def link(self, name: str, source: "BlobStore") -> None:
-        """Share a blob of another folder on the same filesystem. Its space is freed when the last folder removes it."""
+        """Hard-link a blob from a store on the same filesystem. Its space is freed when the last store removes it."""
         with suppress(FileExistsError):
             os.link(source.folder / name, self.folder / name, follow_symlinks=False)
 
     def verified(self, name: str) -> Path:
-        with _reading(name), (path := self.folder / name).open("rb") as file:
-            _check(name, hashlib.file_digest(file, "sha256").hexdigest())
+        """Return a blob's path after checking its content against its name."""
+        with _translate_read_errors(name), (path := self.folder / name).open("rb") as file:
+            _check_checksum(name, hashlib.file_digest(file, "sha256").hexdigest())
         return path
 
     def read(self, name: str) -> bytes:
-        """A small one, checked like any other."""
-        with _reading(name), open(os.path.join(self.folder, name), "rb", buffering=0) as file:
+        """Read a small blob into memory and verify its checksum."""
+        with _translate_read_errors(name), open(os.path.join(self.folder, name), "rb", buffering=0) as file:
             content = file.readall()
-        _check(name, hashlib.sha256(content).hexdigest())
+        _check_checksum(name, hashlib.sha256(content).hexdigest())
         return content
 
     def remove(self, name: str) -> None:
         with suppress(FileNotFoundError):
             size = (self.folder / name).stat().st_size
             (self.folder / name).unlink()
-            self._count(-size)
+            self._update_usage(-size)
 
     def keep_only(self, names: Collection[str]) -> None:
-        """For when nothing else writes."""
+        """Remove every blob that is not in `names`. Call this only while no other process writes to the store."""
         for path in self.folder.iterdir():
             if path.name not in names:
                 path.unlink(missing_ok=True)
 
-    def _count(self, change: int) -> int:
-        """The bytes in use after `change`. A ledger spares a listing of the folder for each write."""
+    def _update_usage(self, change: int) -> int:
+        """Add `change` to the ledger and return the bytes then in use. Raises if an increase would exceed the quota."""
         if self.quota is None:
             return 0
-        with self._ledger() as ledger:
+        with self._locked_ledger() as ledger:
             text = os.pread(ledger, 20, 0)
             used = int(text) if text else sum(_size(path) for path in self.folder.glob("?*.*"))
             if change > 0 and used + change > self.quota:
-                raise self._full()
+                raise self._quota_error()
             os.pwrite(ledger, b"%20d" % (used + change if text or change > 0 else used), 0)
         return used + change
 
     @contextmanager
-    def _ledger(self) -> Iterator[int]:
+    def _locked_ledger(self) -> Iterator[int]:
         descriptor = os.open(self.folder / _LEDGER, os.O_RDWR | os.O_CREAT, 0o666)
         try:
             fcntl.flock(descriptor, fcntl.LOCK_EX)
@@ -105,16 +112,17 @@ class BlobStore:
         finally:
             os.close(descriptor)
 
-    def _full(self) -> SnapshotError:
+    def _quota_error(self) -> SnapshotError:
         return SnapshotError(f"the snapshot store would pass its quota of {(self.quota or 0) / 1e9:g} GB")
 
 
 def chunks_of(file: BinaryIO) -> Iterator[bytes]:
+    """Read a file in chunks of 1 MiB."""
     return iter(lambda: file.read(2**20), b"")
 
 
 @contextmanager
-def _reading(name: str) -> Iterator[None]:
+def _translate_read_errors(name: str) -> Iterator[None]:
     try:
         yield
     except FileNotFoundError:
@@ -123,7 +131,7 @@ def _reading(name: str) -> Iterator[None]:
         raise SnapshotError(f"snapshot file {name} cannot be read: {error.strerror}") from None
 
 
-def _check(name: str, checksum: str) -> None:
+def _check_checksum(name: str, checksum: str) -> None:
     if checksum != name.partition(".")[0]:
         raise SnapshotError(f"snapshot file {name} fails its checksum")
 

@@ -1,7 +1,7 @@
-"""A YAML loader for files that nobody has vetted.
+"""A YAML loader for untrusted files.
 
-Aliases and merge keys let a few hundred bytes stand for gigabytes, or for a value that holds itself. This loader
-measures each node as if its aliases were written out, and refuses the document before any value is built.
+With aliases and merge keys, a few hundred bytes can expand to gigabytes, or to a value that contains itself. This
+loader measures each node as if its aliases were expanded, and rejects the document before it builds any value.
 """
 
 from typing import Any
@@ -9,19 +9,19 @@ from typing import Any
 import yaml
 
 MAX_DEPTH = 50
-_MAX_ADDED = 4 * 2**20
-"""What all aliases together may stand for. A value counts as its characters, and `_VALUE_SIZE` more."""
+_MAX_ALIAS_BYTES = 4 * 2**20
+"""The most that all aliases together may expand to. A value counts as its length plus `_VALUE_SIZE`."""
 _VALUE_SIZE = 40
 
 
 class BoundedLoader(yaml.SafeLoader):
-    """Raises `yaml.MarkedYAMLError` for a document that is too deep, is recursive, or grows too much."""
+    """Raises `yaml.MarkedYAMLError` for a document that is nested too deeply, is recursive, or expands too much."""
 
     def __init__(self, stream: str | bytes) -> None:
         super().__init__(stream)
-        self._size = self._added = self._depth = self._deepest = 0
+        self._size = self._alias_bytes = self._depth = self._deepest = 0
         self._measured: dict[yaml.Node, tuple[int, int]] = {}
-        """The size and the height of each finished node."""
+        """The expanded size and the nesting height of each node that has been parsed completely."""
 
     def compose_node(self, parent: yaml.Node | None, index: Any) -> yaml.Node:
         event = self.peek_event()  # type: ignore[no-untyped-call]
@@ -34,7 +34,11 @@ class BoundedLoader(yaml.SafeLoader):
             self._measured[node] = self._size - size_before, self._deepest - self._depth
         elif node in self._measured:
             size, height = self._measured[node]
-            self._size, self._added, self._deepest = self._size + size, self._added + size, self._depth + height
+            self._size, self._alias_bytes, self._deepest = (
+                self._size + size,
+                self._alias_bytes + size,
+                self._depth + height,
+            )
         else:
             raise refusal(f"the alias *{event.anchor} stands inside its own anchor", event)
         self._check(event)
@@ -44,10 +48,12 @@ class BoundedLoader(yaml.SafeLoader):
     def _check(self, event: yaml.Event) -> None:
         if self._deepest > MAX_DEPTH:
             raise refusal(f"it is nested over {MAX_DEPTH} levels deep", event)
-        if self._added > _MAX_ADDED:
-            most = f"{_MAX_ADDED // 2**20} MiB of text, or about {round(_MAX_ADDED // _VALUE_SIZE, -5):,} values"
-            raise refusal(f"its aliases stand for more than the limit of {most}", event)
+        if self._alias_bytes > _MAX_ALIAS_BYTES:
+            mebibytes, values = _MAX_ALIAS_BYTES // 2**20, round(_MAX_ALIAS_BYTES // _VALUE_SIZE, -5)
+            limit = f"{mebibytes} MiB of text, or about {values:,} values"
+            raise refusal(f"its aliases stand for more than the limit of {limit}", event)
 
 
 def refusal(problem: str, place: yaml.Event | yaml.Node) -> yaml.MarkedYAMLError:
+    """Build a YAML error that points at the line where `place` starts."""
     return yaml.MarkedYAMLError(problem=problem, problem_mark=place.start_mark)  # type: ignore[arg-type]

@@ -1,4 +1,4 @@
-"""The job file's keys, declared once. The larger sections are in `params`, `policy_config` and `branching`."""
+"""The model of a job file. Its larger sections are defined in `params`, `policy_config` and `branching`."""
 
 import re
 from pathlib import Path
@@ -15,21 +15,22 @@ from llenvs_ray.core.sections import Amount, Anchored, Count, Section, Several, 
 
 class CollectConfig(Section):
     trajectories_per_task: Annotated[Count, Field(le=MAX_ROLLOUTS)] = 1
-    """How often the job's policy plays each task from its start."""
+    """How many times the job's policy plays each task from its start."""
 
 
 class SnapshotsConfig(Section):
     quota_gb: Annotated[float, Field(strict=True, gt=0)] | None = None
-    """The most that `snapshots/` may hold. A state that does not fit starts from an earlier snapshot, and replays the
-    rest."""
+    """The most gigabytes that the dataset's `snapshots/` folder may hold. A state whose snapshot does not fit is
+    restored from an earlier snapshot, and the steps in between are replayed."""
     keep: Literal["all", "needed"] = "all"
-    """`needed` removes a trajectory's snapshots once all its branches are stored. On a finished job, that is all of
-    them."""
+    """With `needed`, a trajectory's snapshots are removed once all its branches are stored, so a finished job keeps
+    none."""
     cache_gb: Amount = 20
-    """Past this, a node drops unpacked snapshots that no live container stands on. It also caps the snapshots that
-    replays leave."""
+    """The size of each node's snapshot cache, in gigabytes. Above it, the node removes unpacked snapshots that no live
+    container uses. It also limits the snapshots that are cached after replays."""
     with_images: StrictBool = False
-    """Also store the task images, outside the quota. Without them another machine may only be able to replay."""
+    """Also store the task images in the dataset. They do not count toward the quota. Without them, another machine may
+    only be able to restore states by replay."""
 
     @property
     def quota_bytes(self) -> int | None:
@@ -42,19 +43,22 @@ class SnapshotsConfig(Section):
 
 class ClusterConfig(Section):
     max_containers: Count | None = None
-    """Live containers at once, over all nodes. The default is 2 for each CPU, as memory and the tasks' own needs allow.
-    Raise it when the model is slow."""
+    """The most containers that are live at once, over all nodes. The default is 2 per CPU, or fewer if memory or the
+    tasks' own requirements call for that. Raise it when the model is slow."""
     address: str | None = None
-    """The host:port of a running Ray cluster that has a node on this machine. The default is an embedded Ray."""
+    """The host:port of a running Ray cluster that has a node on this machine. By default, the job starts a Ray of its
+    own."""
     folder: Anchored | None = None
-    """In place of an address and a token: the folder that `llenvs-ray node` was given."""
+    """The shared folder that was given to `llenvs-ray node`. The job reads the cluster's address and token from it, so
+    leave out `address`."""
 
     @property
     def is_external(self) -> bool:
+        """Whether the job joins a running Ray cluster instead of starting its own."""
         return bool(self.address or self.folder)
 
     @model_validator(mode="after")
-    def _names_one_cluster(self) -> Self:
+    def _check_one_cluster(self) -> Self:
         if self.address and self.folder:
             raise ValueError("takes an `address` or a `folder`, not both")
         if self.address and "://" in self.address:
@@ -62,54 +66,61 @@ class ClusterConfig(Section):
         return self
 
 
-def _sbatch_option(option: str) -> str:
+def _check_sbatch_option(option: str) -> str:
     if not re.fullmatch(r"--[a-z][a-z-]*(=[^'\"\\\x00-\x1f\x7f]*)?", option):
         raise ValueError("should look like --account=NAME, on one line, without quotes or backslashes")
     return option
 
 
 class SlurmConfig(Section):
-    options: list[Annotated[str, AfterValidator(_sbatch_option)]] = []
-    """For sbatch, such as `--account=NAME`."""
+    options: list[Annotated[str, AfterValidator(_check_sbatch_option)]] = []
+    """Extra options for `sbatch`, such as `--account=NAME`."""
     setup: Several[str] = []
-    """Shell commands that come first, such as `module load apptainer`."""
+    """Shell commands that run at the start of the script, such as `module load apptainer`."""
     model_server: str | None = None
-    """A shell command that serves the policy's model, on the first node. With several nodes it must listen on all
-    addresses: `localhost` in a `base_url` becomes that node's."""
+    """A shell command that starts the policy's model server on the first node. With several nodes, the server must
+    listen on all addresses, because `localhost` in a `base_url` is replaced by the first node's address."""
     model_wait_sec: Count = 1800
-    """How long the model server may take to give its first answer."""
+    """How many seconds to wait for the model server's first answer."""
     stop_sec: Annotated[Count, Field(le=65535)] = 120
-    """How long before the time limit the job stores its work and requeues. Slurm may signal up to a minute earlier."""
+    """How many seconds before the time limit the job stores its work and requeues itself. Slurm may send the signal up
+    to a minute earlier."""
     max_requeues: Whole = 20
-    """How often the job may requeue itself."""
+    """How many times the job may requeue itself."""
 
 
 class Job(Section):
     output: Anchored
-    """The dataset's folder: new, empty, or this job's own."""
+    """The folder to write the dataset to. It must be new, empty, or hold an earlier run of this job, which is then
+    resumed."""
     seed: StrictInt = 0
-    """Every rollout's id and seeds derive from it."""
+    """The number from which the id and the random seeds of every rollout are derived."""
     environment: EnvironmentConfig
-    """The tasks, and how they are played and graded."""
+    """Which tasks to use, and how they are played and graded."""
     policy: PolicyConfig
-    """Plays the collected trajectories."""
+    """The policy that plays the collected trajectories. A policy is whatever chooses the actions, such as a model or a
+    script."""
     collect: CollectConfig = CollectConfig()
-    """The trajectories that are played from the start of each task."""
+    """How many trajectories to collect. A trajectory is a rollout that starts at the beginning of a task."""
     branch: BranchConfig | None = None
-    """The rollouts that are played from those trajectories' states. Leave it out to only collect."""
+    """Which branches to play. A branch is a rollout that starts from a saved state of a trajectory. Leave this section
+    out to only collect trajectories."""
     snapshots: SnapshotsConfig = SnapshotsConfig()
-    """How much room saved states may take."""
+    """How much disk space saved states may take, and how long they are kept."""
     cluster: ClusterConfig = ClusterConfig()
-    """Where the containers run, and how many."""
+    """Where the containers run, and how many run at once."""
     slurm: SlurmConfig = SlurmConfig()
-    """For the script that `llenvs-ray slurm` writes."""
+    """Settings for the batch script that `llenvs-ray slurm` writes."""
     keep_artifacts: Literal["collect", "all", "none"] = "collect"
-    """Which rollouts' artifacts are stored: those of collected trajectories, of branches too, or none."""
+    """Which rollouts have their artifacts (files copied out of the container) stored: the collected trajectories, all
+    rollouts, or none."""
     max_total_tokens: Count | None = None
-    """The job stops once its requests, over all its runs, have used so many. May be raised to go on."""
+    """Stop the job once its model requests have used this many tokens, counted over all its runs. Raise the number to
+    continue."""
 
     @property
     def source(self) -> Path | None:
+        """The dataset that `branch.from` names, if any."""
         return self.branch.source if self.branch else None
 
     @property
@@ -118,13 +129,17 @@ class Job(Section):
 
     @property
     def restore(self) -> RestoreChoice:
-        """How branched states are saved. `state_capture_mode` decides where `branch.restore` leaves it open."""
+        """The method by which states are saved.
+
+        `branch.restore` decides, with two exceptions in which `state_capture_mode` does: the job has no `branch`, or
+        `branch.restore` is `auto` and `state_capture_mode` names a kind of snapshot.
+        """
         mode = self.environment.params.state_capture_mode
         return self.branch.restore if self.branch and (self.branch.restore != "auto" or mode == "replay") else mode
 
     @model_validator(mode="before")
     @classmethod
-    def _terminus_has_its_terminal(cls, data: object) -> object:
+    def _default_to_tmux_for_terminus(cls, data: object) -> object:
         match data:
             case {"policy": {"type": "terminus-2"}} | {"branch": {"policy": {"type": "terminus-2"}}}:
                 return _with_default_param(data, "text_exec_mode", "tmux_session")
@@ -132,15 +147,15 @@ class Job(Section):
 
     @model_validator(mode="before")
     @classmethod
-    def _takes_snapshots(cls, data: object) -> object:
-        """Few real trajectories replay faithfully, so a later job or a resumed one needs their snapshots."""
+    def _default_to_snapshots(cls, data: object) -> object:
+        """Few real trajectories replay faithfully, so a resumed job, or a later one that branches, needs snapshots."""
         return _with_default_param(data, "state_capture_mode", "auto") if isinstance(data, dict) else data
 
     @model_validator(mode="after")
-    def _parts_fit(self) -> Self:
+    def _check_sections_agree(self) -> Self:
         params = self.environment.params
-        if why := self.policy.why_unfit(params) or self.branch_policy.why_unfit(params):
-            raise ValueError(why)
+        if problem := self.policy.why_unfit(params) or self.branch_policy.why_unfit(params):
+            raise ValueError(problem)
         if params.snapshot_artifact_root:
             raise ValueError("a job keeps its snapshots under `output`; remove `snapshot_artifact_root`")
         if self.source == self.output:
@@ -148,15 +163,16 @@ class Job(Section):
         if self.source and self.collect != CollectConfig():
             raise ValueError("a job with `branch.from` collects nothing; remove `collect`")
         if branch := self.branch:
-            if why := branch.why_unfit(params):
-                raise ValueError(why)
-            taken_whole = branch.repeats_actions and not self.source and self.policy.type == "harbor"
-            if taken_whole or (branch.actions.sampled and self.branch_policy.type == "harbor"):
+            if problem := branch.why_unfit(params):
+                raise ValueError(problem)
+            repeats_agent_run = branch.repeats_actions and not self.source and self.policy.type == "harbor"
+            if repeats_agent_run or (branch.actions.sampled and self.branch_policy.type == "harbor"):
                 raise ValueError("an agent of Harbor's runs whole, so it has no action for `branch` to force or find")
         return self
 
 
 def _with_default_param(job: Any, key: str, value: object) -> object:
+    """Return the raw job with `environment.params[key]` set to `value`, unless the job sets that key itself."""
     environment = job.get("environment")
     if isinstance(environment, dict) and isinstance(params := environment.get("params") or {}, dict):
         return {**job, "environment": environment | {"params": {key: value} | params}}

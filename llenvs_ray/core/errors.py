@@ -1,42 +1,51 @@
-"""Every failure that the engine names. The class decides who is blamed, and so what happens next."""
+"""The engine's exceptions. An exception's class decides who is blamed, and whether the rollout is retried."""
 
 from llenvs_ray.core.blame import Blame
 
 
 class LlenvsError(Exception):
-    """A failure whose message is fit to show without a traceback."""
+    """A failure whose message can be shown to the user without a traceback."""
 
 
 class JobError(LlenvsError, ValueError):
-    """The job or an argument is wrong, and the user must change it. Stops a run."""
+    """The job file or an argument is wrong, and the user must change it. This error stops the run."""
 
 
 class MachineError(LlenvsError):
-    """This machine cannot go on. Stops a run, so that pending rollouts stay pending and do not become error rows."""
+    """This machine cannot continue.
+
+    This error stops the run, so pending rollouts stay pending instead of becoming error rows.
+    """
 
 
 class TokenCapError(LlenvsError):
-    """The job has used its tokens. Stops a run, because a rollout that was cut short would bias its value."""
+    """The job has reached `max_total_tokens`.
+
+    This error stops the run, because grading a rollout that was cut short would bias its state's value.
+    """
 
 
 class RolloutError(LlenvsError):
-    """One rollout failed. Stored as an error row with `code` as its cause, never as a reward."""
+    """One rollout failed. It is stored as an error row, with `code` as its cause, and never gets a reward."""
 
     code = "internal"
     blame: Blame = "unclear"
-    """`machine` only where the policy's actions cannot have caused it."""
+    """A subclass sets this to `machine` only if the policy's actions cannot have caused the failure."""
     retry = False
-    """Only a failure that the policy cannot have caused is retried. Sampling the others again would bias values."""
+    """Whether to play the rollout again. Retrying a failure that the policy caused would give it a second chance and
+    bias the value."""
 
 
 class TaskError(RolloutError):
-    """The task cannot be loaded, or asks for something that the engine cannot give."""
+    """The task cannot be loaded, or requires something that the engine cannot provide."""
 
     code = "task_invalid"
     blame = "machine"
 
 
 class BuildError(RolloutError):
+    """The task's image could not be built."""
+
     code = "build_failed"
     blame = "machine"
 
@@ -66,18 +75,22 @@ class ContainerLostError(RolloutError):
 
 
 class ContainerUnreachableError(RolloutError):
-    """The container runs but does not answer, and either side may be to blame."""
+    """The container is running but does not answer. Either the policy or the machine may be to blame."""
 
     code = "container_unreachable"
 
 
 class ActorLostError(RolloutError):
+    """The Ray actor that was playing the rollout died."""
+
     code = "actor_lost"
     blame = "machine"
     retry = True
 
 
 class NodeLostError(RolloutError):
+    """The node on which the rollout was running left the cluster."""
+
     code = "node_lost"
     blame = "machine"
     retry = True
@@ -91,14 +104,14 @@ class DiskFullError(RolloutError):
 
 
 class OutOfMemoryError(RolloutError):
-    """The node's kernel killed a process for want of memory, and this rollout was not found to be the cause."""
+    """The node's kernel killed a process for lack of memory, and this rollout was not found to be the cause."""
 
     code = "out_of_memory"
     retry = True
 
 
 class SuspendedError(RolloutError):
-    """The engine was stopped for a while, and the rollout's time limits ran on."""
+    """The engine's process was suspended for a while, during which the rollout's time limits kept running."""
 
     code = "suspended"
     blame = "machine"
@@ -106,7 +119,7 @@ class SuspendedError(RolloutError):
 
 
 class SetAsideError(RolloutError):
-    """Not played, because the task's rollouts keep failing."""
+    """The rollout was not played, because the other rollouts of its task keep failing."""
 
     code = "task_set_aside"
     blame = "machine"
@@ -128,55 +141,58 @@ class RestoreError(RolloutError):
 
 
 class UnfaithfulRestoreError(RolloutError):
-    """The restored container is not known to equal the saved state, so a reward from it could be another state's."""
+    """The restored container is not known to equal the saved state, so its reward could belong to a different state."""
 
     code = "restore_unfaithful"
     blame = "machine"
 
 
 class NeverActedError(RolloutError):
-    """The time or the context was used up before the policy's first action, so the rollout says nothing about it."""
+    """The time or the context ran out before the policy's first action, so the rollout says nothing about the
+    policy."""
 
     code = "never_acted"
     blame = "machine"
 
 
 class ModelError(RolloutError):
+    """A request to the model server failed, even after retries."""
+
     code = "model_failed"
     blame: Blame = "machine"
     retry = True
 
 
 class ConversationRefusedError(ModelError):
-    """The server refuses what the conversation holds. The policy's own actions may have put that there."""
+    """The model server rejects the conversation's content, which the policy's own actions may have produced."""
 
     blame = "unclear"
     retry = False
 
 
 class ModelUnreachableError(RolloutError):
-    """No server came back in time. A job then starts no more rollouts."""
+    """No model server answered within `max_outage_sec`. The job then starts no more rollouts."""
 
     code = "model_unreachable"
     blame = "machine"
 
 
 class PolicyError(RolloutError):
-    """The user's class, or an agent of Harbor's, raised."""
+    """The user's policy class, or one of Harbor's agents, raised an exception."""
 
     code = "policy_failed"
 
 
 class ExposureError(RolloutError):
-    """The tests could not be kept from a policy that was to go on."""
+    """Grading in mid-episode was needed, but the tests could not be hidden from the policy that would continue."""
 
     code = "grading_not_hidden"
 
 
 class VerifierError(RolloutError):
-    """The verifier gave no usable reward, and no control shows that the policy is to blame.
+    """The verifier gave no usable reward, and no control (see `blame`) shows that the policy is at fault.
 
-    It carries whatever the verifier did give.
+    `output` and `rewards` hold whatever the verifier did produce.
     """
 
     code = "verifier_failed"
@@ -194,27 +210,33 @@ class HookError(RolloutError):
 
 
 class ContainerDestroyedError(RolloutError):
-    """The container can run nothing more. An episode turns this into reward 0 when an action caused it."""
+    """The container cannot run any more commands.
+
+    If the policy's action caused that, the episode ends with reward 0.
+    """
 
     code = "container_destroyed"
 
 
 class ContextOverflowError(LlenvsError):
-    """The conversation outgrew the model. An outcome of the policy: the episode ends and is graded."""
+    """The conversation no longer fits into the model's context.
+
+    This counts as an outcome of the policy: the episode ends and is graded.
+    """
 
 
 SHORTAGES = (DiskFullError.code, OutOfMemoryError.code)
 DISTURBANCES = (*SHORTAGES, SuspendedError.code)
-"""The causes for which a rollout is played again without using up one of its attempts."""
+"""The error codes after which a rollout is played again without using up one of its attempts."""
 
 
 def causes() -> set[str]:
-    """The codes that an error row can have."""
+    """Return every code that the `error` column of a rollout can hold."""
     return set(_by_code())
 
 
 def blame_for(code: str) -> Blame:
-    """The blame for an error row that has only its code, as in a dataset of format 1."""
+    """Return the blame for an error code. Datasets of format 1 store only the code, and not the blame."""
     return _by_code().get(code, RolloutError).blame
 
 

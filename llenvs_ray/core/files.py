@@ -1,4 +1,4 @@
-"""Durable writes, of which a reader sees a whole file or none, and the engine's own scripts."""
+"""File helpers: atomic and durable writes, tar archives, and the shell scripts that ship with the package."""
 
 import os
 import tarfile
@@ -16,12 +16,16 @@ from llenvs_ray.core.errors import JobError, MachineError
 
 @cache
 def script_text(package: str, name: str) -> str:
+    """Return the text of a script that ships in `package`."""
     return files(package).joinpath(name).read_text(encoding="utf-8")
 
 
 @contextmanager
 def staged(staging: Path) -> Iterator[Path]:
-    """A fresh path in `staging` to write and then `publish`. Whatever is not published is removed."""
+    """Yield a fresh path in the folder `staging`, to write and then `publish`.
+
+    An unpublished file is removed on exit.
+    """
     path = staging / uuid.uuid4().hex
     try:
         yield path
@@ -31,7 +35,10 @@ def staged(staging: Path) -> Iterator[Path]:
 
 @contextmanager
 def new_output(target: Path) -> Iterator[Path]:
-    """A path at which to make a file or a folder, which becomes `target` if all goes well. Nothing is replaced."""
+    """Yield a temporary path for a new file or folder, and move it to `target` if the block succeeds.
+
+    Raises `JobError` if `target` exists and is anything but an empty folder.
+    """
     try:
         if target.exists() and not (target.is_dir() and not any(target.iterdir())):
             raise JobError(f"{target} exists already. Remove it, or choose another `--output`.")
@@ -44,13 +51,17 @@ def new_output(target: Path) -> Iterator[Path]:
 
 
 def publish(source: Path, target: Path) -> None:
-    _sync(source)
+    """Rename `source` to `target` durably, so that a reader sees either the whole file or none, even after a crash."""
+    _fsync(source)
     source.replace(target)
-    _sync(target.parent)
+    _fsync(target.parent)
 
 
 def tar_of(entries: Mapping[str, Path], scratch: Path | None = None) -> IO[bytes]:
-    """A tar archive of files and folders by their names in it, all owned by root. A large one is kept in `scratch`."""
+    """Build a tar archive in which root owns every file.
+
+    `entries` maps each name in the archive to a file or folder. An archive over 4 MiB spills to a file in `scratch`.
+    """
     file = SpooledTemporaryFile(2**22, dir=str(scratch) if scratch else None)  # noqa: SIM115
     with tarfile.open(fileobj=file, mode="w", format=tarfile.GNU_FORMAT) as archive:
         for name, path in sorted(entries.items()):
@@ -58,7 +69,7 @@ def tar_of(entries: Mapping[str, Path], scratch: Path | None = None) -> IO[bytes
     return file
 
 
-def _sync(path: Path) -> None:
+def _fsync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)

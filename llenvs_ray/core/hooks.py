@@ -1,4 +1,7 @@
-"""The user's own code: an object in Python, and in a job file its import path."""
+"""Loads hooks, which are the user's own code.
+
+A hook is given as an object in Python, and as `module:name` in a job file.
+"""
 
 import asyncio
 import pkgutil
@@ -12,6 +15,7 @@ from llenvs_ray.core.errors import JobError
 
 
 def hook_name(hook: object) -> str:
+    """Return a hook's import path, as `module:name`."""
     if isinstance(hook, str):
         return hook
     named: Any = hook if hasattr(hook, "__qualname__") else type(hook)
@@ -19,27 +23,34 @@ def hook_name(hook: object) -> str:
 
 
 Hook = Annotated[Any, PlainSerializer(hook_name), WithJsonSchema({"type": "string", "format": "module:name"})]
-"""Kept as it was given, so that reading a manifest imports nothing."""
+"""The field type of a hook. Validation leaves the value as it was given, so reading a manifest imports no user code."""
 
 
 def load_hook(hook: object, key: str, method: str | None = None) -> Any:
-    """The object behind `hook`. It is callable or has `method`, and a class that has `method` is instantiated."""
+    """Import and return the object that `hook` names. `key` is the job file's key, for error messages.
+
+    The object must be callable or, if `method` is given, have that method. In the second case a class is instantiated.
+    """
     try:
-        found = pkgutil.resolve_name(hook) if isinstance(hook, str) else hook
-        if method and isinstance(found, type):
-            found = found()
+        loaded = pkgutil.resolve_name(hook) if isinstance(hook, str) else hook
+        if method and isinstance(loaded, type):
+            loaded = loaded()
     except Exception as error:  # Importing runs the user's code.
         raise JobError(
             f"Cannot load `{key}` from {hook_name(hook)}: {error}. Write it as module:name, on PYTHONPATH."
         ) from error
-    if not callable(getattr(found, method or "__call__", found)):
-        wanted = f"a function or have a method `{method}`" if method else "a function"
-        raise JobError(f"`{key}` should be {wanted}, but is {found!r:.60}.")
-    return found
+    if not callable(getattr(loaded, method or "__call__", loaded)):
+        expected = f"a function or have a method `{method}`" if method else "a function"
+        raise JobError(f"`{key}` should be {expected}, but is {loaded!r:.60}.")
+    return loaded
 
 
 async def in_own_thread[T](work: Callable[[], T]) -> T:
-    """The user's code can block for long, or wait for the event loop, whose few shared threads it must not hold."""
+    """Run user code in a new thread.
+
+    User code can block for a long time or wait for the event loop, so it must not occupy one of the loop's few shared
+    threads.
+    """
     thread = ThreadPoolExecutor(1)
     try:
         return await asyncio.get_running_loop().run_in_executor(thread, work)

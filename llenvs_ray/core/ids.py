@@ -1,4 +1,7 @@
-"""Ids and seeds are hashes of what they name, so neither depends on timing. Stored data depends on these recipes."""
+"""Ids and seeds are hashes of what they identify, so they never depend on timing.
+
+Stored datasets contain these hashes, so the way they are computed must not change.
+"""
 
 import hashlib
 import json
@@ -7,10 +10,10 @@ _as_json = json.JSONEncoder(sort_keys=True).encode
 
 
 def digest(*parts: object) -> str:
-    """A 128-bit name for JSON-serialisable parts."""
+    """Hash JSON-serialisable values to a 128-bit id, in hexadecimal."""
     return hashlib.sha256(_as_json(parts).encode()).hexdigest()[:32]
 
 
 def derive_seed(*parts: object) -> int:
-    """A 31-bit seed, which every model server accepts."""
+    """Hash JSON-serialisable values to a seed. It has 31 bits, because every model server accepts that range."""
     return int(digest(*parts)[:8], 16) >> 1

@@ -1,4 +1,4 @@
-"""The environment's settings, which a job file and `HarborAdapter.get_environment()` share."""
+"""The environment's parameters, which a job file and `HarborAdapter.get_environment()` both accept."""
 
 import os
 from dataclasses import dataclass
@@ -22,14 +22,16 @@ from llenvs_ray.core.records import RestoreChoice
 from llenvs_ray.core.sections import Anchored, Count, Seconds, Section, Several, Url, anchor
 
 MAX_STEPS = 1_000_000
-"""What `agent_timeout` leaves of the cap on steps."""
+"""The default of `max_steps` when `agent_timeout` is set. In effect, it means no limit."""
 TASK_SOURCES = frozenset({"tasks", "dataset_path", "registry_path", "registry_url"})
+"""The parameters that say where the tasks are found."""
 OF_THE_MACHINE = frozenset({"image_store", "rootfs_mode", "pass_env", "ca_bundle", "setup_script"})
-"""These may change when a job is resumed. The content of `setup_script` may not."""
+"""The parameters that describe the machine and not the experiment, so they may change when a job is resumed. The path
+of `setup_script` may change, but its content may not."""
 TaskFault = Literal["oracle_fails", "passes_without_work"]
 _HOME = Path.home()
-"""Taken on import, because HOME points elsewhere while Ray starts."""
-_TEXT_ONLY = (
+"""The home folder is read at import time, because HOME points elsewhere while Ray starts."""
+_TEXT_MODE_KEYS = (
     "text_exec_mode",
     "tmux_bootstrap_if_missing",
     "submit_keyword",
@@ -44,21 +46,21 @@ _TEXT_ONLY = (
 
 @dataclass(frozen=True, kw_only=True)
 class HarborSnapshotOptions:
-    """What CRIU may do for an exact snapshot."""
+    """Options for CRIU, the tool that dumps a container's running processes for an exact snapshot."""
 
     __pydantic_config__ = ConfigDict(extra="forbid", use_attribute_docstrings=True)
 
     file_locks: bool = True
-    """Dump file locks. Otherwise a held lock makes the dump refuse."""
+    """Include file locks in the dump. If false, the dump fails while a process holds a lock."""
     tcp_established: bool = True
-    """Dump open TCP connections. Otherwise one makes the dump refuse."""
+    """Include open TCP connections in the dump. If false, the dump fails while a connection is open."""
     tcp_close: bool = False
-    """Give copies their TCP connections closed. A copy that lost one is unfaithful."""
+    """Restore copies with their TCP connections closed. A copy that lost a connection counts as unfaithful."""
     ignore_volumes: bool = False
-    """Changes nothing, because a container that can be dumped has no volumes."""
+    """This has no effect, because a container that can be dumped has no volumes."""
 
 
-def _task(task: object, info: ValidationInfo) -> object:
+def _validate_task(task: object, info: ValidationInfo) -> object:
     if isinstance(task, str | Path):
         return anchor(Path(task), info)
     if not all(hasattr(task, name) for name in ("name", "instruction", "config", "paths")):
@@ -71,7 +73,10 @@ def _task_path(task: Any) -> str:
 
 
 GivenTask = Annotated[
-    Any, AfterValidator(_task), PlainSerializer(_task_path), WithJsonSchema({"type": "string", "format": "path"})
+    Any,
+    AfterValidator(_validate_task),
+    PlainSerializer(_task_path),
+    WithJsonSchema({"type": "string", "format": "path"}),
 ]
 
 
@@ -79,119 +84,144 @@ class EnvParams(Section):
     """The parameters of `HarborAdapter.get_environment()`."""
 
     tasks: Annotated[list[GivenTask], Field(min_length=1)] | None = None
-    """Task folders, or in Python Harbor's `Task` objects. They keep their order, and win over `dataset_path` and
-    `name`."""
+    """A list of task folders or, in Python, of Harbor's `Task` objects. The tasks keep this order. Takes precedence
+    over `dataset_path` and `name`."""
     dataset_path: Annotated[Several[Anchored], Field(min_length=1)] | None = None
-    """One task, a folder of tasks, or a list of those. Wins over `name`."""
+    """The folder of one task, a folder that contains tasks, or a list of such folders. Takes precedence over `name`."""
     registry_path: Anchored | None = None
-    """A Harbor `registry.json` in which to look `name` up."""
+    """The path of a Harbor `registry.json` in which to look up `name`."""
     registry_url: Url | None = None
-    """The address of a `registry.json`. With neither this nor `registry_path`, Harbor's public registry is used."""
+    """The URL of a Harbor `registry.json`. If neither this nor `registry_path` is set, Harbor's public registry is
+    used."""
     environment_type: str = "podman"
-    """`podman`, `podman-hpc`, `apptainer-hpc`, `gvisor`, or one of Harbor's environments. Harbor's own Podman is
-    `harbor:podman`."""
+    """The container runtime: `podman`, `podman-hpc`, `apptainer-hpc`, `gvisor`, or the name of one of Harbor's
+    environments. Harbor's own Podman environment is called `harbor:podman`."""
     rootfs_mode: Literal["auto", "overlay", "sandbox"] = "auto"
-    """Apptainer's root is an `overlay`, or a `sandbox`: a whole copy for each container, whose every save looks at
-    every file. `auto` takes an overlay where one mounts."""
+    """How Apptainer builds a container's root filesystem. `overlay` puts a writable layer over the shared image.
+    `sandbox` copies the whole image for each container, and every save must then scan every file. `auto` uses an
+    overlay if one can be mounted."""
     pid_namespace: StrictBool = True
-    """False lets an Apptainer container see and signal all your processes. Grading in mid-episode is then refused."""
+    """Give each Apptainer container its own PID namespace. If false, a container can see and signal all your processes,
+    and grading in mid-episode is refused."""
     share_host_network: StrictBool = False
-    """A task that wants a network gets the host's own, which needs no `/dev/net/tun`. Rollouts can then reach each
-    other and the host's ports, and their rows have `shared_network`. Not for compose tasks or gVisor."""
+    """Put tasks that need a network on the host's own network, which works without `/dev/net/tun`. Rollouts can then
+    reach each other and the host's ports, and their rows are marked `shared_network`. Not available for compose tasks
+    or gVisor."""
     image_store: Anchored | None = None
-    """A folder that all nodes see, for images and prepared tasks. The default is `$LLENVS_RAY_IMAGES`, or
-    `~/.cache/llenvs-ray`."""
+    """The folder for images and prepared tasks. Every node must be able to see it. The default is `$LLENVS_RAY_IMAGES`
+    or, if that is not set, `~/.cache/llenvs-ray`."""
     pass_env: Several[Annotated[str, Field(pattern=r"^[A-Za-z_]\w*$")]] = []
-    """Names of variables for builds and containers, such as `https_proxy` or `PIP_INDEX_URL`. The policy can read them,
-    so a secret or an address with a password is refused."""
+    """The names of environment variables to pass to image builds and containers, such as `https_proxy` or
+    `PIP_INDEX_URL`. The policy can read them, so secrets and URLs that contain a password are refused."""
     ca_bundle: Anchored | None = None
-    """A PEM file that replaces the trusted certificates of curl, git, apt, pip and OpenSSL, and adds to Node's. Like
-    `pass_env`, it is in no image."""
+    """A PEM file of trusted certificates. It replaces those of curl, git, apt, pip and OpenSSL, and is added to those
+    of Node.js. Like the variables of `pass_env`, it is never stored in an image."""
     setup_script: Anchored | None = None
-    """A script that `bash -e` runs as root in one more layer of every task's image. Use it to install what verifiers
-    would download."""
+    """A script that is run as root, with `bash -e`, to add one more layer to every task's image. Use it to install what
+    the verifiers would otherwise download."""
     env_factory: Hook | None = None
-    """A function from a Harbor task to a Harbor environment that is not started. Wins over `environment_type`."""
+    """A function that takes a Harbor task and returns a Harbor environment that has not been started. Takes precedence
+    over `environment_type`."""
     verify_factory: Hook | None = None
-    """A function from a Harbor task and its environment to a verifier."""
+    """A function that takes a Harbor task and its environment, and returns the verifier that grades the episode."""
     tool_mode: StrictBool = False
-    """Actions are tool calls. It refuses `text_exec_mode`, `tmux_bootstrap_if_missing`, `submit_*`, `answer_extractor`,
-    `invalid_action_*`, `command_soft_timeout`, `trajectory_timeout` and `timeout_accounting`."""
+    """If true, actions are tool calls instead of text commands. Tool mode refuses the keys that only apply to text:
+    `text_exec_mode`, `tmux_bootstrap_if_missing`, `submit_*`, `answer_extractor`, `invalid_action_*`,
+    `command_soft_timeout`, `trajectory_timeout` and `timeout_accounting`."""
     text_exec_mode: Literal["independent_exec", "tmux_session"] = "independent_exec"
-    """A fresh shell for every step, or one terminal whose shell state lasts."""
+    """`independent_exec` runs each command in a fresh shell. `tmux_session` runs all commands in one terminal, so the
+    working directory and variables last from step to step."""
     tmux_bootstrap_if_missing: StrictBool = False
-    """For `tmux_session`, add tmux to an image that lacks it, in one cached build of 300 s at most. Only apt has been
-    tried; apk, dnf, microdnf, yum and zypper are known."""
+    """With `tmux_session`, install tmux into an image that lacks it. The build is cached, and may take up to 300 s.
+    Only apt has been tested; apk, dnf, microdnf, yum and zypper are recognised too."""
     max_steps: Count = 30
-    """Steps in an episode, counting a branch's prefix and the submit."""
+    """The most steps in an episode. The submit counts as a step, and so does each step of a branch's prefix (the steps
+    that led to its state)."""
     submit_keyword: Annotated[str, Field(pattern=r"^\S(.*\S)?$")] = "SUBMIT"
-    """The text that ends the episode."""
+    """The text with which the policy ends the episode and has it graded."""
     submit_match: Literal["line", "contains"] = "line"
-    """With `line` the keyword submits when alone on a line, outside a heredoc or quote, and the lines before it run
-    first. With `contains` it submits wherever it is, and nothing runs."""
+    """How the submit keyword is recognised. With `line`, it must be alone on a line, outside any heredoc or quotes, and
+    the lines before it run first. With `contains`, it can be anywhere in the action, and none of that action runs."""
     answer_extractor: Hook | None = None
-    """Finds the command in the policy's text. Where it finds none, nothing is run."""
+    """An extractor that finds the command in the policy's text. If it finds none, nothing is run for that step."""
     invalid_action_text: str | None = "[invalid action]"
-    """Stands in the history for a text in which the extractor found no command. Null keeps the text."""
+    """The text that the history shows in place of a reply in which the extractor found no command. With null, the
+    history keeps the reply."""
     invalid_action_observation: str | None = None
-    """What the policy is told after a text without a command. The default is the extractor's hint."""
+    """The observation that the policy gets after a reply without a command. The default is the extractor's own hint."""
     exec_timeout: Seconds = 120
-    """Seconds for one command. It is then stopped, and the episode goes on."""
+    """The time limit for one command, in seconds. A command that reaches it is stopped, and the episode continues."""
     command_soft_timeout: Seconds | None = None
-    """Seconds for one of the policy's commands. Replaces `exec_timeout` for those."""
+    """The time limit for one of the policy's commands, in seconds. If set, it replaces `exec_timeout` for those
+    commands."""
     trajectory_timeout: Seconds | None = 900
-    """Seconds for an episode, prefix included, or the task's agent timeout if that is less. Null lifts both."""
+    """The time limit for an episode, in seconds, including a branch's prefix. If the task's own agent timeout is
+    shorter, that applies instead. Null removes both limits."""
     timeout_accounting: Literal["exec_only", "wall_clock"] = "exec_only"
-    """`exec_only` counts commands alone toward the episode's time. `wall_clock` also counts the time between them, and
-    runs no action that comes too late. Restores, snapshots and extra rewards are free in both."""
+    """What counts toward the episode's time. `exec_only` counts only the commands. `wall_clock` also counts the time
+    between them, and does not run an action that arrives after the limit. Restores, snapshots and extra rewards never
+    count."""
     max_observation_chars: Count | None = 50_000
-    """A longer observation loses its middle. Null means 4,000,000."""
+    """The most characters in an observation. A longer one has its middle cut out. Null means 4,000,000."""
     agent_timeout: Seconds | None = None
-    """The policy's seconds, thinking included, in place of the task's. It lifts the defaults of `max_steps` and
-    `trajectory_timeout`. A policy that runs out of time is graded."""
+    """The policy's time limit in seconds, including the time it spends thinking. It replaces the task's own agent
+    timeout, and removes the default limits of `max_steps` and `trajectory_timeout`. A policy that runs out of time is
+    still graded."""
     continue_until_timeout: StrictBool | None = None
-    """Go on after a submit whose reward is below 1. The default is the task's `[agent]` key of this name, or false."""
+    """Let the policy continue after a submit whose reward is below 1. The default is the key of the same name in the
+    task's `[agent]` section, or false if there is none."""
     continue_mode: Literal["fresh_conversation", "same_conversation"] = "fresh_conversation"
-    """Whether the policy keeps its history when it goes on after a submit."""
+    """Whether a policy that continues after a submit starts a new conversation or keeps its history."""
     verifier_feedback: Literal["binary", "diagnostic"] = "binary"
-    """Whether a policy that goes on only learns that it failed, or also the rewards and the verifier's output."""
+    """What a policy that continues after a submit is told. With `binary`, it only learns that it failed. With
+    `diagnostic`, it also sees the rewards and the verifier's output."""
     process_reward_steps: Count | None = None
-    """Grade the state after every so many steps."""
+    """Grade the state in mid-episode every N steps. The result is stored as a process reward."""
     process_reward_seconds: Seconds | None = None
-    """Grade the first state after every so many seconds of the policy's thinking and commands."""
+    """Grade the first state that is reached after every N seconds of the policy's thinking and commands. The result is
+    stored as a process reward."""
     verify: StrictBool = True
-    """False runs no tests, and needs none. Rewards are null, and there are no values."""
+    """Run the task's tests to grade each episode. If false, tasks need no tests, rewards are null, and the dataset has
+    no values."""
     verify_on_truncation: StrictBool = True
-    """Grade an episode that ran out of steps, time or context. Otherwise its reward is 0."""
+    """Grade an episode that ran out of steps, time or context. If false, such an episode gets reward 0."""
     show_tests: Several[str] = []
-    """Shell patterns for the tasks whose tests have a process of the policy's read `/tests`. Those processes can then
-    read the tests while they run, but still write neither them nor the reward. `validate` names such tasks."""
+    """Shell patterns that name the tasks whose tests need one of the policy's processes to read `/tests`. In those
+    tasks, the policy's processes can read the tests while they run, but still cannot write the tests or the reward.
+    `llenvs-ray validate` names the tasks that need this."""
     extra_rewards: Several[Hook] = []
-    """Functions that each give a signal for a step. Those are stored beside the verifier's reward."""
+    """Functions that each compute an additional reward signal for a step. The signals are stored beside the verifier's
+    reward."""
     state_capture_mode: RestoreChoice = "replay"
-    """How every state is saved. In a job the default is `auto`, and `branch.restore` wins, unless that is `auto` and
-    this names a kind of snapshot."""
+    """How each state is saved. In a job the default is `auto`. If the job has a `branch` section, `branch.restore`
+    decides instead, unless `branch.restore` is `auto` and this key names a kind of snapshot."""
     runtime_probing: StrictBool = False
-    """Give the Python API's states their `fs_restore_risk_*` fields and a fingerprint. A job always stores both."""
+    """In the Python API, inspect the container after each step to give states a fingerprint and their
+    `fs_restore_risk_*` fields. A job always stores both."""
     snapshot_artifact_root: Anchored | None = None
-    """Where the Python API keeps snapshots. A job refuses it, and keeps them under `output`."""
+    """The folder in which the Python API keeps snapshots. A job refuses this key, because it keeps its snapshots under
+    `output`."""
     snapshot_options: HarborSnapshotOptions | None = None
-    """What CRIU may do for an exact snapshot."""
+    """Options for exact snapshots, which hold a container's running processes as well as its files."""
 
     @property
     def shared_images(self) -> Path:
+        """The folder of the image store, with the default of `image_store` applied."""
         return self.image_store or Path(os.environ.get("LLENVS_RAY_IMAGES") or _HOME / ".cache/llenvs-ray").resolve()
 
     @property
     def has_own_pids(self) -> bool:
+        """Whether containers get a PID namespace of their own."""
         return self.pid_namespace or self.environment_type != "apptainer-hpc"
 
     @property
     def mode(self) -> str:
+        """How actions are run: `tool_mode`, `independent_exec` or `tmux_session`."""
         return "tool_mode" if self.tool_mode else self.text_exec_mode
 
     @property
     def charges_thinking(self) -> bool:
+        """Whether the time that the policy spends choosing an action counts toward the episode's limit."""
         return self.timeout_accounting == "wall_clock" or (self.tool_mode and self.agent_timeout is not None)
 
     @property
@@ -200,13 +230,15 @@ class EnvParams(Section):
 
     @property
     def wants_tmux(self) -> bool:
+        """Whether tmux is to be installed into an image that lacks it."""
         return self.tmux_bootstrap_if_missing and self.text_exec_mode == "tmux_session"
 
     def shows_tests_of(self, *names: str) -> bool:
+        """Whether `show_tests` matches any of a task's names."""
         return any(fnmatchcase(name, pattern) for name in names for pattern in self.show_tests)
 
     def check_hooks(self) -> None:
-        """Raise `JobError` for one that cannot be loaded."""
+        """Load every hook once, so that a broken one raises `JobError` before any rollout starts."""
         for hook in self.extra_rewards:
             load_hook(hook, "extra_rewards", "compute")
         for key, method in {"answer_extractor": "extract", "env_factory": None, "verify_factory": None}.items():
@@ -215,7 +247,7 @@ class EnvParams(Section):
 
     @model_validator(mode="before")
     @classmethod
-    def _default_caps(cls, data: object) -> object:
+    def _default_limits(cls, data: object) -> object:
         if not isinstance(data, dict):
             return data
         if data.get("agent_timeout") is not None:
@@ -224,8 +256,8 @@ class EnvParams(Section):
         return {"trajectory_timeout": None, **data} if data.get("tool_mode") is True else data
 
     @model_validator(mode="after")
-    def _fits_the_mode(self) -> Self:
-        given = [key for key in _TEXT_ONLY if getattr(self, key) != EnvParams.model_fields[key].default]
+    def _check_keys_fit_mode(self) -> Self:
+        given = [key for key in _TEXT_MODE_KEYS if getattr(self, key) != EnvParams.model_fields[key].default]
         given += ["trajectory_timeout"] if self.trajectory_timeout else []
         if self.tool_mode and given:
             raise ValueError(f"tool mode takes no {', '.join(f'`{key}`' for key in given)}, which only text mode has")
@@ -239,29 +271,32 @@ DEFAULT_PARAMS = EnvParams()
 
 class EnvironmentConfig(Section):
     name: str | None = None
-    """A dataset in Harbor's registry, as `name@version`."""
+    """The name of a dataset of tasks in Harbor's registry, as `name@version`."""
     adapter: Literal["harbor"] = "harbor"
-    """The only adapter."""
+    """The format of the tasks. Harbor's is the only one."""
     difficulties: Several[str] | None = None
-    """Keep tasks of these difficulties. A task that states none has `n/a`."""
+    """Keep only the tasks with one of these difficulties. A task that states no difficulty has `n/a`."""
     include: Several[str] | None = None
-    """Keep tasks whose name, or whose folder's name, matches one of these shell patterns."""
+    """Keep only the tasks whose name, or whose folder's name, matches one of these shell patterns."""
     exclude: Several[str] = []
-    """Drop tasks whose name, or whose folder's name, matches one of these shell patterns."""
+    """Leave out the tasks whose name, or whose folder's name, matches one of these shell patterns."""
     reward_key: str | None = None
-    """Which of the verifier's rewards is the outcome. The default is `reward`, or the only one. All are stored."""
+    """If the verifier reports several named rewards, the one to use as the rollout's reward. The default is the one
+    called `reward`, or the only one. All of them are stored."""
     set_aside: Several[TaskFault] = []
-    """Try each task first, and leave out those with one of these faults."""
+    """Check each task before the job starts, and leave out the tasks with one of these faults. `oracle_fails` means
+    that the reference solution does not pass, and `passes_without_work` that doing nothing passes."""
     runtimes: dict[str, Several[str]] = {}
-    """Another `environment_type` for the tasks that match its shell patterns, such as `{gvisor: [vault-*]}`."""
+    """Run some tasks under a different runtime. Each key is an `environment_type`, and its value lists shell patterns
+    for task names, such as `{gvisor: [vault-*]}`."""
     params: EnvParams = EnvParams()
-    """The parameters that `HarborAdapter.get_environment()` takes too."""
+    """How tasks are found, run and graded. `HarborAdapter.get_environment()` takes the same parameters."""
 
     def params_for(self, *names: str) -> EnvParams:
-        """For the task that goes by these names. The first runtime that matches wins."""
-        for kind, patterns in self.runtimes.items():
+        """Return the parameters for the task with these names, using the first entry of `runtimes` that matches it."""
+        for runtime, patterns in self.runtimes.items():
             if any(fnmatchcase(name, pattern) for name in names for pattern in patterns):
-                return self.params.model_copy(update={"environment_type": kind})
+                return self.params.model_copy(update={"environment_type": runtime})
         return self.params
 
     @model_validator(mode="after")

@@ -1,4 +1,4 @@
-"""The keys of a job file's `policy`, by its `type`."""
+"""The `policy` section of a job file. There is one model for each `type` of policy."""
 
 import os
 from typing import Annotated, Any, Literal, Self
@@ -10,34 +10,49 @@ from llenvs_ray.core.ids import digest
 from llenvs_ray.core.params import EnvParams
 from llenvs_ray.core.sections import Amount, Count, Seconds, Section, Several, Url, Whole
 
-_PLUMBING = {
+_OPERATIONAL_KEYS = {
     *("latency_sec", "base_url", "api_key_env", "timeout_sec"),
     *("max_concurrency", "max_retries", "max_outage_sec", "token_ids"),
 }
-_SET_BY_THE_ENGINE = {"model", "messages", "tools", "seed", "stream", "n", "temperature", "top_p", "max_tokens", "stop"}
+"""The keys that affect where or how fast a policy runs, but not which actions it chooses."""
+_RESERVED_REQUEST_FIELDS = {
+    "model",
+    "messages",
+    "tools",
+    "seed",
+    "stream",
+    "n",
+    "temperature",
+    "top_p",
+    "max_tokens",
+    "stop",
+}
 _SECRET_ENDINGS = ("api_key", "apikey", "access_key", "auth_token", "hf_token", "secret", "password", "authorization")
 
 
 class _Policy(Section):
     @property
     def identity(self) -> dict[str, Any]:
-        """All that shapes the policy's actions, and nothing about where or how fast it runs."""
-        return self.model_dump(mode="json", exclude=_PLUMBING)
+        """The settings that affect which actions the policy chooses."""
+        return self.model_dump(mode="json", exclude=_OPERATIONAL_KEYS)
 
     @property
     def policy_id(self) -> str:
-        """Defaults are left out, so a key that is added to the model leaves existing ids as they are."""
+        """A hash of `identity`.
+
+        Default values are left out, so that adding a key to the model changes no existing id.
+        """
         fields = type(self).model_fields
-        chosen = {key: value for key, value in self.identity.items() if value != fields[key].default}
-        return f"{chosen['type']}-{digest(chosen)[:12]}"
+        non_default = {key: value for key, value in self.identity.items() if value != fields[key].default}
+        return f"{non_default['type']}-{digest(non_default)[:12]}"
 
     @property
     def variables(self) -> set[str]:
-        """Those of the environment that it reads."""
+        """The names of the environment variables that the policy reads."""
         return set()
 
     def why_unfit(self, params: EnvParams) -> str | None:
-        """Why this policy cannot play in such an environment."""
+        """Explain why this policy cannot be used with these environment parameters, or return None if it can."""
         return None
 
 
@@ -50,11 +65,12 @@ class ScriptedCall(Section):
 
 class ScriptedConfig(_Policy):
     type: Literal["scripted"]
-    """Plays given commands, with no model."""
+    """Plays a fixed list of commands, and needs no model."""
     commands: list[str | ScriptedCall]
-    """Played from the first, wherever the rollout starts. Then the policy submits. Tool mode also takes tool calls."""
+    """The commands to play, after which the policy submits. Every rollout begins with the first command, even a branch.
+    In tool mode, an item can also be a tool call."""
     latency_sec: Amount = 0
-    """A pause before each action, in place of a model's thinking."""
+    """Seconds to wait before each action, to imitate the time that a model takes."""
 
     def why_unfit(self, params: EnvParams) -> str | None:
         if not params.tool_mode and any(isinstance(command, ScriptedCall) for command in self.commands):
@@ -64,92 +80,101 @@ class ScriptedConfig(_Policy):
 
 class OracleConfig(_Policy):
     type: Literal["oracle"]
-    """Plays the task's reference solution, with no model."""
+    """Plays the task's reference solution, and needs no model."""
     noise: Annotated[Amount, Field(le=1)] = 0
     """The probability of skipping each command of the reference solution."""
 
 
 class ModelConfig(_Policy):
     model: str
-    """The name that the server knows the model by, or for litellm `provider/name`."""
+    """The model's name on the server. With litellm, write it as `provider/name`."""
     base_url: Several[Url] = []
-    """An OpenAI-compatible server, such as `http://localhost:8000/v1`, or several that have the same model."""
+    """The URL of an OpenAI-compatible server, such as `http://localhost:8000/v1`, or the URLs of several servers that
+    serve the same model."""
     api: Literal["chat", "litellm", "responses"] = "chat"
-    """Chat completions; any provider, through litellm; or the Responses API, through litellm."""
+    """How requests are sent. `chat` calls the chat completions API directly. `litellm` reaches any provider through the
+    litellm library. `responses` calls the Responses API through litellm."""
     revision: str | None = None
-    """Your label for the weights behind `model`. It only enters `policy_id`."""
+    """Your own label for the weights behind `model`. Its only effect is to change `policy_id`."""
     temperature: Amount | None = 1
-    """Sampling temperature. It is always sent, so a server's own default does not apply. Null sends none."""
+    """The sampling temperature. It is sent with every request, so the server's own default does not apply. With null,
+    it is not sent."""
     top_p: Annotated[float, Field(strict=True, gt=0, le=1)] | None = 1
-    """Nucleus sampling mass. Null sends none."""
+    """The probability mass for nucleus sampling. With null, it is not sent."""
     max_tokens: Count | None = None
-    """Tokens in one reply. The default is the server's."""
+    """The most tokens in one reply. By default, the server's own limit applies."""
     stop: Several[str] = []
-    """Texts that end a reply."""
+    """Stop sequences: the server ends a reply when the model produces one of these texts."""
     extra_body: dict[str, JsonValue] = {}
-    """More fields for each request, such as `top_k`."""
+    """Extra fields to add to each request, such as `top_k`."""
     token_ids: StrictBool | None = None
-    """True stops the job unless the server gives token ids, and false asks for neither ids nor logprobs. The default
-    asks, and does without where the server refuses."""
+    """Whether to ask the server for token ids and logprobs. With true, the job stops if the server gives no token ids.
+    With false, neither is requested. By default they are requested, and the job continues without them if the server
+    refuses."""
     api_key_env: Annotated[str, Field(pattern=r"^[A-Z_][A-Z0-9_]*$")] | None = None
-    """The name of the variable that holds the key. The default is OPENAI_API_KEY, or for litellm the provider's."""
+    """The name of the environment variable that holds the API key. The default is `OPENAI_API_KEY` or, with litellm,
+    the provider's usual variable."""
     timeout_sec: Seconds = 600
-    """Seconds for one request."""
+    """The time limit for one request, in seconds."""
     max_concurrency: Count | None = None
-    """Requests at once, over all actors. The default is one for each container. Each node gets at least one."""
+    """The most requests in flight at once, over the whole cluster. The default is one per container. Each node may
+    always send at least one."""
     max_retries: Whole = 4
-    """Further tries of a request that failed."""
+    """How many times a failed request is retried."""
     max_outage_sec: Amount = 600
-    """How long to wait while no server answers."""
+    """How many seconds to keep waiting while no server answers."""
 
     @property
     def key_variable(self) -> str | None:
+        """The environment variable that holds the API key, or None if litellm is to find the key itself."""
         return self.api_key_env or ("OPENAI_API_KEY" if self.api == "chat" else None)
 
     @property
     def variables(self) -> set[str]:
         prefix = f"{self.model.partition('/')[0].partition('_')[0].upper()}_"
-        providers = {name for name in os.environ if name.startswith(prefix)} if self.api != "chat" else set()
-        return providers | ({self.key_variable} if self.key_variable else set())
+        provider_variables = {name for name in os.environ if name.startswith(prefix)} if self.api != "chat" else set()
+        return provider_variables | ({self.key_variable} if self.key_variable else set())
 
     @model_validator(mode="after")
-    def _can_be_sent(self) -> Self:
+    def _check_request_settings(self) -> Self:
         if self.api == "chat" and not self.base_url:
             raise ValueError("needs a `base_url`, or `api: litellm` for a provider that litellm knows")
         if self.api != "chat" and "/" not in self.model:
             raise ValueError(f"with `api: {self.api}`, write `model` as provider/name, such as openai/{self.model}")
-        if taken := sorted(_SET_BY_THE_ENGINE & self.extra_body.keys()):
-            raise ValueError(f"`extra_body` cannot hold `{taken[0]}`, which the engine or another key sets")
-        _refuse_keys("extra_body", self.extra_body)
+        if reserved := sorted(_RESERVED_REQUEST_FIELDS & self.extra_body.keys()):
+            raise ValueError(f"`extra_body` cannot hold `{reserved[0]}`, which the engine or another key sets")
+        _refuse_secrets("extra_body", self.extra_body)
         return self
 
 
 class OpenAIConfig(ModelConfig):
     type: Literal["openai"]
-    """A model that gives one command, or native tool calls, in each reply."""
+    """Asks a model for one command in each reply or, in tool mode, for native tool calls."""
     system_prompt: str | None = None
-    """Replaces the built-in prompt."""
+    """A system prompt to use instead of the built-in one."""
     history: Whole | None = None
-    """How many of the newest turns the model is shown, after the instruction. The default is all."""
+    """How many of the most recent turns the model sees after the instruction. By default, it sees all of them."""
 
 
 class TerminusConfig(ModelConfig):
     type: Literal["terminus-2"]
-    """A model that types into a terminal, by Terminus-2's protocol."""
+    """Lets a model type into a terminal, with the prompts and reply format of Harbor's Terminus-2 agent."""
     parser: Literal["json", "xml"] = "json"
-    """The form of the model's replies."""
+    """The format in which the model is asked to reply."""
     summarize: StrictBool = True
-    """Hand the work over to a new context when this one is full. Otherwise an overflow ends the episode."""
+    """When the context is full, have the model summarise its work and continue in a new context. If false, a full
+    context ends the episode."""
     context_tokens: Count | None = None
-    """The model's context length. Without it, a handoff waits for the server to refuse a prompt."""
+    """The model's context length, in tokens. If it is not set, the work is only summarised once the server rejects a
+    prompt as too long."""
     summarize_below_tokens: Whole = 8000
-    """Hand over once fewer tokens than this are free."""
+    """Summarise once fewer than this many tokens of the context are free."""
 
     def why_unfit(self, params: EnvParams) -> str | None:
         return None if params.mode == "tmux_session" else "`terminus-2` needs `text_exec_mode: tmux_session`"
 
     @model_validator(mode="after")
-    def _leaves_room(self) -> Self:
+    def _check_summary_threshold(self) -> Self:
         if self.summarize and self.context_tokens and self.summarize_below_tokens >= self.context_tokens:
             raise ValueError("`summarize_below_tokens` should be less than `context_tokens`")
         return self
@@ -157,37 +182,38 @@ class TerminusConfig(ModelConfig):
 
 class PythonConfig(_Policy):
     type: Literal["python"]
-    """A class of your own."""
+    """Uses a Python class that you write."""
     import_path: Hook
-    """A class with a method `act`, as `module:Class`."""
+    """The import path of a class with an `act` method, as `module:Class`."""
     kwargs: dict[str, JsonValue] = {}
-    """For its constructor."""
+    """Keyword arguments for the class's constructor."""
     revision: str | None = None
-    """Your label for its code. It only enters `policy_id`."""
+    """Your own label for the version of the class's code. Its only effect is to change `policy_id`."""
 
     @model_validator(mode="after")
-    def _holds_no_key(self) -> Self:
-        _refuse_keys("kwargs", self.kwargs)
+    def _check_no_secrets(self) -> Self:
+        _refuse_secrets("kwargs", self.kwargs)
         return self
 
 
 class HarborAgentConfig(_Policy):
     type: Literal["harbor"]
-    """One of Harbor's agents, run whole."""
+    """Runs one of Harbor's agents. The agent's whole run counts as a single step."""
     agent: str
-    """The name of one of Harbor's agents, or `module:Class`."""
+    """The name of one of Harbor's agents, or an agent class as `module:Class`."""
     model: str | None = None
-    """The model's name, for its constructor."""
+    """The model name to pass to the agent's constructor."""
     kwargs: dict[str, JsonValue] = {}
-    """More arguments for its constructor."""
+    """Extra keyword arguments for the agent's constructor."""
     env: dict[str, str] = {}
-    """Variables for its commands. A value of `${NAME}` comes from this machine."""
+    """Environment variables for the agent's commands. A value written as `${NAME}` is read from this machine's
+    environment."""
     revision: str | None = None
-    """Your label for the agent and its weights. It only enters `policy_id`."""
+    """Your own label for the version of the agent and its weights. Its only effect is to change `policy_id`."""
 
     @property
     def variables(self) -> set[str]:
-        """An agent can read any."""
+        """An agent may read any environment variable, so this names all except Ray's own."""
         return {name for name in os.environ if not name.startswith("RAY_")}
 
     def why_unfit(self, params: EnvParams) -> str | None:
@@ -196,9 +222,9 @@ class HarborAgentConfig(_Policy):
         return None
 
     @model_validator(mode="after")
-    def _holds_no_key(self) -> Self:
-        _refuse_keys("kwargs", self.kwargs)
-        _refuse_keys("env", {name: value for name, value in self.env.items() if not value.startswith("${")})
+    def _check_no_secrets(self) -> Self:
+        _refuse_secrets("kwargs", self.kwargs)
+        _refuse_secrets("env", {name: value for name, value in self.env.items() if not value.startswith("${")})
         return self
 
 
@@ -208,12 +234,14 @@ PolicyConfig = Annotated[
 ]
 
 
-def _refuse_keys(section: str, values: dict[str, JsonValue]) -> None:
+def _refuse_secrets(section: str, values: dict[str, JsonValue]) -> None:
+    """Raise if a key's name suggests that its value is a secret, because the job is stored in the dataset's
+    manifest."""
     for name, value in values.items():
         if isinstance(value, dict):
-            _refuse_keys(f"{section}.{name}", value)
+            _refuse_secrets(f"{section}.{name}", value)
         elif isinstance(value, list):
             for item in value:
-                _refuse_keys(section, {name: item})
+                _refuse_secrets(section, {name: item})
         elif isinstance(value, str) and name.lower().replace("-", "_").endswith(_SECRET_ENDINGS):
             raise ValueError(f"`{section}.{name}` would be stored in the manifest; keep the secret in a variable")

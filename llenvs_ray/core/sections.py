@@ -1,4 +1,4 @@
-"""The base class and field types of the job file's sections."""
+"""The base class of the job file's sections, and the field types that they share."""
 
 import re
 from pathlib import Path
@@ -17,10 +17,11 @@ from pydantic import (
 
 
 def anchor(path: Path, info: ValidationInfo) -> Path:
+    """Make a path absolute. A relative path starts from the job file's folder, which the validation context holds."""
     folder: Path = info.context["folder"] if info.context else Path()
     try:
         return (folder / path.expanduser()).resolve()
-    except RuntimeError as error:  # An unknown user after ~, or a loop of links.
+    except RuntimeError as error:  # The path has an unknown user after ~, or a loop of symbolic links.
         raise ValueError(f"cannot be resolved: {error}") from None
 
 
@@ -28,13 +29,15 @@ def _as_list(value: object) -> object:
     return [value] if isinstance(value, str | Path) else value
 
 
-class _OneOrMore(BeforeValidator):
+class _ItemOrList(BeforeValidator):
+    """A validator whose JSON Schema allows either one item or a list of items."""
+
     def __get_pydantic_json_schema__(self, schema: Any, handler: GetJsonSchemaHandler) -> dict[str, Any]:
-        several = handler(schema)
-        return {"anyOf": [several["items"], several]}
+        list_schema = handler(schema)
+        return {"anyOf": [list_schema["items"], list_schema]}
 
 
-def _no_credentials(url: str) -> str:
+def _check_url(url: str) -> str:
     scheme, _, rest = url.partition("://")
     if scheme not in ("http", "https") or not rest:
         raise ValueError("should start with http:// or https://")
@@ -44,10 +47,11 @@ def _no_credentials(url: str) -> str:
 
 
 _T = TypeVar("_T")
-Several = Annotated[list[_T], _OneOrMore(_as_list)]
-"""A list, of which a single text or path needs no brackets."""
+Several = Annotated[list[_T], _ItemOrList(_as_list)]
+"""A list. A single string or path is accepted too, as a list of one item."""
 Anchored = Annotated[Path, AfterValidator(anchor)]
-Url = Annotated[str, AfterValidator(_no_credentials)]
+"""A path in a job file, which is made absolute during validation."""
+Url = Annotated[str, AfterValidator(_check_url)]
 Count = Annotated[int, Field(strict=True, ge=1)]
 Whole = Annotated[int, Field(strict=True, ge=0)]
 Seconds = Annotated[float, Field(strict=True, gt=0)]
@@ -55,12 +59,17 @@ Amount = Annotated[float, Field(strict=True, ge=0)]
 
 
 class Section(BaseModel):
+    """A frozen section of the job file that rejects unknown keys.
+
+    The docstrings of its fields become `docs/job-file.md`.
+    """
+
     model_config = ConfigDict(
         extra="forbid", frozen=True, allow_inf_nan=False, defer_build=True, use_attribute_docstrings=True
     )
 
     @model_validator(mode="before")
     @classmethod
-    def _may_be_empty(cls, data: object) -> object:
+    def _treat_null_as_empty(cls, data: object) -> object:
         """YAML reads a section whose keys are all commented out as null."""
         return {} if data is None else data

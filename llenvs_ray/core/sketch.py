@@ -1,8 +1,10 @@
-"""A few hundred bytes that stand for a listing of files, and later name the files in which another listing differs.
+"""Summarises a file listing in a few hundred bytes, which are enough to name the files in which another listing
+differs.
 
-Each entry is hashed to a number, which is added to one cell in each of two rows. Subtracting two sketches cancels all
-that the listings share, so a cell that then holds exactly one entry's number identifies that entry. This is an
-invertible Bloom filter. It names no file wrongly, but for a hash collision, and may name none where hundreds differ.
+The summary is an invertible Bloom filter. Each entry of the listing is hashed to a number, which is added to one cell
+in each of two rows. Subtracting two summaries cancels every entry that the listings share, so a cell that is left
+holding exactly one entry's number identifies that entry. A file is named wrongly only after a hash collision. If
+hundreds of files differ, it may be that none can be named.
 """
 
 import base64
@@ -16,29 +18,31 @@ _MODULUS = 2**32
 
 
 def sketch_of(listing: Mapping[str, str]) -> str:
-    """`listing` has a digest for each path."""
+    """Summarise a listing that maps each path to a digest of its file."""
     return base64.b64encode(zlib.compress(_CELLS.pack(*_cells(listing)))).decode()
 
 
-def differing(listing: Mapping[str, str], sketch: str) -> list[str]:
-    """Paths of `listing` that the sketched listing lacks, or has with another digest."""
-    recorded = _CELLS.unpack(zlib.decompress(base64.b64decode(sketch)))
-    surplus = [(ours - theirs) % _MODULUS for ours, theirs in zip(_cells(listing), recorded, strict=True)]
-    numbers = {path: _number(path, digest) for path, digest in listing.items()}
-    return sorted(path for path, number in numbers.items() if any(surplus[cell] == number for cell in _places(number)))
+def differing(listing: Mapping[str, str], summary: str) -> list[str]:
+    """Return the paths of `listing` that the summarised listing lacks, or has with a different digest."""
+    recorded = _CELLS.unpack(zlib.decompress(base64.b64decode(summary)))
+    difference = [(ours - theirs) % _MODULUS for ours, theirs in zip(_cells(listing), recorded, strict=True)]
+    numbers = {path: _entry_hash(path, digest) for path, digest in listing.items()}
+    return sorted(
+        path for path, number in numbers.items() if any(difference[cell] == number for cell in _cell_indices(number))
+    )
 
 
 def _cells(listing: Mapping[str, str]) -> list[int]:
     cells = [0] * 2 * _WIDTH
     for path, digest in listing.items():
-        for cell in _places(number := _number(path, digest)):
+        for cell in _cell_indices(number := _entry_hash(path, digest)):
             cells[cell] += number
     return [cell % _MODULUS for cell in cells]
 
 
-def _number(path: str, digest: str) -> int:
+def _entry_hash(path: str, digest: str) -> int:
     return zlib.crc32(f"{path}\0{digest}".encode(errors="backslashreplace"))
 
 
-def _places(number: int) -> tuple[int, int]:
+def _cell_indices(number: int) -> tuple[int, int]:
     return number % _WIDTH, _WIDTH + number // _WIDTH % _WIDTH

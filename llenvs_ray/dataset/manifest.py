@@ -1,4 +1,5 @@
-"""The manifest says which job a folder holds, and so which jobs may go on writing to it."""
+"""Writes and reads a dataset's manifest, which records the job that wrote it and so decides which jobs may resume
+it."""
 
 import hashlib
 import json
@@ -21,13 +22,17 @@ from llenvs_ray.tasks.task import Task
 
 NAME = "manifest.json"
 _PACKAGES = ("llenvs-ray", "harbor", "ray", "podman", "pyarrow")
-_MAY_CHANGE = {"rollouts_per_state", "count_unfaithful", "discount", "policy"}
-"""Of `branch`. The count and the policy have rules of their own."""
+_MUTABLE_BRANCH_KEYS = {"rollouts_per_state", "count_unfaithful", "discount", "policy"}
+"""The keys of `branch` that `_fixed_settings` leaves out. The rollout count and the policy are checked separately."""
 
 
-def manifest_text(job: Job, tasks: Iterable[Task], collected: PromptFormat) -> str:
-    """`collected` is the style of the trajectories, which may have been played elsewhere."""
-    prompt_formats = {"collect": collected, "branch": PromptFormat.of(job.branch_policy, job.environment.params)}
+def manifest_text(job: Job, tasks: Iterable[Task], collect_format: PromptFormat) -> str:
+    """Return a job's manifest as JSON.
+
+    `collect_format` is the prompt format of the trajectories. It is passed in because they may have been played by
+    another job, or imported.
+    """
+    prompt_formats = {"collect": collect_format, "branch": PromptFormat.of(job.branch_policy, job.environment.params)}
     content = {
         "format_version": FORMAT_VERSION,
         "job": job.model_dump(mode="json"),
@@ -45,7 +50,7 @@ def manifest_text(job: Job, tasks: Iterable[Task], collected: PromptFormat) -> s
 class Manifest:
     job: Job
     prompt_formats: dict[str, PromptFormat]
-    """By a rollout's `kind`."""
+    """The prompt format for each `kind` of rollout, "collect" and "branch"."""
     instructions: dict[TaskKey, str]
     setup_script_checksum: str | None
 
@@ -70,45 +75,51 @@ def read_manifest(folder: Path) -> Manifest:
 
 
 def job_of(folder: Path, overrides: Sequence[str]) -> Job:
-    """The job that wrote a dataset, wherever that lies now."""
+    """Return the job that wrote a dataset, with `output` set to the folder in which the dataset is now."""
     data = read_manifest(folder).job.model_dump(mode="json") | {"output": str(folder)}
     return with_overrides(data, overrides, f"The job of {folder}")
 
 
-def check_continues(job: Job, catalog: Catalog, manifest: Manifest, worked_on: Collection[TaskKey]) -> None:
-    """Refuse a job whose rows could not stand beside the stored ones."""
+def check_continues(job: Job, catalog: Catalog, manifest: Manifest, started_tasks: Collection[TaskKey]) -> None:
+    """Raise `JobError` unless `job` may resume the dataset, which requires its rows to be comparable with the stored
+    ones."""
     stored = manifest.job
-    before, after = dict(_identity(stored)), dict(_identity(job))
+    before, after = dict(_fixed_settings(stored)), dict(_fixed_settings(job))
     if bool(stored.branch) != bool(job.branch):
         changes = [f"`branch` was {'added' if job.branch else 'removed'}"]
     else:
         changed = sorted(key for key in before.keys() | after.keys() if before.get(key) != after.get(key))
         changes = [f"`{key}` was {before.get(key)!r:.60}, and is now {after.get(key)!r:.60}" for key in changed]
-    for (key, old), (_, new) in zip(_counts(stored), _counts(job), strict=False):
+    for (key, old), (_, new) in zip(_rollout_counts(stored), _rollout_counts(job), strict=False):
         if new < old:
             changes.append(f"`{key}` was {old}, and can only be raised")
     if manifest.setup_script_checksum != setup_checksum(job):
         changes.append("`environment.params.setup_script` was added, edited or removed")
     current = {task.key for task in catalog.tasks}
-    changes += [f"task {key.name} was edited, removed or filtered out" for key in sorted(set(worked_on) - current)]
+    changes += [f"task {key.name} was edited, removed or filtered out" for key in sorted(set(started_tasks) - current)]
     if changes:
         lines = [f"{job.output} holds the results of a different job:", *changes[:10]]
         raise JobError("\n  ".join(lines) + "\nUndo the change to resume it, or choose another `output`.")
 
 
 def setup_checksum(job: Job) -> str | None:
+    """Return the SHA-256 of the job's `setup_script`, or None if it has none."""
     script = setup_script(job.environment.params)
     return None if script is None else hashlib.sha256(script).hexdigest()
 
 
-def _counts(job: Job) -> Iterator[tuple[str, int]]:
+def _rollout_counts(job: Job) -> Iterator[tuple[str, int]]:
+    """Yield the counts that a resumed job may raise but not lower, by their key."""
     yield "collect.trajectories_per_task", job.collect.trajectories_per_task
     if job.branch:
         yield "branch.rollouts_per_state", job.branch.rollouts_per_state
 
 
-def _identity(job: Job) -> Iterator[tuple[str, object]]:
-    """Tasks count by their content, so where they were found is no part of this."""
+def _fixed_settings(job: Job) -> Iterator[tuple[str, object]]:
+    """Yield the settings that must not change when a job is resumed, by their key.
+
+    The tasks' locations are left out, because tasks are compared by their content.
+    """
     params = job.environment.params.model_dump(
         mode="json", exclude={*TASK_SOURCES, *OF_THE_MACHINE, "state_capture_mode"}
     )
@@ -118,7 +129,7 @@ def _identity(job: Job) -> Iterator[tuple[str, object]]:
     yield from _prefixed("environment.params", params)
     yield from _prefixed("policy", job.policy.identity)
     if job.branch:
-        branch = job.branch.model_dump(mode="json", exclude=_MAY_CHANGE)
+        branch = job.branch.model_dump(mode="json", exclude=_MUTABLE_BRANCH_KEYS)
         branch |= {"states": sorted(set(steps))} if isinstance(steps := job.branch.states, list) else {}
         yield from _prefixed("branch", branch | {"from": "given" if job.source else None})
         if job.branch_policy.policy_id != job.policy.policy_id:

@@ -1,4 +1,7 @@
-"""Reading a table's Parquet files. Opening one costs more than its rows do, above all on a shared filesystem."""
+"""Reads a table's Parquet files.
+
+Opening a file takes longer than reading its rows, especially on a shared filesystem.
+"""
 
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -13,22 +16,28 @@ from llenvs_ray.core.errors import JobError
 from llenvs_ray.dataset.tables import SCHEMAS, Row
 
 _BATCH_ROWS = 1024
-_THREADS, _FILES_HELD = 4, 8
+_THREADS, _FILES_IN_MEMORY = 4, 8
 
 
 def rows(
     files: Iterable[Path], columns: Sequence[str] | None = None, only: Collection[str] | None = None
 ) -> Iterator[Row]:
-    """In the order of the files. `only` has rollout ids."""
+    """Yield the rows of `files` in order, reading several files in parallel.
+
+    `only` keeps the rows of these rollout ids.
+    """
     with ThreadPoolExecutor(_THREADS) as pool:
-        for group in batched(files, _FILES_HELD):
-            for found in list(pool.map(lambda file: list(batches(file, columns, only)), group)):
-                for batch in found:
+        for group in batched(files, _FILES_IN_MEMORY):
+            for file_batches in list(pool.map(lambda file: list(batches(file, columns, only)), group)):
+                for batch in file_batches:
                     yield from batch.to_pylist()
 
 
 def batches(file: Path, columns: Sequence[str] | None = None, only: Collection[str] | None = None) -> Iterator[Any]:
-    """A few rows at a time, as Arrow. The file is in its table's folder."""
+    """Yield one file's rows as Arrow record batches.
+
+    The name of the file's folder says which table's schema applies.
+    """
     schema = SCHEMAS[file.parent.name]
     schema = pa.schema(map(schema.field, columns), schema.metadata) if columns else schema
     try:
@@ -41,13 +50,13 @@ def batches(file: Path, columns: Sequence[str] | None = None, only: Collection[s
                     return
             for batch in parquet.iter_batches(_BATCH_ROWS, columns=columns, use_threads=False):
                 mask = wanted[start : (start := start + len(batch))] if wanted else ()
-                yield _with_later_columns(batch if all(mask) else batch.filter(mask), schema)
+                yield _with_missing_columns(batch if all(mask) else batch.filter(mask), schema)
     except (OSError, pa.ArrowException) as error:
         raise JobError(f"{file} is damaged ({error}). Put back a good copy, or choose another `output`.") from None
 
 
-def _with_later_columns(batch: Any, schema: Any) -> Any:
-    """Columns that were added after the file was written are null."""
+def _with_missing_columns(batch: Any, schema: Any) -> Any:
+    """Fill in, as nulls, the columns that were added to the schema after the file was written."""
     if (stored := batch.schema.names) == schema.names:
         return batch
     columns = [batch[field.name] if field.name in stored else pa.nulls(len(batch), field.type) for field in schema]

@@ -1,4 +1,4 @@
-"""Reads a dataset, finished or not, without changing it and without holding its steps in memory."""
+"""Reads a finished or unfinished dataset, without changing it and without holding all its steps in memory."""
 
 import marshal
 import sqlite3
@@ -28,7 +28,7 @@ _CODEC = pa.Codec("zstd", compression_level=1)
 
 @dataclass(frozen=True)
 class History:
-    """One rollout, with its prefix."""
+    """One rollout with all its turns from step 0. For a branch, that includes the parent's turns before its state."""
 
     row: Row
     turns: list[Turn]
@@ -40,24 +40,32 @@ class History:
         return list(exchanges(self.prompt_format, self.instruction, self.turns))
 
     def chose(self, step: int) -> bool:
-        """Whether the policy chose that step's action in this rollout."""
+        """Whether the policy chose this step's action in this rollout, so that it is neither inherited nor forced."""
         return step >= self.row["first_step"] and not self.turns[step].forced
 
     def prompt_at(self, step: int) -> list[Json]:
+        """Return the messages that the policy was sent at this step."""
         start = next(number for number in range(step, -1, -1) if self.exchanges[number].opening)
         between = self.exchanges[start:step]
-        return [*self.exchanges[start].opening, *(message for each in between for message in (each.said, *each.told))]
+        return [
+            *self.exchanges[start].opening,
+            *(message for exchange in between for message in (exchange.said, *exchange.told)),
+        ]
 
 
 class Reader:
+    """A view of the files that a dataset had committed when the reader was created."""
+
     def __init__(self, path: Path) -> None:
         self._folder = Folder(path)
-        # A running job writes what a row refers to first, so that is listed last.
+        # A running job writes steps before the states and rollouts that refer to them. Listing the tables in the
+        # opposite order ensures that no listed row refers to an unlisted one.
         order = sorted(SCHEMAS, key=lambda table: {"rollouts": 1, "states": 2, "steps": 3}.get(table, 0))
         self._files = {table: self._folder.committed(table, derived=True) for table in order}
         self.path, self.manifest = path, read_manifest(path)
 
     def table(self, name: str, columns: Sequence[str] | None = None) -> Any:
+        """Read a whole table into memory, as an Arrow table."""
         if name not in SCHEMAS:
             raise JobError(f"A dataset has no table {name!r}. Its tables are {', '.join(SCHEMAS)}.")
         schema = SCHEMAS[name].empty_table().select(columns).schema if columns else SCHEMAS[name]
@@ -66,26 +74,29 @@ class Reader:
     def rows(
         self, name: str, columns: Sequence[str] | None = None, only: Collection[str] | None = None
     ) -> Iterator[Row]:
+        """Stream a table's rows. `only` keeps the rows of these rollout ids."""
         for file in self._files[name]:
             for batch in batches(file, columns, only):
                 yield from batch.to_pylist()
 
     @property
     def state(self) -> str | None:
-        """`running`, `stopped` or `finished`, as its job last said."""
+        """The state that the job last reported: `running`, `stopped` or `finished`."""
         return self._folder.read_json(STATUS).get("state")
 
     def turns(self, rollout_ids: Collection[str]) -> dict[str, list[Turn]]:
-        """Their own, as far as they are stored."""
+        """Return the stored turns of each of these rollouts. A branch's turns do not include its prefix."""
         turns = defaultdict(list)
         for row in sorted(self.rows("steps", None, rollout_ids), key=lambda row: row["step"]):
             turns[row["rollout_id"]].append(turn_from(row))
         return turns
 
     def histories(self, only: Collection[str] | None = None, *, token_ids: bool = True) -> Iterator[History]:
-        """Of the rollouts with these ids, or of all. Their steps wait in a temporary file.
+        """Yield the history of each rollout whose id is in `only`, or of every rollout.
 
-        Without `token_ids` the turns have neither ids nor logprobs, which take most of the time to read.
+        The steps are first copied to a temporary SQLite file, so that they can be looked up without being held in
+        memory. With `token_ids=False`, the turns have neither token ids nor logprobs, which take most of the time to
+        read.
         """
         columns = None if token_ids else [name for name in SCHEMAS["steps"].names if name not in _NO_TOKENS]
         needed = only and {*only, *(row["parent_rollout_id"] for row in self.rows("rollouts", None, only))}
@@ -93,13 +104,13 @@ class Reader:
             with closing(sqlite3.connect("")) as spool:
                 spool.execute("create table steps (id, step, turn, size, primary key (id, step) on conflict replace)")
                 spool.executemany(
-                    "insert into steps values (?, ?, ?, ?)", map(_spooled, self.rows("steps", columns, needed))
+                    "insert into steps values (?, ?, ?, ?)", map(_to_spool_row, self.rows("steps", columns, needed))
                 )
 
                 @lru_cache(maxsize=16)
                 def turns_of(rollout_id: str, end: int) -> list[Turn]:
                     query = "select turn, size from steps where id = ? and step < ? order by step"
-                    return list(starmap(_unspooled, spool.execute(query, (rollout_id, end))))
+                    return list(starmap(_from_spool_row, spool.execute(query, (rollout_id, end))))
 
                 for row in self.rows("rollouts", None, only):
                     start, end = row["first_step"], row["first_step"] + row["n_steps"]
@@ -115,10 +126,10 @@ class Reader:
         return History(row, turns, instruction, self.manifest.prompt_formats[row["kind"]])
 
 
-def _spooled(row: Row) -> tuple[str, int, bytes, int]:
+def _to_spool_row(row: Row) -> tuple[str, int, bytes, int]:
     packed = marshal.dumps(row)
     return row["rollout_id"], row["step"], _CODEC.compress(packed, asbytes=True), len(packed)
 
 
-def _unspooled(compressed: bytes, size: int) -> Turn:
+def _from_spool_row(compressed: bytes, size: int) -> Turn:
     return turn_from(_NO_TOKENS | marshal.loads(_CODEC.decompress(compressed, size, asbytes=True)))

@@ -1,4 +1,7 @@
-"""Stored rows as they would be under another `reward_key`. Every row keeps all of its verifier's rewards."""
+"""Converts stored rows to a different `reward_key`.
+
+That is possible because each row keeps all of its verifier's rewards.
+"""
 
 import json
 
@@ -8,7 +11,10 @@ from llenvs_ray.dataset.tables import Row
 
 
 def rekeyed_rollout(row: Row, key: str | None) -> Row:
-    """A rollout whose verifier gave no such reward is an error, as it would have been in a job with this key."""
+    """Return a row of `rollouts` with the reward that `key` selects.
+
+    If the verifier gave no such reward, the row becomes an error, as it would have in a job with this key.
+    """
     if row["error"] or row["rewards"] is None:
         return row
     if (reward := reward_under(key, rewards := json.loads(row["rewards"]))) is not None:
@@ -19,7 +25,7 @@ def rekeyed_rollout(row: Row, key: str | None) -> Row:
 
 
 def rekeyed_check(row: Row, key: str | None) -> Row:
-    """For a row of `states` or `steps`, which can have a process reward."""
+    """Return a row of `states` or `steps` with the process reward that `key` selects."""
     if row["process_rewards"] is None:
         return row
     return row | {"process_reward": reward_under(key, json.loads(row["process_rewards"]))}

@@ -1,1 +1,1 @@
-"""A dataset in the formats that trainers read. A format is a function from a selection to its rows."""
+"""Exports a dataset in the formats that trainers read. Each format is a function that turns a `Selection` into rows."""

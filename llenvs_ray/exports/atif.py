@@ -1,4 +1,4 @@
-"""Harbor's Agent Trajectory Interchange Format: one document for each rollout."""
+"""Exports Harbor's Agent Trajectory Interchange Format (ATIF), with one JSON document for each rollout."""
 
 import json
 from collections.abc import Iterator
@@ -14,62 +14,72 @@ from llenvs_ray.policies.terminus.policy import is_confirming
 from llenvs_ray.sandbox.actions.tool_calls import calls_in
 
 _SOURCES = {"system": "system", "user": "user", "assistant": "agent", "tool": "user"}
-_ABOUT = (
+_EXTRA_COLUMNS = (
     *("task_name", "task_checksum", "kind", "policy_id", "state_id", "arm", "reward", "stop_reason", "error"),
     *("restore_method", "restore_faithful", "diagnostic_feedback"),
 )
 
 
 def rows(selection: Selection) -> Iterator[Row]:
-    own_version, mode = version("llenvs-ray"), selection.reader.manifest.job.environment.params.mode
+    package_version, mode = version("llenvs-ray"), selection.reader.manifest.job.environment.params.mode
     for history in selection.histories():
         row, prompt_format = history.row, history.prompt_format
         agent = {
             "name": prompt_format.agent,
-            "version": own_version,
+            "version": package_version,
             "model_name": prompt_format.model,
             "tool_definitions": prompt_format.tools,
         }
-        steps = [step for each in history.exchanges for step in _steps(history, each)]
+        steps = [step for exchange in history.exchanges for step in _steps(history, exchange)]
         totals = {f"total_{name}": row[name] for name in ("prompt_tokens", "completion_tokens")}
         yield {
             "schema_version": "ATIF-v1.8",
             "session_id": row["parent_rollout_id"] or row["rollout_id"],
             "trajectory_id": row["rollout_id"],
-            "agent": _present(agent | {"extra": prompt_format.parser and {"parser": prompt_format.parser}}),
-            "steps": [_present({"step_id": number, **step}) for number, step in enumerate(steps, 1)],
-            "final_metrics": _present(totals | {"total_steps": len(steps)}),
-            "extra": {name: row[name] for name in _ABOUT}
+            "agent": _without_nulls(agent | {"extra": prompt_format.parser and {"parser": prompt_format.parser}}),
+            "steps": [_without_nulls({"step_id": number, **step}) for number, step in enumerate(steps, 1)],
+            "final_metrics": _without_nulls(totals | {"total_steps": len(steps)}),
+            "extra": {name: row[name] for name in _EXTRA_COLUMNS}
             | {"mode": mode, "rewards": json.loads(row["rewards"] or "null")},
         }
 
 
-def _steps(history: History, each: Exchange) -> Iterator[Row]:
-    turn, start = each.turn, history.row["first_step"]
-    if each.opening and not each.is_window:
-        is_copied = history.row["kind"] == "branch" and each.step <= start
-        if each.step:
+def _steps(history: History, exchange: Exchange) -> Iterator[Row]:
+    """Yield the ATIF steps of one turn: the messages of its prompt if it starts a new context, and then the agent's
+    step."""
+    turn, start = exchange.turn, history.row["first_step"]
+    if exchange.opening and not exchange.is_window:
+        is_copied = history.row["kind"] == "branch" and exchange.step <= start
+        if exchange.step:
             yield {"source": "system", "message": "A new context begins.", "is_copied_context": is_copied or None}
-        for message in each.opening:
-            is_said = message["role"] == "assistant"
-            copied = {"is_copied_context": is_copied or is_said or None}
+        for message in exchange.opening:
+            is_reply = message["role"] == "assistant"
+            copied = {"is_copied_context": is_copied or is_reply or None}
             yield {"source": _SOURCES[message["role"]], "message": message["content"], **copied}
-    calls = [{"tool_call_id": i, "function_name": name, "arguments": given} for i, name, given in _calls(each)]
-    results = [_present({"source_call_id": m.get("tool_call_id"), "content": m["content"]}) for m in each.told]
+    calls = [
+        {"tool_call_id": i, "function_name": name, "arguments": arguments}
+        for i, name, arguments in _tool_calls(exchange)
+    ]
+    results = [
+        _without_nulls({"source_call_id": m.get("tool_call_id"), "content": m["content"]}) for m in exchange.told
+    ]
     yield {
         "source": "agent",
-        "message": each.said["content"] or "",
+        "message": exchange.said["content"] or "",
         "tool_calls": calls or None,
         "observation": {"results": results},
-        "is_copied_context": each.step < start or None,
-        "extra": {"step": each.step, "exit_code": turn.exit_code, "forced": turn.forced},
-        **(_sampling(turn) if history.chose(each.step) else {}),
+        "is_copied_context": exchange.step < start or None,
+        "extra": {"step": exchange.step, "exit_code": turn.exit_code, "forced": turn.forced},
+        **(_sampling_fields(turn) if history.chose(exchange.step) else {}),
     }
 
 
-def _calls(each: Exchange) -> Iterator[tuple[str, str, dict[str, Any]]]:
-    """Keystrokes have the names that Terminus-2 gives them."""
-    turn, name = each.turn, f"call_{each.step}"
+def _tool_calls(exchange: Exchange) -> Iterator[tuple[str, str, dict[str, Any]]]:
+    """Yield the id, name and arguments of each call that a turn ran.
+
+    Keystrokes get the tool names that Terminus-2 uses.
+    """
+    turn, name = exchange.turn, f"call_{exchange.step}"
     if turn.late:
         return
     if turn.action_type == "tool_calls":
@@ -83,13 +93,19 @@ def _calls(each: Exchange) -> Iterator[tuple[str, str, dict[str, Any]]]:
         yield name, "execute_command", {"command": turn.action}
 
 
-def _sampling(turn: Turn) -> Row:
-    """The prompt's ids are left out, because all of them at every step would grow with the square of the length."""
+def _sampling_fields(turn: Turn) -> Row:
+    """Return a turn's reasoning and token metrics.
+
+    The prompt's token ids are left out, because repeating them at every step would make the file grow quadratically.
+    """
     if not turn.calls:
         return {}
     call, names = turn.calls[-1], ("prompt_tokens", "completion_tokens", "completion_token_ids", "logprobs")
-    return {"reasoning_content": call.reasoning, "metrics": _present({name: getattr(call, name) for name in names})}
+    return {
+        "reasoning_content": call.reasoning,
+        "metrics": _without_nulls({name: getattr(call, name) for name in names}),
+    }
 
 
-def _present(fields: Row) -> Row:
+def _without_nulls(fields: Row) -> Row:
     return {name: value for name, value in fields.items() if value is not None}

@@ -1,4 +1,4 @@
-"""The columns that say where an exported row came from."""
+"""The columns that identify the task and the rollout from which an exported row came."""
 
 import pyarrow as pa
 

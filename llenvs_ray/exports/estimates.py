@@ -1,7 +1,7 @@
-"""A dataset's values and Q-values as the present rules count them.
+"""Reads a dataset's values and Q-values under the current counting rules.
 
-Those of format 1 rest on unchecked replays and on rollouts that never acted, and leave out errors of unclear blame.
-They are worked out again from the dataset's rollouts, in memory.
+Values in a dataset of format 1 include unchecked replays and rollouts whose policy never acted, and leave out errors of
+unclear blame. For such a dataset, the values are recomputed in memory from the rollouts.
 """
 
 from collections.abc import Iterator
@@ -12,11 +12,11 @@ from llenvs_ray.dataset.studies import Studies
 from llenvs_ray.dataset.tables import Row, overflowed_at_once, state_from
 
 _NO_TIME_SECONDS = 0.5
-"""A first action that is too late after less thinking than this had no time to begin with."""
+"""If a first action came too late after less thinking than this, the policy had no time to begin with."""
 
 
 def estimates(reader: Reader, table: str, *, count_unchecked: bool) -> Iterator[Row]:
-    """The rows of `values` or `q_values`."""
+    """Yield the rows of the table `values` or `q_values`."""
     if all(row["n_unclear"] is not None for row in reader.rows(table, ("n_unclear",))):
         yield from reader.rows(table)
         return
@@ -32,13 +32,16 @@ def estimates(reader: Reader, table: str, *, count_unchecked: bool) -> Iterator[
 
 
 def never_acted(reader: Reader) -> set[str]:
-    """The branches that have one step and a reward, although their policy had no time or no room to act."""
+    """Return the ids of branches that have one step and a reward, although their policy had no time or context to
+    act."""
     job, names = reader.manifest.job, ("rollout_id", "state_id", "n_steps", "error", "stop_reason", "arm")
-    short = [
+    one_step = [
         row for row in reader.rows("rollouts", names) if row["state_id"] and row["n_steps"] == 1 and not row["error"]
     ]
-    found = {row["rollout_id"] for row in short if overflowed_at_once(row)}
-    if job.source and (timed_out := {row["rollout_id"] for row in short if row["stop_reason"] == "trajectory_timeout"}):
+    found = {row["rollout_id"] for row in one_step if overflowed_at_once(row)}
+    if job.source and (
+        timed_out := {row["rollout_id"] for row in one_step if row["stop_reason"] == "trajectory_timeout"}
+    ):
         steps = reader.rows("steps", ("rollout_id", "late", "wait_seconds"), timed_out)
         found |= {row["rollout_id"] for row in steps if _had_no_time(job, row)}
     return found

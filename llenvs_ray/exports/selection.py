@@ -1,4 +1,4 @@
-"""Which rollouts an export takes, and why it leaves the others out."""
+"""Selects the rollouts for an export, and counts why the others are left out."""
 
 from collections import Counter
 from collections.abc import Collection, Iterator
@@ -12,17 +12,23 @@ from llenvs_ray.exports.chat import Chat
 from llenvs_ray.exports.estimates import estimates, never_acted
 
 ERRORS, UNFAITHFUL, DIAGNOSTIC = "errors", "unfaithful", "diagnostic"
+"""The categories of rollout that an export leaves out unless `--include` names them."""
 
 
 @dataclass
 class Selection:
+    """A dataset together with the filters of one export."""
+
     reader: Reader
     include: Collection[str] = ()
-    """The doubtful kinds of rollout that are wanted."""
+    """Which of `ERRORS`, `UNFAITHFUL` and `DIAGNOSTIC` to export anyway."""
     kind: str | None = None
+    """Export only the rollouts of this kind, "collect" or "branch"."""
     min_reward: float | None = None
     threshold: float = 0
+    """For stepwise labels: a step is good if the value after it is above this."""
     left_out: Counter[str] = field(default_factory=Counter)
+    """How many items were left out, by reason."""
 
     @cached_property
     def chat(self) -> Chat:
@@ -32,25 +38,30 @@ class Selection:
         return estimates(self.reader, table, count_unchecked=UNFAITHFUL in self.include)
 
     def histories(self, only: Collection[str] | None = None, *, token_ids: bool = True) -> Iterator[History]:
+        """Yield the histories that pass the filters. `only` limits them to these rollout ids."""
         job = self.reader.manifest.job
         for history in self.reader.histories(only, token_ids=token_ids):
-            if job.source and history.row["kind"] == "collect":  # Format 1 copied it with its source's reward.
+            # Format 1 copied such a row with the reward under its source job's `reward_key`.
+            if job.source and history.row["kind"] == "collect":
                 history = replace(history, row=rekeyed_rollout(history.row, job.environment.reward_key))
-            if self.kind in (None, history.row["kind"]) and not self.leaves_out(self._objection(history)):
+            if self.kind in (None, history.row["kind"]) and not self.leaves_out(self._reason_to_skip(history)):
                 yield history
 
-    def leaves_out(self, why: str | None) -> bool:
-        self.left_out.update([why] if why else [])
-        return bool(why)
+    def leaves_out(self, reason: str | None) -> bool:
+        """Count `reason` if there is one, and return whether the item is to be left out."""
+        self.left_out.update([reason] if reason else [])
+        return bool(reason)
 
     def doubt_in(self, estimate: Row) -> str | None:
-        """What unwanted rollouts a value, or a Q-value, rests on."""
+        """Return the reason to leave out a value or Q-value that is based on excluded rollouts, or None to keep it."""
         branch = self.reader.manifest.job.branch
         counts_unfaithful = bool(branch and branch.count_unfaithful and estimate["n_unfaithful"])
-        return self._unwanted({UNFAITHFUL: counts_unfaithful, DIAGNOSTIC: estimate["state_id"] in self._diagnosed})
+        return self._excluded_category(
+            {UNFAITHFUL: counts_unfaithful, DIAGNOSTIC: estimate["state_id"] in self._states_with_diagnostics}
+        )
 
     @cached_property
-    def _diagnosed(self) -> set[str]:
+    def _states_with_diagnostics(self) -> set[str]:
         rows = self.reader.rows("rollouts", ("state_id", "diagnostic_feedback"))
         return {row["state_id"] for row in rows if row["diagnostic_feedback"]}
 
@@ -58,16 +69,20 @@ class Selection:
     def _never_acted(self) -> set[str]:
         return never_acted(self.reader)
 
-    def _objection(self, history: History) -> str | None:
-        row, least = history.row, self.min_reward
-        doubts = {ERRORS: bool(row["error"]), UNFAITHFUL: is_unfaithful(row), DIAGNOSTIC: row["diagnostic_feedback"]}
-        if why := self._unwanted(doubts):
-            return why
-        if least is not None and (row["reward"] is None or row["reward"] < least):
-            return f"without a reward of {least:g} or more"
-        is_idle = row["n_steps"] == 1 and row["state_id"] and row["rollout_id"] in self._never_acted
-        return "without an action" if is_idle or not row["n_steps"] else None
+    def _reason_to_skip(self, history: History) -> str | None:
+        row, minimum = history.row, self.min_reward
+        categories = {
+            ERRORS: bool(row["error"]),
+            UNFAITHFUL: is_unfaithful(row),
+            DIAGNOSTIC: row["diagnostic_feedback"],
+        }
+        if reason := self._excluded_category(categories):
+            return reason
+        if minimum is not None and (row["reward"] is None or row["reward"] < minimum):
+            return f"without a reward of {minimum:g} or more"
+        did_not_act = row["n_steps"] == 1 and row["state_id"] and row["rollout_id"] in self._never_acted
+        return "without an action" if did_not_act or not row["n_steps"] else None
 
-    def _unwanted(self, doubts: dict[str, bool]) -> str | None:
-        found = (name for name, holds in doubts.items() if holds and name not in self.include)
+    def _excluded_category(self, categories: dict[str, bool]) -> str | None:
+        found = (name for name, applies in categories.items() if applies and name not in self.include)
         return next((f"{name} (see --include {name})" for name in found), None)

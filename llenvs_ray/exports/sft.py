@@ -1,6 +1,6 @@
-"""TRL's conversational prompts and completions, for supervised training.
+"""Exports TRL's conversational prompts and completions, for supervised fine-tuning.
 
-Each reply is a row of its own, because a trainer puts loss on all of a completion and on nothing of its prompt.
+Each reply gets a row of its own, because a trainer computes the loss on the whole completion and on none of the prompt.
 """
 
 from collections.abc import Iterator
@@ -18,26 +18,30 @@ from llenvs_ray.exports.selection import Selection
 from llenvs_ray.policies.model.replies import COMPLAINTS
 
 WHOLE_AGENT = "by an agent of Harbor's, whose run has no turns until it is imported"
+"""The reason that is reported for leaving out a rollout of the `harbor` policy."""
 
 
 def columns(selection: Selection) -> dict[str, Any]:
-    own = {"message_mask": pa.list_(pa.bool_()), "reward": pa.float64(), **ORIGIN, "step": pa.int64()}
-    return selection.chat.columns("prompt", "completion", "messages") | own
+    other_columns = {"message_mask": pa.list_(pa.bool_()), "reward": pa.float64(), **ORIGIN, "step": pa.int64()}
+    return selection.chat.columns("prompt", "completion", "messages") | other_columns
 
 
 def rows(selection: Selection) -> Iterator[Row]:
     for history in selection.histories(token_ids=False):
         if selection.leaves_out(WHOLE_AGENT if history.prompt_format.agent == "harbor" else None):
             continue
-        taught = {step for step, turn in enumerate(history.turns) if history.chose(step) and _is_worth_teaching(turn)}
-        if selection.leaves_out(None if taught else "without an action of the policy's own"):
+        trained_steps = {step for step, turn in enumerate(history.turns) if history.chose(step) and _is_trainable(turn)}
+        if selection.leaves_out(None if trained_steps else "without an action of the policy's own"):
             continue
         shared = origin(history.row) | {"reward": history.row["reward"]} | settings(history.prompt_format)
-        yield from (sample | shared for sample in _samples(history, taught, selection.chat))
+        yield from (sample | shared for sample in _samples(history, trained_steps, selection.chat))
 
 
-def _is_worth_teaching(turn: Turn) -> bool:
-    """A reply that was cut off would teach stopping in mid-sentence, and a stand-in is not the policy's text."""
+def _is_trainable(turn: Turn) -> bool:
+    """Whether to train on a turn's reply.
+
+    A truncated reply would teach the model to stop in mid-sentence, and a placeholder is not the policy's own text.
+    """
     if turn.late or (turn.calls and turn.calls[-1].finish_reason in COMPLAINTS):
         return False
     if turn.action_type == "tool_calls":
@@ -45,19 +49,30 @@ def _is_worth_teaching(turn: Turn) -> bool:
     return bool(turn.said) and not (turn.invalid_action and turn.reply not in (None, turn.action))
 
 
-def _samples(history: History, taught: set[int], chat: Chat) -> Iterator[Row]:
-    starts = [each.step for each in history.exchanges if each.opening]
+def _samples(history: History, trained_steps: set[int], chat: Chat) -> Iterator[Row]:
+    """Yield a row for each of `trained_steps`. Rows of the same context share one Arrow array of messages."""
+    starts = [exchange.step for exchange in history.exchanges if exchange.opening]
     for start, end in pairwise([*starts, len(history.turns)]):
-        messages, places = list(history.exchanges[start].opening), dict[int, int]()
-        for each in history.exchanges[start:end]:
-            places |= {each.step: len(messages)} if each.step in taught else {}
-            messages += [each.said, *each.told]
-        if not places:
+        messages, positions = list(history.exchanges[start].opening), dict[int, int]()
+        for exchange in history.exchanges[start:end]:
+            positions |= {exchange.step: len(messages)} if exchange.step in trained_steps else {}
+            messages += [exchange.said, *exchange.told]
+        if not positions:
             continue
-        context = chat.encode(messages[: max(places.values()) + 1])
-        for step, place in places.items():
-            prompt, completion, whole = context.slice(0, place), context.slice(place, 1), context.slice(0, place + 1)
-            if (reply := with_reasoning(messages[place], history.turns[step])) != messages[place]:
-                whole = pa.concat_arrays([prompt, completion := chat.encode([reply])])
-            mask = [False] * place + [True]
-            yield {"prompt": prompt, "completion": completion, "messages": whole, "message_mask": mask, "step": step}
+        context = chat.encode(messages[: max(positions.values()) + 1])
+        for step, position in positions.items():
+            prompt, completion, conversation = (
+                context.slice(0, position),
+                context.slice(position, 1),
+                context.slice(0, position + 1),
+            )
+            if (reply := with_reasoning(messages[position], history.turns[step])) != messages[position]:
+                conversation = pa.concat_arrays([prompt, completion := chat.encode([reply])])
+            mask = [False] * position + [True]
+            yield {
+                "prompt": prompt,
+                "completion": completion,
+                "messages": conversation,
+                "message_mask": mask,
+                "step": step,
+            }

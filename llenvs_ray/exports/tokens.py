@@ -1,4 +1,4 @@
-"""The server's own token ids, under the names of verl's `AgentLoopOutput`."""
+"""Exports the token ids that the model server returned, with the column names of verl's `AgentLoopOutput`."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -22,17 +22,18 @@ def columns(selection: Selection) -> dict[str, Any]:
 
 
 def rows(selection: Selection) -> Iterator[Row]:
-    found = False
+    has_rows = False
     for history in selection.histories():
         row = history.row
-        own = [turn for step, turn in enumerate(history.turns) if history.chose(step) and turn.calls]
-        # A server that could not read a reply gives no ids for it. Dropping the rollout would hide a policy's failure.
-        calls = [turn.calls[-1] for turn in own if turn.calls[-1].finish_reason != UNPARSABLE]
+        chosen_turns = [turn for step, turn in enumerate(history.turns) if history.chose(step) and turn.calls]
+        # A server returns no ids for a reply that it could not parse. Such a call is skipped, because dropping the
+        # whole rollout would hide a failure of the policy.
+        calls = [turn.calls[-1] for turn in chosen_turns if turn.calls[-1].finish_reason != UNPARSABLE]
         has_ids = all(None not in (call.prompt_token_ids, call.completion_token_ids) for call in calls)
         if not selection.leaves_out(None if calls and has_ids else _NO_IDS):
-            found, outcome = True, origin(row) | {"reward_score": row["reward"], "state_id": row["state_id"]}
+            has_rows, outcome = True, origin(row) | {"reward_score": row["reward"], "state_id": row["state_id"]}
             yield from (sample | outcome for sample in _samples(history))
-    if selection.left_out[_NO_IDS] and not found:
+    if selection.left_out[_NO_IDS] and not has_rows:
         raise JobError(
             f"No rollout in {selection.reader.path} has token ids. They come from a model server that returns them, "
             "such as vLLM or SGLang; `token_ids: true` in the policy insists on them. The format `sft` needs none."
@@ -40,7 +41,10 @@ def rows(selection: Selection) -> Iterator[Row]:
 
 
 def _samples(history: History) -> Iterator[Row]:
-    """A sample goes on for as long as each prompt starts with all of the last one and its completion."""
+    """Yield one sample for a rollout, and a further one wherever its context was rewritten, as by summarisation.
+
+    A sample continues for as long as each prompt starts with the whole of the previous prompt and its completion.
+    """
     context: list[int] = []
     sample: Row = {}
     for step, turn in enumerate(history.turns):
@@ -49,16 +53,16 @@ def _samples(history: History) -> Iterator[Row]:
         extends, completion = call.prompt_reused == len(context), call.completion_token_ids or ()
         context[call.prompt_reused :] = call.prompt_token_ids
         if history.chose(step):
-            shown = call.prompt_token_ids
+            observation_ids = call.prompt_token_ids
             if not (sample and extends):
                 yield from [sample] if sample else []
-                shown, sample = (), {"response_ids": [], "response_mask": [], "response_logprobs": []}
+                observation_ids, sample = (), {"response_ids": [], "response_mask": [], "response_logprobs": []}
                 sample |= {"prompt_ids": list(context), "num_turns": 0}
-            sample["response_ids"] += [*shown, *completion]
-            sample["response_mask"] += [0] * len(shown) + [1] * len(completion)
+            sample["response_ids"] += [*observation_ids, *completion]
+            sample["response_mask"] += [0] * len(observation_ids) + [1] * len(completion)
             sample["num_turns"] += 2
             if sample["response_logprobs"] is not None and len(call.logprobs or ()) == len(completion):
-                sample["response_logprobs"] += [*[0.0] * len(shown), *(call.logprobs or ())]
+                sample["response_logprobs"] += [*[0.0] * len(observation_ids), *(call.logprobs or ())]
             else:
                 sample["response_logprobs"] = None
         context += completion

@@ -1,4 +1,4 @@
-"""A command that no model wrote, as the reply that a model's prompt asks for."""
+"""Formats a command that no model wrote, such as a forced action, as the reply that a model's prompt asks for."""
 
 import re
 
@@ -10,7 +10,10 @@ _TAG_HINT = re.compile(r"<([\w-]+)>\.\.\.</\1>")
 
 
 def as_reply(command: str, prompt_format: PromptFormat, params: EnvParams) -> str | None:
-    """None where only the user's own extractor knows the form. A policy that has no prompt takes the bare command."""
+    """Return the command as a reply, or None if only the user's own extractor knows the format.
+
+    For a policy that has no prompt, the reply is the bare command.
+    """
     if prompt_format.parser:
         submits = command.strip() == params.submit_keyword
         return as_written(prompt_format.parser, "", [] if submits else [(f"{command}\n", 1.0)], submits)

@@ -1,4 +1,4 @@
-"""Streams a format's rows into files, which appear whole or not at all."""
+"""Streams an export's rows into files. The output appears either complete or not at all."""
 
 import json
 from collections import Counter
@@ -19,31 +19,35 @@ from llenvs_ray.dataset.tables import Row
 from llenvs_ray.exports import atif, preference, sft, stepwise, tokens
 from llenvs_ray.exports.selection import Selection
 
-_BATCH_ROWS, _GROUP_BYTES = 16, 12 * 2**20
+_BATCH_ROWS, _ROW_GROUP_BYTES = 16, 12 * 2**20
 
 
 @dataclass(frozen=True)
-class Format:
+class ExportFormat:
     rows: Callable[[Selection], Iterator[Row]]
     columns: Callable[[Selection], dict[str, Any]] | None = None
-    """The types of its columns, for a format that is Parquet."""
+    """Returns the Arrow type of each column. It is None for a format that is written as JSON files instead of
+    Parquet."""
 
 
 FORMATS = {
-    "atif": Format(atif.rows),
-    "trl-stepwise": Format(stepwise.rows, stepwise.columns),
-    "trl-preference": Format(preference.rows, preference.columns),
-    "sft": Format(sft.rows, sft.columns),
-    "tokens": Format(tokens.rows, tokens.columns),
+    "atif": ExportFormat(atif.rows),
+    "trl-stepwise": ExportFormat(stepwise.rows, stepwise.columns),
+    "trl-preference": ExportFormat(preference.rows, preference.columns),
+    "sft": ExportFormat(sft.rows, sft.columns),
+    "tokens": ExportFormat(tokens.rows, tokens.columns),
 }
 
 
 def export(selection: Selection, name: str, output: Path, validation: float = 0) -> Counter[str]:
-    """Returns the number of rows in each split. `validation` is its share of the tasks."""
-    form, manifest = FORMATS[name], selection.reader.manifest
-    held_out = _held_out({task.name for task in manifest.instructions}, validation, manifest.job.seed)
+    """Write the selection in the format `name`, and return the number of rows in each split.
+
+    `validation` is the fraction of the tasks that go into the validation split.
+    """
+    export_format, manifest = FORMATS[name], selection.reader.manifest
+    held_out = _validation_tasks({task.name for task in manifest.instructions}, validation, manifest.job.seed)
     is_file, splits = output.suffix == ".parquet", ["train", "validation"] if held_out else ["train"]
-    if is_file and (held_out or not form.columns):
+    if is_file and (held_out or not export_format.columns):
         raise JobError(f"This export has several files, so `--output` should name a folder, not {output.name}.")
     counts = Counter(dict.fromkeys(splits, 0))
 
@@ -54,12 +58,12 @@ def export(selection: Selection, name: str, output: Path, validation: float = 0)
     with new_output(output) as target:
         if not is_file:
             target.mkdir()
-        if form.columns:
-            schema = pa.schema(form.columns(selection))
+        if export_format.columns:
+            schema = pa.schema(export_format.columns(selection))
             files = {split: target if is_file else target / f"{split}.parquet" for split in splits}
-            _write_tables(((split_of(row), row) for row in form.rows(selection)), files, schema)
+            _write_tables(((split_of(row), row) for row in export_format.rows(selection)), files, schema)
         else:
-            for document in form.rows(selection):
+            for document in export_format.rows(selection):
                 split = split_of(document["extra"])
                 (folder := target / split if held_out else target).mkdir(exist_ok=True)
                 text = json.dumps(document, indent=2, ensure_ascii=False)
@@ -67,21 +71,21 @@ def export(selection: Selection, name: str, output: Path, validation: float = 0)
     return counts
 
 
-def _held_out(tasks: Collection[str], share: float, seed: int) -> set[str]:
-    """Tasks that share a name stay together."""
-    if share and len(tasks) < 2:
+def _validation_tasks(tasks: Collection[str], fraction: float, seed: int) -> set[str]:
+    """Choose the tasks of the validation split. They are chosen by name, so tasks that share a name stay together."""
+    if fraction and len(tasks) < 2:
         raise JobError("The sets are split by task, and this dataset has only one. Remove `--validation`.")
-    count = min(max(round(share * len(tasks)), 1), len(tasks) - 1) if share else 0
+    count = min(max(round(fraction * len(tasks)), 1), len(tasks) - 1) if fraction else 0
     return set(sorted(tasks, key=lambda name: digest("split", seed, name))[:count])
 
 
 def _write_tables(rows: Iterable[tuple[str, Row]], files: dict[str, Path], schema: Any) -> None:
-    # Rows repeat the messages of earlier ones. A dictionary as large as a row group stores each of them once.
-    options = {"compression": "zstd", "dictionary_pagesize_limit": _GROUP_BYTES}
+    # Rows repeat the messages of earlier rows. A Parquet dictionary as large as a row group stores each message once.
+    options = {"compression": "zstd", "dictionary_pagesize_limit": _ROW_GROUP_BYTES}
     options["write_statistics"] = [field.name for field in schema if not pa.types.is_nested(field.type)]
     with ExitStack() as stack:
         tables = {
-            split: _Table(stack.enter_context(pq.ParquetWriter(file, schema, **options)))
+            split: _BufferedWriter(stack.enter_context(pq.ParquetWriter(file, schema, **options)))
             for split, file in files.items()
         }
         for split, row in rows:
@@ -90,8 +94,11 @@ def _write_tables(rows: Iterable[tuple[str, Row]], files: dict[str, Path], schem
             table.flush(0)
 
 
-class _Table:
-    """Rows turn into Arrow early, where they are small and their size is known."""
+class _BufferedWriter:
+    """Collects rows into Parquet row groups.
+
+    It converts them to Arrow early, where they are compact and have a known size.
+    """
 
     def __init__(self, writer: Any) -> None:
         self._writer, self._bytes = writer, 0
@@ -101,22 +108,23 @@ class _Table:
     def add(self, row: Row) -> None:
         self._rows.append(row)
         if len(self._rows) >= _BATCH_ROWS:
-            self.flush(_GROUP_BYTES)
+            self.flush(_ROW_GROUP_BYTES)
 
-    def flush(self, least_bytes: int) -> None:
+    def flush(self, min_bytes: int) -> None:
+        """Convert the pending rows, and write a row group if at least `min_bytes` are buffered."""
         if self._rows:
             schema = self._writer.schema
             columns = [_column([row[field.name] for row in self._rows], field.type) for field in schema]
             self._batches.append(pa.RecordBatch.from_arrays(columns, schema=schema))
             self._bytes, self._rows = self._bytes + self._batches[-1].nbytes, []
-        if self._batches and self._bytes >= least_bytes:
+        if self._batches and self._bytes >= min_bytes:
             self._writer.write_table(pa.Table.from_batches(self._batches))
             self._batches, self._bytes = [], 0
 
 
-def _column(values: list[Any], kind: Any) -> Any:
-    """A list in a row is Python's, or an Arrow array already."""
+def _column(values: list[Any], arrow_type: Any) -> Any:
+    """Build one column from the rows' values, each of which is either a Python value or already an Arrow array."""
     if not isinstance(values[0], pa.Array):
-        return pa.array(values, kind)
+        return pa.array(values, arrow_type)
     offsets = pa.array(accumulate(map(len, values), initial=0), pa.int32())
-    return pa.ListArray.from_arrays(offsets, pa.concat_arrays(values), kind)
+    return pa.ListArray.from_arrays(offsets, pa.concat_arrays(values), arrow_type)

@@ -1,1 +1,1 @@
-"""Trajectories that were played elsewhere, as a dataset to branch from."""
+"""Imports trajectories that were played elsewhere, such as by `harbor run`, as a dataset that a job can branch from."""

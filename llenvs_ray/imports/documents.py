@@ -1,4 +1,5 @@
-"""Finds and reads ATIF files, and the results that `harbor run` keeps beside them."""
+"""Finds and reads files in Harbor's trajectory format (ATIF), and the trial results that `harbor run` keeps beside
+them."""
 
 import json
 from collections.abc import Iterator
@@ -14,7 +15,11 @@ MAX_BYTES = 512 * 2**20
 
 
 def find(source: Path) -> list[Path]:
-    """In a job's folder or a trial's, each trial's trajectory, even if it is missing. In another, every JSON file."""
+    """List the trajectory files under `source`.
+
+    In the folder of a Harbor job or trial, this is each trial's trajectory file, even if it is missing. In any other
+    folder, it is every JSON file.
+    """
     if not source.exists():
         raise JobError(f"There is no {source}. Name the folder of a `harbor run`, or ATIF files.")
     if not source.is_dir():
@@ -28,7 +33,7 @@ def find(source: Path) -> list[Path]:
 
 
 def documents(file: Path) -> Iterator[Trajectory]:
-    """The file's, and those that continue it."""
+    """Yield the document in `file`, and then each document that continues it."""
     if not file.exists() and (file.parent.parent / "steps").is_dir():
         raise JobError(f"{file.parent.parent} is a trial of several steps, which cannot be imported.")
     seen: set[Path] = set()
@@ -45,21 +50,22 @@ def documents(file: Path) -> Iterator[Trajectory]:
 
 
 def trial_result(file: Path) -> TrialResult | None:
+    """Read the result of the Harbor trial to which a trajectory file belongs, if it belongs to one."""
     result = file.parent.parent / "result.json"
     return _read(result, TrialResult, "a trial's result") if file.parent.name == "agent" and result.exists() else None
 
 
-def _read[T: BaseModel](file: Path, model: type[T], form: str) -> T:
+def _read[T: BaseModel](file: Path, model: type[T], description: str) -> T:
     try:
         if file.stat().st_size > MAX_BYTES:
             raise JobError(f"{file} is over {MAX_BYTES >> 20} MiB, the limit for one file.")
-        # Half a surrogate pair is valid JSON, and can be neither run nor stored.
+        # A lone surrogate is valid in JSON, but can be neither run nor stored, so it is replaced.
         text = json.dumps(json.loads(file.read_bytes()), ensure_ascii=False)
         return model.model_validate_json(text.encode(errors="replace"))
     except OSError as error:
         raise JobError(f"Cannot read {file}: {error.strerror}.") from None
     except ValidationError as error:
         problems = (f"{'.'.join(map(str, e['loc'])) or 'the whole'}: {e['msg']}" for e in error.errors()[:3])
-        raise JobError(f"{file} is not {form}: {'; '.join(problems):.600}.") from None
+        raise JobError(f"{file} is not {description}: {'; '.join(problems):.600}.") from None
     except (ValueError, RecursionError) as error:
         raise JobError(f"{file} is not JSON: {error}.") from None

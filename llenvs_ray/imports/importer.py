@@ -1,4 +1,4 @@
-"""Writes trajectories as a dataset for `branch.from`, whose job replays them to save their states."""
+"""Writes imported trajectories as a dataset. A job that names it in `branch.from` replays them to save their states."""
 
 import json
 import math
@@ -37,35 +37,39 @@ from llenvs_ray.policies.conversation import PromptFormat
 from llenvs_ray.tasks.task import Task
 
 _BATCH_BYTES = 32 * 2**20
-_MARK = Checkpoint(Restore("replay", None, "it was imported, and has nothing to check a replay against"))
+_UNCHECKED_REPLAY = Checkpoint(Restore("replay", None, "it was imported, and has nothing to check a replay against"))
 
 
 class Importer:
-    def __init__(self, tasks: Sequence[Task], mode: str | None, say: Callable[[str], None]) -> None:
-        """`mode` is the `text_exec_mode` of trajectories that do not show theirs."""
-        self._matcher, self._asked_mode, self._say = Matcher(tasks), mode, say
+    def __init__(self, tasks: Sequence[Task], mode: str | None, warn: Callable[[str], None]) -> None:
+        """`mode` is the `text_exec_mode` to assume for trajectories that do not reveal their own."""
+        self._matcher, self._default_mode, self._warn = Matcher(tasks), mode, warn
         self.mode: str | None = None
         self.n_states = self.n_refused = 0
         self.counts: Counter[TaskKey] = Counter()
         self._tasks: dict[TaskKey, Task] = {}
-        self._styles: set[PromptFormat] = set()
+        self._prompt_formats: set[PromptFormat] = set()
         self._files: dict[str, str] = {}
-        """By the id of the trajectory that each holds."""
+        """The file that each imported trajectory came from, by rollout id."""
         self._pending: dict[str, tuple[list[Row], list[Row]]] = {"states": ([], []), "rollouts": ([], [])}
+        """For each table, the rows that are not written yet, and the rows of `steps` that go with them."""
         self._pending_bytes = 0
 
     def write(self, sources: Sequence[Path], output: Path) -> None:
-        """A file that cannot be imported is named, and stops no other."""
+        """Import the trajectories under `sources` into `output`.
+
+        A file that cannot be imported is reported and skipped.
+        """
         files = [file for source in sources for file in find(source)]
         with new_output(output) as path:
             path.mkdir()
             (folder := Folder(path)).prepare("")
             for file in files:
                 try:
-                    self._add(file)
+                    self._import_file(file)
                 except JobError as error:
                     self.n_refused += 1
-                    self._say(str(error))
+                    self._warn(str(error))
                 if self._pending_bytes >= _BATCH_BYTES:
                     self._flush(folder)
             if not self.counts:
@@ -76,7 +80,7 @@ class Importer:
             folder.write_json(IMPORTS, {"files": self._files})
             folder.prepare(self._manifest(output))
 
-    def _add(self, file: Path) -> None:
+    def _import_file(self, file: Path) -> None:
         parts, result = list(documents(file)), trial_result(file)
         first, transcript = parts[0], Transcript(parts)
         task, turns = self._matcher.task_of(file, first, result), transcript.turns
@@ -85,7 +89,7 @@ class Importer:
         rollout_id = digest("import", task.key, first.to_json_dict())
         if rollout_id in self._files:
             return
-        self._check_fits(file, first)
+        self._check_same_format(file, first)
         self._files[rollout_id] = str(file)
         spec = RolloutSpec(
             rollout_id, task.key, _policy(first.agent.name, first.agent.model_name).policy_id, self.counts[task.key]
@@ -96,26 +100,31 @@ class Importer:
         last = len(turns) - (not transcript.cut)
         ids = [digest("state", rollout_id, step) for step in range(last + 1)]
         states = [
-            SavedState(ids[n], task.key, rollout_id, n, ids[n - 1] if n else None, _MARK) for n in range(last + 1)
+            SavedState(ids[n], task.key, rollout_id, n, ids[n - 1] if n else None, _UNCHECKED_REPLAY)
+            for n in range(last + 1)
         ]
         self.n_states += len(states)
         self._pending["states"][0].extend(map(tables.state_row, states))
         for step, turn in enumerate(turns):
             self._pending["states" if step < last else "rollouts"][1].append(tables.step_row(rollout_id, step, turn))
         if transcript.cut:
-            self._say(f"{file} is taken only up to its state {last}: {transcript.cut}.")
+            self._warn(f"{file} is taken only up to its state {last}: {transcript.cut}.")
         else:
             rollout = Rollout(spec, _stop_reason(turns[-1], result), first_step=last, turns=(turns[-1],))
-            self._pending["rollouts"][0].append(tables.rollout_row(_with_outcome(rollout, first, result)))
+            self._pending["rollouts"][0].append(tables.rollout_row(_with_reward(rollout, first, result)))
 
-    def _check_fits(self, file: Path, document: Trajectory) -> None:
+    def _check_same_format(self, file: Path, document: Trajectory) -> None:
+        """Raise unless the document has the same shell mode and reply format as the earlier ones.
+
+        A dataset has only one.
+        """
         prompt_format = PromptFormat(document.agent.name, document.agent.model_name, parser=parser_of(document))
-        is_lasting = prompt_format.parser or (document.extra or {}).get("mode") == "tmux_session"
-        mode = "tmux_session" if is_lasting else self._asked_mode or "independent_exec"
-        if self.mode not in (None, mode) or any(other.parser != prompt_format.parser for other in self._styles):
+        has_persistent_shell = prompt_format.parser or (document.extra or {}).get("mode") == "tmux_session"
+        mode = "tmux_session" if has_persistent_shell else self._default_mode or "independent_exec"
+        if self.mode not in (None, mode) or any(other.parser != prompt_format.parser for other in self._prompt_formats):
             raise JobError(f"{file} has another kind of shell or reply than the files before it. Import it apart.")
         self.mode = mode
-        self._styles.add(prompt_format)
+        self._prompt_formats.add(prompt_format)
 
     def _flush(self, folder: Folder) -> None:
         for table, (rows, steps) in self._pending.items():
@@ -123,7 +132,7 @@ class Importer:
         self._pending, self._pending_bytes = {"states": ([], []), "rollouts": ([], [])}, 0
 
     def _manifest(self, output: Path) -> str:
-        prompt_format, *others = self._styles
+        prompt_format, *others = self._prompt_formats
         prompt_format = PromptFormat("several", parser=prompt_format.parser) if others else prompt_format
         folders = [task.harbor.paths.task_dir for task in self._tasks.values()]
         params = {"dataset_path": folders, "text_exec_mode": self.mode, "max_steps": MAX_STEPS}
@@ -145,19 +154,23 @@ def _stop_reason(last: Turn, result: TrialResult | None) -> StopReason:
     return "submitted" if last.action_type == "keystrokes" and json.loads(last.action)["submit"] else "agent_exited"
 
 
-def _with_outcome(rollout: Rollout, document: Trajectory, result: TrialResult | None) -> Rollout:
-    """A trial that failed for another cause than the agent's time has no reward, whatever its verifier said."""
+def _with_reward(rollout: Rollout, document: Trajectory, result: TrialResult | None) -> Rollout:
+    """Add the recorded reward or error to a rollout.
+
+    A trial that failed for any reason but the agent's timeout gets no reward, whatever its verifier reported.
+    """
     if result and (failure := result.exception_info) and rollout.stop_reason != "trajectory_timeout":
         return replace(
             rollout, stop_reason="error", error=failure.exception_type, error_message=failure.exception_message
         )
-    about = document.extra or {}
-    given: Row = about["rewards"] if isinstance(about.get("rewards"), dict) else {"reward": about.get("reward")}
+    extra = document.extra or {}
+    reported: Row = extra["rewards"] if isinstance(extra.get("rewards"), dict) else {"reward": extra.get("reward")}
     if result:
-        given = (result.verifier_result.rewards if result.verifier_result else None) or {}
+        reported = (result.verifier_result.rewards if result.verifier_result else None) or {}
     rewards = {
-        key: float(value) for key, value in given.items() if isinstance(value, int | float) and math.isfinite(value)
+        key: float(value) for key, value in reported.items() if isinstance(value, int | float) and math.isfinite(value)
     }
-    outcome = None if result else about.get("reward")  # An export's is that of its job's `reward_key`.
+    # In a file from `llenvs-ray export`, this is the reward that its job's `reward_key` chose.
+    outcome = None if result else extra.get("reward")
     reward = next((value for value in rewards.values() if value == outcome), reward_under(None, rewards))
     return replace(rollout, reward=reward, rewards=rewards or None)

@@ -1,1 +1,1 @@
-"""Policies: from what has happened so far to the next action. A new one gets a case in `registry`."""
+"""Policies choose the next action from what has happened so far. To add one, register it in `registry`."""

@@ -1,4 +1,4 @@
-"""What several policies share: common actions, and reading back what a policy kept."""
+"""Helpers that several policies share: they build common actions, and read what a policy stored with a turn."""
 
 import json
 from typing import Any
@@ -9,10 +9,15 @@ from llenvs_ray.sandbox.actions.tool_calls import calls_to_text
 
 
 def call(policy_input: PolicyInput, name: str, arguments: dict[str, Any]) -> Decision:
+    """Return the decision to call one tool."""
     return Decision(calls_to_text([ToolCall(f"call_{len(policy_input.turns)}", name, arguments)]))
 
 
 def run(policy_input: PolicyInput, command: str, *, literal: bool) -> Decision:
+    """Return the decision to run a shell command, in text mode or tool mode.
+
+    A `literal` command is run as it is, without passing through the answer extractor.
+    """
     return (
         call(policy_input, "execute_command", {"command": command})
         if policy_input.params.tool_mode
@@ -21,6 +26,7 @@ def run(policy_input: PolicyInput, command: str, *, literal: bool) -> Decision:
 
 
 def submit(policy_input: PolicyInput) -> Decision:
+    """Return the decision to submit, in text mode or tool mode."""
     return (
         call(policy_input, "submit", {})
         if policy_input.params.tool_mode
@@ -28,6 +34,9 @@ def submit(policy_input: PolicyInput) -> Decision:
     )
 
 
-def recall(turn: Turn, kind: str) -> Any:
-    """What a policy of this kind kept with the turn, which may have been another's."""
-    return json.loads(turn.memory or "{}").get(kind)
+def recall(turn: Turn, key: str) -> Any:
+    """Return what is stored under `key` in a turn's memory.
+
+    It is None if a different kind of policy played the turn.
+    """
+    return json.loads(turn.memory or "{}").get(key)

@@ -1,6 +1,6 @@
-"""A stored history as the messages that its policy was sent, made by the same functions that sent them.
+"""Rebuilds the messages that a policy was sent from its stored turns, with the same functions that first built them.
 
-An assistant message has the fields that its reply carried, such as `reasoning_content`, under the server's own names.
+An assistant message keeps the non-standard fields of its reply, such as `reasoning_content`, under the server's names.
 """
 
 from collections.abc import Iterator, Sequence
@@ -18,14 +18,19 @@ from llenvs_ray.policies.terminus.policy import answer_to, context_of, said_in
 
 @dataclass(frozen=True)
 class PromptFormat:
-    """How a policy is shown a history. A dataset stores it, so a later change of a default prompt alters no export."""
+    """How a policy's prompts are built from a history.
+
+    A dataset stores its prompt formats under these field names, so a later change to a default prompt does not change
+    its exports.
+    """
 
     agent: str
     model: str | None = None
     system_prompt: str | None = None
     history: int | None = None
+    """How many of the most recent turns the model sees. None means all of them."""
     parser: str | None = None
-    """Terminus-2's."""
+    """The format of Terminus-2's replies, "json" or "xml". It is None for every other policy."""
     tools: list[Json] | None = None
 
     @staticmethod
@@ -41,43 +46,60 @@ class PromptFormat:
 
 @dataclass(frozen=True)
 class Exchange:
+    """One turn as chat messages: the policy's reply, and the messages that it got in response."""
+
     step: int
     turn: Turn
-    opening: list[Json]
-    """The turn's whole prompt, where that is not the one before with its exchange. Otherwise it is empty."""
-    is_window: bool
-    """The opening only leaves earlier turns out."""
-    said: Json
-    told: list[Json]
+    new_prompt: list[Json]
+    """The turn's whole prompt, if it starts a new context. It is empty if the prompt just continues the previous
+    turn's."""
+    is_sliding_window: bool
+    """Whether `new_prompt` differs from the previous context only in that it leaves out the oldest turns."""
+    reply: Json
+    observations: list[Json]
 
 
 def exchanges(prompt_format: PromptFormat, instruction: str, turns: Sequence[Turn]) -> Iterator[Exchange]:
-    own: list[Turn] = []
-    shown: list[Json] = []
+    """Yield an `Exchange` for each turn of a rollout, starting at step 0."""
+    conversation_turns: list[Turn] = []
+    messages: list[Json] = []
     for step, turn in enumerate(turns):
-        opening: list[Json] = [] if own else [user(instruction)]
+        new_prompt: list[Json] = [] if conversation_turns else [user(instruction)]
         if prompt_format.system_prompt is not None:
-            said, *told = openai.turn_messages(turn)
-            if not own or openai.hidden_turns(own, prompt_format.history):
-                opening = openai.prompt_messages(prompt_format.system_prompt, instruction, own, prompt_format.history)
+            reply, *observations = openai.turn_messages(turn)
+            if not conversation_turns or openai.hidden_turns(conversation_turns, prompt_format.history):
+                new_prompt = openai.prompt_messages(
+                    prompt_format.system_prompt, instruction, conversation_turns, prompt_format.history
+                )
         elif prompt_format.parser:
-            said, told = said_in(turn), [user(answer_to(turn, prompt_format.parser))]
-            context = context_of(turn) or ([] if own else _first_prompt(turns[step:]) or opening)
-            opening = [] if own and context == shown else context
+            reply, observations = said_in(turn), [user(answer_to(turn, prompt_format.parser))]
+            context = context_of(turn) or ([] if conversation_turns else _first_prompt(turns[step:]) or new_prompt)
+            new_prompt = [] if conversation_turns and context == messages else context
         else:
-            said, *told = messages_of(turn)
-        if turn.restarts and told[-1]["role"] == "user":
-            told[-1] = user(turn.observation)  # The notice opens the next conversation.
-        yield Exchange(step, turn, opening, bool(own and opening and not prompt_format.parser), said, told)
-        shown = list(opening) or shown
-        shown += [said, *told]
-        own.append(turn)
+            reply, *observations = messages_of(turn)
+        if turn.restarts and observations[-1]["role"] == "user":
+            # The turn's notice belongs to the next conversation, as its instruction.
+            observations[-1] = user(turn.observation)
+        yield Exchange(
+            step,
+            turn,
+            new_prompt,
+            bool(conversation_turns and new_prompt and not prompt_format.parser),
+            reply,
+            observations,
+        )
+        messages = list(new_prompt) or messages
+        messages += [reply, *observations]
+        conversation_turns.append(turn)
         if turn.restarts:
-            instruction, own = turn.notice or "", []
+            instruction, conversation_turns = turn.notice or "", []
 
 
 def _first_prompt(turns: Sequence[Turn]) -> list[Json]:
-    """Terminus-2 can take over from turns that it did not choose. It then writes its prompt before them."""
+    """Find the first prompt of a conversation whose opening turns Terminus-2 did not choose, such as a forced action.
+
+    Terminus-2 builds that prompt when it takes over, so it is stored with a later turn.
+    """
     for turn in turns:
         if (context := context_of(turn)) or turn.restarts:
             return (context or [])[:1]

@@ -1,4 +1,7 @@
-"""One of Harbor's agents. It acts in the container by itself, so a whole run of it is one step that no replay has."""
+"""Runs one of Harbor's agents as a policy.
+
+The agent acts in the container by itself, so its whole run counts as one step, and that step cannot be replayed.
+"""
 
 import asyncio
 import json
@@ -28,19 +31,20 @@ from llenvs_ray.tasks.harbor_internals import set_oracle_step
 from llenvs_ray.tasks.variables import redacted
 
 _SETUP_SECONDS = 360
-"""As in Harbor."""
-_LOGS = "/logs/agent"
+"""The time limit for an agent's setup, which is the same as in Harbor."""
+_LOG_FOLDER = "/logs/agent"
 
 
 def check_agent(config: HarborAgentConfig) -> None:
+    """Run Harbor's preflight check of the agent, and raise `JobError` if it fails."""
     try:
-        _factory().run_preflight(_as_harbors(config))
-    except (Exception, SystemExit) as error:  # An agent can be anybody's code.
+        _factory().run_preflight(_to_harbor_config(config))
+    except (Exception, SystemExit) as error:  # The agent is third-party code, and can raise anything.
         raise JobError(f"Harbor cannot run the agent {config.agent}: {redacted(str(error))[:1000]}") from None
 
 
 class HarborAgentPolicy:
-    """Plays one rollout."""
+    """Holds the agent of a single rollout, so each rollout needs an instance of its own."""
 
     def __init__(self, config: HarborAgentConfig) -> None:
         self._config = config
@@ -57,14 +61,16 @@ class HarborAgentPolicy:
         assert policy_input.sandbox is not None
         harbor, paths = policy_input.task.harbor, TrialPaths(policy_input.sandbox.scratch / "trial")
         paths.mkdir()
-        stated = harbor.config.environment
-        given = {key: value for key in ("mcp_servers", "skills_dir") if (value := getattr(stated, key))}
-        given |= {"task_dir": harbor.task_dir, "trial_paths": paths} if self._config.agent == "oracle" else {}
+        task_environment = harbor.config.environment
+        arguments = {key: value for key in ("mcp_servers", "skills_dir") if (value := getattr(task_environment, key))}
+        arguments |= {"task_dir": harbor.task_dir, "trial_paths": paths} if self._config.agent == "oracle" else {}
         self._access = ChannelAccess(policy_input.sandbox)
         self._environment = SandboxEnvironment.for_sandbox(policy_input.sandbox, self._access, lambda: paths)
         self._environment.default_user = policy_input.task.agent_user
         try:
-            create = partial(_factory().create_agent_from_config, _as_harbors(self._config), paths.agent_dir, **given)
+            create = partial(
+                _factory().create_agent_from_config, _to_harbor_config(self._config), paths.agent_dir, **arguments
+            )
             self._agent = await asyncio.to_thread(create, logger=logging.getLogger(__name__))
             self._agent.session_id = policy_input.sandbox.scratch.name
             async with self._in_container(), asyncio.timeout(_SETUP_SECONDS):
@@ -75,7 +81,8 @@ class HarborAgentPolicy:
             raise StartError(f"The agent cannot be set up. {self._describe(error)}") from error
 
     async def _run(self, policy_input: PolicyInput, turn: Turn, seconds: float) -> tuple[Turn, StopReason]:
-        agent, context, said = self._agent, AgentContext(), ""
+        """Run the agent for at most `seconds`. Return the completed turn, and why the agent stopped."""
+        agent, context, message = self._agent, AgentContext(), ""
         instruction, run = conversation_at(policy_input.task, policy_input.turns)[0], agent.run
         if policy_input.turns and (last := policy_input.turns[-1]).sequel == "same_conversation":
             resumes = self._has_run and agent.capabilities.resume
@@ -83,7 +90,7 @@ class HarborAgentPolicy:
                 (last.notice or "", agent.resume) if resumes else (f"{instruction}\n\n{last.notice}", run)
             )
         task_step, self._has_run = task_step_at(policy_input.turns)[0], True
-        ending: StopReason = "submitted"
+        stop_reason: StopReason = "submitted"
         if self._config.agent == "oracle":
             set_oracle_step(agent, task_step)
         try:
@@ -92,64 +99,73 @@ class HarborAgentPolicy:
         except LlenvsError:
             raise
         except Exception as error:
-            said = "" if limit.expired() else self._describe(error)
-            ending = "trajectory_timeout" if limit.expired() else self._ending(error, said)
+            message = "" if limit.expired() else self._describe(error)
+            stop_reason = "trajectory_timeout" if limit.expired() else self._stop_reason_for(error, message)
         finally:
-            await self._gather(policy_input, task_step, context)
-        call = _counted(context)
-        return replace(turn, observation=said, calls=(call,) if call != ModelCall() else ()), ending
+            await self._collect_logs(policy_input, task_step, context)
+        call = _token_usage(context)
+        return replace(turn, observation=message, calls=(call,) if call != ModelCall() else ()), stop_reason
 
-    async def _gather(self, policy_input: PolicyInput, task_step: int, context: AgentContext) -> None:
-        """The agent's logs, and from them its tokens."""
+    async def _collect_logs(self, policy_input: PolicyInput, task_step: int, context: AgentContext) -> None:
+        """Download the agent's logs, count its tokens from them, and keep them as artifacts."""
         logs = self._environment.trial_paths.agent_dir
-        with suppress(OSError, RolloutError):  # The grading finds out what became of the container.
+        with suppress(OSError, RolloutError):  # If the container is broken, grading detects that and assigns the blame.
             async with self._in_container():
-                await self._environment.download_dir(_LOGS, logs)
-                if self._config.agent == "oracle":  # The episode may go on, and be copied.
+                await self._environment.download_dir(_LOG_FOLDER, logs)
+                # Remove the solution, because the episode may continue and be copied.
+                if self._config.agent == "oracle":
                     await self._environment.exec("rm -rf /solution", user="root")
         if context.is_empty():
-            with suppress(Exception):  # Its logs can be cut short, or be anything that the model wrote.
+            with suppress(Exception):  # The logs can be truncated, or contain anything that the model wrote.
                 await asyncio.to_thread(self._agent.populate_context_post_run, context)
-        call = _counted(context)
+        call = _token_usage(context)
         policy_input.spend((call.prompt_tokens or 0) + (call.completion_tokens or 0))
         if policy_input.artifacts:
             target = policy_input.artifacts / (policy_input.task.steps[task_step].name or "")
-            await asyncio.to_thread(artifacts.keep, [artifacts.Artifact(_LOGS, _LOGS[1:], logs)], target)
+            await asyncio.to_thread(artifacts.keep, [artifacts.Artifact(_LOG_FOLDER, _LOG_FOLDER[1:], logs)], target)
 
     @asynccontextmanager
     async def _in_container(self) -> AsyncIterator[None]:
+        """Apply the agent's environment variables to its commands, and release the environment afterwards."""
         try:
             with self._environment.scoped_exec_env(self._agent.extra_env):
                 yield
         finally:
             self._access.close_extra_channels()
 
-    def _ending(self, error: Exception, said: str) -> StopReason:
-        """Harbor knows which of its errors leave a reward that is the agent's own. Any other is raised."""
+    def _stop_reason_for(self, error: Exception, message: str) -> StopReason:
+        """Turn an agent's exception into a stop reason if Harbor counts it as the agent's own failure.
+
+        Otherwise raise.
+        """
         name = next((kind.__name__ for kind in type(error).__mro__ if kind.__name__ in ERROR_POLICIES), None)
         if not name:
-            raise PolicyError(said) from error
+            raise PolicyError(message) from error
         if (rule := ERROR_POLICIES[name]).has_valid_reward:
             return "context_overflow" if name.startswith("Context") else "agent_exited"
-        raise (ModelError if rule.should_retry else PolicyError if rule.should_grade else JobError)(said) from error
+        raise (ModelError if rule.should_retry else PolicyError if rule.should_grade else JobError)(message) from error
 
     def _describe(self, error: Exception) -> str:
-        said = redacted(f"{type(error).__name__}: {error}")
-        return storable(f"The agent {self._config.agent} raised {said[:2000]}")
+        message = redacted(f"{type(error).__name__}: {error}")
+        return storable(f"The agent {self._config.agent} raised {message[:2000]}")
 
 
-def _counted(context: AgentContext) -> ModelCall:
-    """An agent passes on whatever its server or its logs say. A count that cannot be true is left out."""
+def _token_usage(context: AgentContext) -> ModelCall:
+    """Return the agent's token counts.
+
+    The agent repeats whatever its server or logs say, so impossible counts are dropped.
+    """
     counts = context.n_input_tokens, context.n_output_tokens
     prompt, completion = (n if type(n) is int and 0 <= n < MAX_NUMBER else None for n in counts)
     return ModelCall(prompt_tokens=prompt, completion_tokens=completion)
 
 
-def _as_harbors(config: HarborAgentConfig) -> AgentConfig:
+def _to_harbor_config(config: HarborAgentConfig) -> AgentConfig:
     return AgentConfig(name=config.agent, model_name=config.model, kwargs=config.kwargs, env=config.env)
 
 
 def _factory() -> Any:
+    """Import Harbor's agent factory only when it is needed, because the import is slow."""
     from harbor.agents.factory import AgentFactory
 
     return AgentFactory

@@ -1,4 +1,4 @@
-"""A model that gives one command in each reply, or in tool mode native tool calls."""
+"""The `openai` policy: asks a model for one command in each reply or, in tool mode, for native tool calls."""
 
 import asyncio
 from collections.abc import Sequence, Sized
@@ -23,8 +23,8 @@ SYSTEM_PROMPT = (
     "You will be shown its output. {shell} {steps}When the task is done, give only {keyword} as the command."
 )
 TOOL_PROMPT = "You are solving a task in a Linux container. Call a tool in each reply. {steps}When it is done, submit."
-_FORM = "Put it in one ```bash block."
-_SHELL = {
+_FORMAT_HINT = "Put it in one ```bash block."
+_SHELL_HINTS = {
     "independent_exec": "Each command runs in a fresh shell.",
     "tmux_session": "The shell keeps its directory and variables between commands.",
 }
@@ -35,17 +35,18 @@ class OpenAIPolicy:
         self._config, self._client, self._tools = config, client, function_tools()
 
     async def act(self, policy_input: PolicyInput) -> Decision:
-        instruction, began = conversation_at(policy_input.task, policy_input.turns)
-        own, history = policy_input.turns[began:], self._config.history
-        messages = prompt_messages(system_prompt(self._config, policy_input.params), instruction, own, history)
+        instruction, start = conversation_at(policy_input.task, policy_input.turns)
+        turns, history = policy_input.turns[start:], self._config.history
+        messages = prompt_messages(system_prompt(self._config, policy_input.params), instruction, turns, history)
         reply = await self._client.complete(
             policy_input, messages, tools=self._tools if policy_input.params.tool_mode else ()
         )
-        call = rewritten(reply.call) if hidden_turns(own, history) or (began and not own) else reply.call
-        return replace(await _decision(policy_input, reply), calls=(call,), memory=remembered(reply.carried))
+        call = rewritten(reply.call) if hidden_turns(turns, history) or (start and not turns) else reply.call
+        return replace(await _decision_from(policy_input, reply), calls=(call,), memory=remembered(reply.carried))
 
 
 def function_tools() -> list[Json]:
+    """Return the environment's tools in the format of OpenAI's `tools` field."""
     return [
         {"type": "function", "function": {"name": t.name, "description": t.description, "parameters": t.parameters}}
         for t in tool_definitions()
@@ -53,36 +54,42 @@ def function_tools() -> list[Json]:
 
 
 def system_prompt(config: OpenAIConfig, params: EnvParams) -> str:
+    """Return the policy's own system prompt, or the built-in one filled in for this environment."""
     return config.system_prompt or (TOOL_PROMPT if params.tool_mode else SYSTEM_PROMPT).format(
-        form=Extraction(params).hint if params.answer_extractor else _FORM,
-        shell=_SHELL[params.text_exec_mode],
+        form=Extraction(params).hint if params.answer_extractor else _FORMAT_HINT,
+        shell=_SHELL_HINTS[params.text_exec_mode],
         steps=f"You have {params.max_steps} replies in all. " if params.max_steps < MAX_STEPS else "",
         keyword=params.submit_keyword,
     )
 
 
-def hidden_turns(own: Sized, history: int | None) -> int:
-    return 0 if history is None else max(len(own) - history, 0)
+def hidden_turns(turns: Sized, history: int | None) -> int:
+    """Count the oldest turns that are left out of the prompt when only the last `history` turns are shown."""
+    return 0 if history is None else max(len(turns) - history, 0)
 
 
-def prompt_messages(system: str, instruction: str, own: Sequence[Turn], history: int | None) -> list[Json]:
-    if hidden := hidden_turns(own, history):
+def prompt_messages(system: str, instruction: str, turns: Sequence[Turn], history: int | None) -> list[Json]:
+    """Build the prompt that follows `turns`, which are the turns of the current conversation."""
+    if hidden := hidden_turns(turns, history):
         instruction += f"\n\n[Your first {hidden} steps are not shown.]"
-    opening = [{"role": "system", "content": system}, {"role": "user", "content": instruction}]
-    return [*opening, *(message for turn in own[hidden:] for message in turn_messages(turn))]
+    first_messages = [{"role": "system", "content": system}, {"role": "user", "content": instruction}]
+    return [*first_messages, *(message for turn in turns[hidden:] for message in turn_messages(turn))]
 
 
 def turn_messages(turn: Turn) -> tuple[Json, ...]:
+    """Return a turn's assistant message, followed by its observations. A non-zero exit code is added to the output."""
     status = f"[exit code: {turn.exit_code}]" if turn.exit_code else ""
-    is_stated = turn.observation.endswith(status)
-    said, *told = messages_of(turn if is_stated else replace(turn, observation=f"{turn.observation}\n{status}"))
-    return with_carried(said, turn), *told
+    has_status = turn.observation.endswith(status)
+    reply_message, *observations = messages_of(
+        turn if has_status else replace(turn, observation=f"{turn.observation}\n{status}")
+    )
+    return with_carried(reply_message, turn), *observations
 
 
-async def _decision(policy_input: PolicyInput, reply: Reply) -> Decision:
+async def _decision_from(policy_input: PolicyInput, reply: Reply) -> Decision:
     text, params = reply.text, policy_input.params
-    if complaint := COMPLAINTS.get(reply.call.finish_reason):
-        return no_action(policy_input, text, complaint)
+    if feedback := COMPLAINTS.get(reply.call.finish_reason):
+        return no_action(policy_input, text, feedback)
     if params.tool_mode:
         if not reply.tool_calls:
             return no_action(policy_input, text, "[Error: The action has no tool call.]")

@@ -1,4 +1,7 @@
-"""Plays command t of the task's reference solution at step t. The solution travels as actions and stays in no state."""
+"""The `oracle` policy: plays command t of the task's reference solution at step t.
+
+The solution is sent as ordinary actions, and its files are never left in the container, where a branch could read them.
+"""
 
 import asyncio
 import base64
@@ -24,8 +27,10 @@ from llenvs_ray.sandbox.syntax import split_commands
 from llenvs_ray.tasks.task import Task
 
 SKIP = ": skipped"
-"""A skipped command still takes its step, so that step t keeps meaning command t."""
-_NEEDS_ITS_FILE = re.compile(r"\A#!(?!\S*(env +|/)(ba)?sh *\n)|BASH_SOURCE|dirname +\"?\$\{?0|/solution/")
+"""Played in place of a command that `noise` skips, so that step t still corresponds to command t."""
+_NEEDS_SCRIPT_FILE = re.compile(r"\A#!(?!\S*(env +|/)(ba)?sh *\n)|BASH_SOURCE|dirname +\"?\$\{?0|/solution/")
+"""Matches a script that must be run as a file: it has a shebang other than sh or bash, or refers to its own
+location."""
 
 
 class OraclePolicy:
@@ -34,14 +39,16 @@ class OraclePolicy:
         self._solutions: dict[tuple[TaskKey, int], asyncio.Task[list[str]]] = {}
 
     async def act(self, policy_input: PolicyInput) -> Decision:
-        task_step, began = task_step_at(policy_input.turns)
+        task_step, start = task_step_at(policy_input.turns)
         if (key := (policy_input.task.key, task_step)) not in self._solutions:
             folder, split = (
                 policy_input.task.steps[task_step].solution,
                 policy_input.params.text_exec_mode == "tmux_session",
             )
-            self._solutions[key] = asyncio.create_task(asyncio.to_thread(_commands, policy_input.task, folder, split))
-        commands, step = await asyncio.shield(self._solutions[key]), len(policy_input.turns) - began
+            self._solutions[key] = asyncio.create_task(
+                asyncio.to_thread(_solution_commands, policy_input.task, folder, split)
+            )
+        commands, step = await asyncio.shield(self._solutions[key]), len(policy_input.turns) - start
         if step >= len(commands):
             return submit(policy_input)
         return run(
@@ -51,24 +58,28 @@ class OraclePolicy:
         )
 
 
-def _commands(task: Task, folder: Path, split: bool) -> list[str]:
+def _solution_commands(task: Task, folder: Path, split: bool) -> list[str]:
+    """Turn the solution in `folder` into commands.
+
+    With `split`, a plain script becomes one command for each statement.
+    """
     try:
         script = (folder / "solve.sh").read_text(encoding="utf-8-sig")
     except (OSError, UnicodeDecodeError) as error:
         raise TaskError(f"The oracle cannot read solution/solve.sh of {task.key.name}: {error}") from None
     names = task.harbor.file_filter.select(folder).relative_paths
-    if len(names) > 1 or _NEEDS_ITS_FILE.search(script):
-        commands = [_packed(folder, [str(name) for name in names], script)]
+    if len(names) > 1 or _NEEDS_SCRIPT_FILE.search(script):
+        commands = [_self_extracting_command(folder, [str(name) for name in names], script)]
     else:
         commands = list(split_commands(script)) if split else [script]
-    commands[:1] = [_exports(task) + command for command in commands[:1]]
+    commands[:1] = [_export_lines(task) + command for command in commands[:1]]
     if any(len(command.encode()) > MAX_COMMAND_BYTES for command in commands):
         raise TaskError(f"The solution of {task.key.name} is over {MAX_COMMAND_BYTES} bytes, the limit for one action.")
     return commands
 
 
-def _exports(task: Task) -> str:
-    """Actions are stored, so a value never comes from the host's environment."""
+def _export_lines(task: Task) -> str:
+    """Return `export` lines for the solution's variables. Actions are stored, so no value is taken from the host."""
     lines = []
     for name, value in task.harbor.config.solution.env.items():
         for variable, default in get_required_host_vars({name: value}):
@@ -79,8 +90,8 @@ def _exports(task: Task) -> str:
     return "".join(lines)
 
 
-def _packed(folder: Path, names: list[str], script: str) -> str:
-    """One command that unpacks the solution's folder, runs it and removes it."""
+def _self_extracting_command(folder: Path, names: list[str], script: str) -> str:
+    """Return one command that unpacks the solution's folder in the container, runs it and removes it."""
     content = io.BytesIO()
     with tarfile.open(fileobj=content, mode="w") as archive:
         for name in sorted(names):

@@ -1,4 +1,7 @@
-"""Plays a list of commands from the first, wherever its rollout starts, and then submits."""
+"""The `scripted` policy: plays a fixed list of commands and then submits.
+
+Even a branch begins with the first command.
+"""
 
 import asyncio
 
@@ -22,6 +25,7 @@ class ScriptedPolicy:
 
 
 def decision_for(policy_input: PolicyInput, command: str | ScriptedCall, *, literal: bool) -> Decision:
+    """Return the decision to play a command or a tool call from the job file."""
     if isinstance(command, str):
         return run(policy_input, command, literal=literal)
     return call(policy_input, command.name, command.arguments)

@@ -1,1 +1,1 @@
-"""A dataset as one HTML page, with no script and nothing to fetch."""
+"""Renders a dataset as a single HTML page, which has no scripts and loads nothing else."""

@@ -1,4 +1,4 @@
-"""The report's numbers. They cover every stored row, however few transcripts it shows."""
+"""Computes the report's statistics. They cover every stored row, even when the report shows only some transcripts."""
 
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
@@ -17,9 +17,11 @@ _COLUMNS = (
 
 @dataclass
 class TaskFigures:
+    """The statistics of one task. `graded`, `passed` and `total_reward` cover only its collected trajectories."""
+
     graded: int = 0
     passed: int = 0
-    total: float = 0
+    total_reward: float = 0
     branches: int = 0
     errors: int = 0
 
@@ -30,7 +32,7 @@ class TaskFigures:
 
 @dataclass(frozen=True)
 class Finding:
-    """A loss of value, from a state to a later one."""
+    """A drop in value from one state of a trajectory to a later one. `row` is from `advantages` or `bisections`."""
 
     row: Row
     next_step: int
@@ -43,49 +45,53 @@ class Finding:
 
 @dataclass
 class Figures:
+    """The statistics of a whole dataset. `tasks` is keyed by each task's name and checksum."""
+
     rollouts: int = 0
     tasks: dict[tuple[str, str], TaskFigures] = field(default_factory=lambda: defaultdict(TaskFigures))
     errors: Counter[str] = field(default_factory=Counter)
     examples: dict[str, str] = field(default_factory=dict)
-    """A message for each cause."""
+    """One example message for each error code."""
     restores: dict[str, Counter[bool | None]] = field(default_factory=lambda: defaultdict(Counter))
+    """For each restore method, how many restores were faithful (True), unfaithful (False) and unchecked (None)."""
     seconds: dict[str, float] = field(default_factory=dict)
+    """The total time of all rollouts, by activity."""
 
 
 def figures_of(reader: Reader) -> Figures:
-    figures, spent = Figures(), dict.fromkeys(("seconds", "start_seconds", "grade_seconds"), 0.0)
+    figures, total_seconds = Figures(), dict.fromkeys(("seconds", "start_seconds", "grade_seconds"), 0.0)
     for row in reader.rows("rollouts", _COLUMNS):
         figures.rollouts += 1
         task = figures.tasks[row["task_name"], row["task_checksum"]]
         task.branches += row["kind"] == "branch"
         if row["kind"] == "collect" and row["reward"] is not None:
-            task.graded, task.passed, task.total = (
-                task.graded + 1,
-                task.passed + (row["reward"] >= 1),
-                task.total + row["reward"],
-            )
+            task.graded += 1
+            task.passed += row["reward"] >= 1
+            task.total_reward += row["reward"]
         if cause := row["error"]:
             task.errors += 1
             figures.errors[cause] += 1
             figures.examples.setdefault(cause, row["error_message"] or "")
         if row["restore_method"]:
             figures.restores[row["restore_method"]][row["restore_faithful"]] += 1
-        for name in spent:
-            spent[name] += row[name]
+        for name in total_seconds:
+            total_seconds[name] += row[name]
     steps = reader.table("steps", ("seconds", "wait_seconds", "imported"))
     played = steps.filter(pc.invert(steps["imported"]))
     parts = {
-        "Starting and restoring": spent["start_seconds"],
+        "Starting and restoring": total_seconds["start_seconds"],
         "Waiting for the policy": pc.sum(played["wait_seconds"], min_count=0).as_py(),
         "Commands": pc.sum(played["seconds"], min_count=0).as_py(),
-        "Grading": spent["grade_seconds"],
+        "Grading": total_seconds["grade_seconds"],
     }
-    figures.seconds = parts | {"Saving states, removing, and the rest": max(spent["seconds"] - sum(parts.values()), 0)}
+    figures.seconds = parts | {
+        "Saving states, removing, and the rest": max(total_seconds["seconds"] - sum(parts.values()), 0)
+    }
     return figures
 
 
 def findings_of(reader: Reader) -> list[Finding]:
-    """The largest first."""
+    """Return the significant drops and those that a bisection confirmed, the largest first."""
     found = [Finding(row, row["next_step"], False) for row in reader.rows("advantages") if row["significant_drop"]]
     found += [Finding(row, row["step"] + 1, True) for row in reader.rows("bisections") if row["result"] == "confirmed"]
     return sorted(found, key=lambda finding: -finding.size)

@@ -1,6 +1,8 @@
-"""What a user should know before trusting a dataset's values. The closing summary, `status` and the report show it.
+"""Finds what a user should know before trusting a dataset's values. The closing summary, `status` and the report show
+it.
 
-The tables are read a few columns and rows at a time, because there can be millions of rollouts.
+The tables are read a few columns and rows at a time, because a dataset can have millions of rollouts. The field names
+of the classes here are keys in the output of `status --json`.
 """
 
 import json
@@ -20,9 +22,11 @@ from llenvs_ray.dataset.manifest import read_manifest
 from llenvs_ray.dataset.parquet import batches
 from llenvs_ray.dataset.tables import Row
 
-MAX_STATES, MAX_COMPARED = 100, 20_000
-"""So many states without a value are listed for each cause, and about so many rollouts are compared with siblings."""
-_PLACE = ("state_id", "task_name", "rollout_id", "step")
+MAX_STATES = 100
+"""The most states without a value that are listed for each cause."""
+MAX_COMPARED = 20_000
+"""Roughly the most rollouts that are compared with their siblings. A larger dataset is sampled."""
+_STATE_COLUMNS = ("state_id", "task_name", "rollout_id", "step")
 _REMEDIES = {
     "errors": "Mend what the errors name, and run the job again with `--retry-errors`.",
     "unclear_errors": "Read `error_message` and `verifier_output`. If the task is at fault, mend it and use a new "
@@ -43,38 +47,40 @@ IDENTICAL_ADVICE = (
 
 @dataclass
 class Unvalued:
-    """The states that have no value for one cause."""
+    """The states that have no value for one particular cause, and what the user can do about it."""
 
     remedy: str
     count: int = 0
     states: list[Row] = field(default_factory=list)
-    """The first of them, each with its `reason`."""
+    """The first `MAX_STATES` of these states, each with its `reason`."""
 
 
 @dataclass
 class Siblings:
-    """Of a model's rollouts that share their start with another."""
+    """How many of a model's rollouts duplicate a sibling, which is another rollout from the same start."""
 
     compared: int = 0
+    """The rollouts that have at least one sibling."""
     identical: int = 0
-    """Those whose replies are all the same as a sibling's."""
+    """The rollouts in which every reply is the same as in a sibling."""
     uniform_states: int = 0
-    """The starts from which all rollouts are the same."""
+    """The starts from which all rollouts are identical."""
     is_sample: bool = False
+    """Whether only a sample of the starts was compared."""
 
 
 @dataclass
 class Health:
     states: int = 0
-    """Those that have a value, or a reason why not."""
+    """The number of states that have either a value or a reason for having none."""
     without_value: dict[str, Unvalued] = field(default_factory=dict)
     stop_reasons: dict[str, int] = field(default_factory=dict)
     steps: int = 0
     ran_nothing: dict[str, int] = field(default_factory=dict)
-    """Steps by `invalid` or `late`, and after a colon the model's `finish_reason`."""
+    """Counts of the steps that ran no command. A key is `invalid` or `late`, then a colon and any `finish_reason`."""
     siblings: Siblings = field(default_factory=Siblings)
     counts_unchecked: bool = False
-    """An earlier release derived the values, and counted restores that it had not checked."""
+    """Whether an earlier release computed the values, and included restores that it had not checked."""
 
     @property
     def n_without_value(self) -> int:
@@ -83,18 +89,19 @@ class Health:
 
 def health_of(path: Path) -> Health:
     folder, health = Folder(path), Health()
-    is_old = _add_states(health, folder, read_manifest(path).job)
+    is_format_1 = _add_states(health, folder, read_manifest(path).job)
     stop_reasons, unchecked = Counter[str](), 0
     for batch in _batches(folder, "rollouts", ("stop_reason", "restore_method", "restore_faithful")):
         stop_reasons += counts_in(batch["stop_reason"])
         unchecked += batch["restore_faithful"].null_count - batch["restore_method"].null_count
-    health.stop_reasons, health.counts_unchecked = dict(stop_reasons.most_common()), is_old and unchecked > 0
+    health.stop_reasons, health.counts_unchecked = dict(stop_reasons.most_common()), is_format_1 and unchecked > 0
     if _add_steps(health, folder):
         health.siblings = _compare_siblings(folder, math.ceil(stop_reasons.total() / MAX_COMPARED))
     return health
 
 
 def counts_in(column: Any) -> Counter[Any]:
+    """Count how often each non-null value occurs in an Arrow column."""
     return Counter({each["values"]: each["counts"] for each in column.drop_null().value_counts().to_pylist()})
 
 
@@ -104,21 +111,25 @@ def _batches(folder: Folder, table: str, columns: Sequence[str]) -> Iterator[Any
 
 
 def _add_states(health: Health, folder: Folder, job: Job) -> bool:
-    """Returns whether the values are of format 1, which does not say why a state has none."""
-    columns = (*_PLACE, "value", "n_errors", "n_unfaithful", "n_unclear", "no_value_cause", "no_value_reason")
-    is_old = False
+    """Add the states to `health`.
+
+    Return whether the values are of format 1, which records no cause for a missing one.
+    """
+    columns = (*_STATE_COLUMNS, "value", "n_errors", "n_unfaithful", "n_unclear", "no_value_cause", "no_value_reason")
+    is_format_1 = False
     for batch in _batches(folder, "values", columns):
-        is_old |= batch["n_unclear"].null_count > 0
+        is_format_1 |= batch["n_unclear"].null_count > 0
         health.states += len(batch) - batch["value"].null_count
         for row in batch.filter(batch["value"].is_null()).to_pylist():
-            guess = "restore_unfaithful" if row["n_unfaithful"] else "errors" if row["n_errors"] else None
-            if cause := row["no_value_cause"] or guess:  # Otherwise none of its rollouts has finished.
-                found = health.without_value.setdefault(cause, Unvalued(_remedy(cause, job)))
-                health.states, found.count = health.states + 1, found.count + 1
-                if len(found.states) < MAX_STATES:
+            inferred_cause = "restore_unfaithful" if row["n_unfaithful"] else "errors" if row["n_errors"] else None
+            # With no cause at all, none of the state's rollouts has finished yet.
+            if cause := row["no_value_cause"] or inferred_cause:
+                missing = health.without_value.setdefault(cause, Unvalued(_remedy(cause, job)))
+                health.states, missing.count = health.states + 1, missing.count + 1
+                if len(missing.states) < MAX_STATES:
                     reason = row["no_value_reason"] or "See `error_message` and `restore_reason` in `rollouts`."
-                    found.states.append({name: row[name] for name in _PLACE} | {"reason": reason})
-    return is_old
+                    missing.states.append({name: row[name] for name in _STATE_COLUMNS} | {"reason": reason})
+    return is_format_1
 
 
 def _remedy(cause: str, job: Job) -> str:
@@ -128,7 +139,10 @@ def _remedy(cause: str, job: Job) -> str:
 
 
 def _add_steps(health: Health, folder: Folder) -> bool:
-    """Returns whether a model chose any step. Only such a step has a list of `failures`, if an empty one."""
+    """Add the steps to `health`, and return whether a model chose any of them.
+
+    The `failures` column shows this: it is a list, possibly empty, for a model's step, and null for any other.
+    """
     ran_nothing, has_model = Counter[str](), False
     for batch in _batches(folder, "steps", ("invalid_action", "late", "finish_reason", "failures")):
         health.steps += len(batch)
@@ -141,33 +155,38 @@ def _add_steps(health: Health, folder: Folder) -> bool:
 
 
 def _compare_siblings(folder: Folder, one_in: int) -> Siblings:
-    """Of one start in `one_in`. A start is a state with an arm, or for collections the task."""
+    """Count duplicate rollouts, looking at one in every `one_in` starts.
+
+    A branch's start is its state and its arm. A collected trajectory's start is its task.
+    """
     starts: dict[str, str] = {}
     for batch in _batches(folder, "rollouts", ("rollout_id", "task_checksum", "state_id", "arm", "error")):
         for rollout_id, task, state, arm, error in zip(*batch.to_pydict().values(), strict=True):
             start = f"{state or task} {arm}"
             if not error and len(starts) < 2 * MAX_COMPARED and not zlib.crc32(start.encode()) % one_in:
                 starts[rollout_id] = start
-    said: dict[str, int] = defaultdict(int)
+    reply_hashes: dict[str, int] = defaultdict(int)
     columns = ("rollout_id", "step", "reply", "reasoning", "action", "action_type", "failures")
     for file in folder.committed("steps", derived=True):
         for batch in batches(file, columns, starts):
             for row in batch.filter(batch["failures"].is_valid()).to_pylist():
-                said[row["rollout_id"]] ^= hash((row["step"], row["reply"], row["reasoning"], _without_ids(row)))
-    families: dict[str, Counter[int]] = defaultdict(Counter)
-    for rollout_id, replies in said.items():
-        families[starts[rollout_id]][replies] += 1
-    compared = [family for family in families.values() if family.total() > 1]
+                reply_hashes[row["rollout_id"]] ^= hash(
+                    (row["step"], row["reply"], row["reasoning"], _action_without_ids(row))
+                )
+    groups: dict[str, Counter[int]] = defaultdict(Counter)
+    for rollout_id, replies in reply_hashes.items():
+        groups[starts[rollout_id]][replies] += 1
+    compared = [group for group in groups.values() if group.total() > 1]
     return Siblings(
-        compared=sum(family.total() for family in compared),
-        identical=sum(count for family in compared for count in family.values() if count > 1),
-        uniform_states=sum(len(family) == 1 for family in compared),
+        compared=sum(group.total() for group in compared),
+        identical=sum(count for group in compared for count in group.values() if count > 1),
+        uniform_states=sum(len(group) == 1 for group in compared),
         is_sample=one_in > 1,
     )
 
 
-def _without_ids(step: Row) -> str:
-    """A server makes up a new id for each tool call, even in a reply that it repeats."""
+def _action_without_ids(step: Row) -> str:
+    """Return a step's action without tool call ids, because a server generates new ids even for an identical reply."""
     if step["action_type"] != "tool_calls":
         return str(step["action"])
     return repr([(call["name"], call["arguments"]) for call in json.loads(step["action"])])

@@ -1,4 +1,4 @@
-"""Renders the page. Transcripts are taken in order of interest until its budget of bytes is spent."""
+"""Renders the report. Transcripts are added, the most interesting first, until the page reaches its size limit."""
 
 import re
 from collections import Counter, defaultdict
@@ -15,10 +15,10 @@ from llenvs_ray.report.figures import figures_of, findings_of
 from llenvs_ray.report.health import IDENTICAL_ADVICE, health_of
 from llenvs_ray.report.tree import choose_branches, choose_trajectories, command_of
 
-_BUDGET = 15 * 10**6
-"""For trajectories and transcripts. The tables are bounded by their numbers of rows."""
-_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
-_PICTURES = 0x2400
+_TRANSCRIPT_BYTES = 15 * 10**6
+"""The size limit for trajectories and branch transcripts together. The tables are limited by their number of rows."""
+_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_CONTROL_PICTURES_START = 0x2400
 
 
 def write_report(dataset: Path, target: Path) -> None:
@@ -32,31 +32,34 @@ def write_report(dataset: Path, target: Path) -> None:
 
 
 def _render(reader: Reader) -> str:
-    pages = Environment(
+    templates = Environment(
         loader=PackageLoader(__package__, "."),
         autoescape=True,
-        finalize=_visible,
+        finalize=_show_control_characters,
         undefined=StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    pages.filters |= {"clip": _clipped, "command": command_of, "number": _number, "code": _with_code}
-    parts: Any = pages.get_template("parts.html").module
+    templates.filters |= {"clip": _clip, "command": command_of, "number": _format_number, "code": _backquotes_to_code}
+    macros: Any = templates.get_template("parts.html").module
     findings = findings_of(reader)
     chosen, n_trajectories = choose_trajectories(reader, findings)
-    wanted = choose_branches(reader, chosen)
-    left, shown = _BUDGET, {}
+    branch_ids = choose_branches(reader, chosen)
+    bytes_left, shown = _TRANSCRIPT_BYTES, {}
+    # Trajectories may use two thirds of the limit, so that there is room left for their branches.
     for rollout_id, trajectory in chosen.items():
-        if (size := _size(parts.chart(trajectory) + parts.trajectory(trajectory, {}))) <= left - _BUDGET // 3:
-            left, shown[rollout_id] = left - size, trajectory
+        if (
+            size := _size_in_bytes(macros.chart(trajectory) + macros.trajectory(trajectory, {}))
+        ) <= bytes_left - _TRANSCRIPT_BYTES // 3:
+            bytes_left, shown[rollout_id] = bytes_left - size, trajectory
     branches: dict[str, dict[int, list[Markup]]] = defaultdict(lambda: defaultdict(list))
     n_shown = sum(bool(trajectory.row) for trajectory in shown.values())
-    texts = {h.row["rollout_id"]: (h.row, parts.branch(h.row, h.turns)) for h in reader.histories(set(wanted))}
-    for row, text in map(texts.__getitem__, wanted):
-        if row["parent_rollout_id"] in shown and _size(text) <= left:
+    texts = {h.row["rollout_id"]: (h.row, macros.branch(h.row, h.turns)) for h in reader.histories(set(branch_ids))}
+    for row, text in map(texts.__getitem__, branch_ids):
+        if row["parent_rollout_id"] in shown and _size_in_bytes(text) <= bytes_left:
             branches[row["parent_rollout_id"]][row["first_step"]].append(text)
-            left, n_shown = left - _size(text), n_shown + 1
-    return pages.get_template("page.html").render(
+            bytes_left, n_shown = bytes_left - _size_in_bytes(text), n_shown + 1
+    return templates.get_template("page.html").render(
         name=reader.path.resolve().name,
         state=reader.state,
         job=reader.manifest.job,
@@ -73,27 +76,29 @@ def _render(reader: Reader) -> str:
     )
 
 
-def _size(text: str) -> int:
+def _size_in_bytes(text: str) -> int:
     return len(text.encode())
 
 
-def _visible(value: object) -> object:
-    """A control character, such as a terminal's escape, becomes its picture."""
+def _show_control_characters(value: object) -> object:
+    """Replace a control character, such as a terminal's escape, by the Unicode symbol that depicts it."""
     if not isinstance(value, str) or isinstance(value, Markup):
         return value
-    return _CONTROLS.sub(lambda found: chr(_PICTURES + code) if (code := ord(found[0])) < 32 else "\ufffd", value)
+    return _CONTROL_CHARACTERS.sub(
+        lambda found: chr(_CONTROL_PICTURES_START + code) if (code := ord(found[0])) < 32 else "\ufffd", value
+    )
 
 
-def _clipped(text: str, most: int) -> str:
-    if len(text) <= most:
+def _clip(text: str, max_chars: int) -> str:
+    if len(text) <= max_chars:
         return text
-    return f"{text[: most // 2]} [{len(text) - most:,} characters left out] {text[-most // 2 :]}"
+    return f"{text[: max_chars // 2]} [{len(text) - max_chars:,} characters left out] {text[-max_chars // 2 :]}"
 
 
-def _with_code(text: str) -> Markup:
-    """The engine's own advice, in which backquotes mark keys and options."""
+def _backquotes_to_code(text: str) -> Markup:
+    """Turn backquoted spans into <code> elements. This is for the engine's own advice, which names keys and options."""
     return Markup(re.sub(r"`([^`]+)`", r"<code>\1</code>", escape(text)))
 
 
-def _number(value: float | None) -> str:
+def _format_number(value: float | None) -> str:
     return "\N{EN DASH}" if value is None else f"{value:.2f}"

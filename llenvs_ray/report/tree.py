@@ -1,4 +1,4 @@
-"""The trajectories and branches that a report shows: those with findings first, and then every task in turn."""
+"""Chooses the trajectories and branches that a report shows. Those with a drop in value come first."""
 
 import heapq
 import json
@@ -16,35 +16,41 @@ MAX_TRAJECTORIES, MAX_BRANCHES = 120, 3000
 
 @dataclass
 class Trajectory:
+    """A trajectory, with everything that the report shows about it. The dictionaries are keyed by step."""
+
     rollout_id: str
     task_name: str
     findings: list[Finding]
     row: Row | None = None
-    """None while it is unfinished."""
+    """The trajectory's row in `rollouts`, or None while it is unfinished."""
     turns: list[Turn] = field(default_factory=list)
     values: dict[int, Row] = field(default_factory=dict)
     q_values: dict[int, list[Row]] = field(default_factory=lambda: defaultdict(list))
     n_branches: Counter[int] = field(default_factory=Counter)
-    """By step."""
+    """How many branches start at each step."""
 
     def is_blamed(self, step: int) -> bool:
+        """Whether this step's action lies within one of the trajectory's drops in value."""
         return any(each.row["step"] <= step < each.next_step for each in self.findings)
 
 
 def choose_trajectories(reader: Reader, findings: Sequence[Finding]) -> tuple[dict[str, Trajectory], int]:
-    """By their ids, and the number of all."""
-    tasks, by_task, found = {}, Counter[str](), defaultdict(list)
+    """Return the trajectories to show, by rollout id, and the total number of trajectories.
+
+    After those with a drop comes each task's first trajectory, then each task's second, and so on.
+    """
+    tasks, count_by_task, drops_by_rollout = {}, Counter[str](), defaultdict(list)
     for state in reader.rows("states", ("rollout_id", "task_name", "step")):
         if state["step"] == 0:
             tasks[state["rollout_id"]] = state["task_name"]
-    turn_of = {}
+    rank_in_task = {}
     for rollout_id in sorted(tasks):
-        by_task[tasks[rollout_id]] += 1
-        turn_of[rollout_id] = by_task[tasks[rollout_id]]
+        count_by_task[tasks[rollout_id]] += 1
+        rank_in_task[rollout_id] = count_by_task[tasks[rollout_id]]
     for finding in findings:
-        found[finding.row["rollout_id"]].append(finding)
-    order = list(dict.fromkeys([*found, *sorted(tasks, key=lambda name: (turn_of[name], tasks[name]))]))
-    chosen = {name: Trajectory(name, tasks[name], found[name]) for name in order[:MAX_TRAJECTORIES]}
+        drops_by_rollout[finding.row["rollout_id"]].append(finding)
+    order = list(dict.fromkeys([*drops_by_rollout, *sorted(tasks, key=lambda each: (rank_in_task[each], tasks[each]))]))
+    chosen = {each: Trajectory(each, tasks[each], drops_by_rollout[each]) for each in order[:MAX_TRAJECTORIES]}
     for row in reader.rows("values", only=chosen):
         chosen[row["rollout_id"]].values[row["step"]] = row
     for row in reader.rows("q_values", only=chosen):
@@ -57,19 +63,23 @@ def choose_trajectories(reader: Reader, findings: Sequence[Finding]) -> tuple[di
 
 
 def choose_branches(reader: Reader, trajectories: dict[str, Trajectory]) -> list[str]:
-    """Each state's first, then each one's second, and so on. It also counts them all."""
+    """Return the ids of the branches to show, and fill in each trajectory's `n_branches`.
+
+    Up to two branches from each state near a drop come first, then each state's first branch, then its second, and so
+    on.
+    """
     best: list[tuple[bool, int, str]] = []
     for row in reader.rows("rollouts", ("rollout_id", "parent_rollout_id", "first_step", "rollout_index")):
         if parent := trajectories.get(row["parent_rollout_id"]):
             parent.n_branches[step := row["first_step"]] += 1
-            is_near = row["rollout_index"] < 2 and (parent.is_blamed(step) or parent.is_blamed(step - 1))
+            is_near_drop = row["rollout_index"] < 2 and (parent.is_blamed(step) or parent.is_blamed(step - 1))
             add = heapq.heappush if len(best) < MAX_BRANCHES else heapq.heappushpop
-            add(best, (is_near, -row["rollout_index"], row["rollout_id"]))
+            add(best, (is_near_drop, -row["rollout_index"], row["rollout_id"]))
     return [rollout_id for *_, rollout_id in sorted(best, reverse=True)]
 
 
 def command_of(turn: Turn) -> str:
-    """The action, as a person would have typed it."""
+    """Return a turn's action as a person would have typed it."""
     if turn.action_type == "keystrokes":
         action = json.loads(turn.action)
         typed = "".join(command["keystrokes"] for command in action["commands"]).rstrip("\n")

@@ -1,1 +1,1 @@
-"""Requests to a language model, for the policies that have one."""
+"""Sends requests to a language model server, on behalf of the policies that use a model."""

@@ -1,6 +1,8 @@
-"""The fields of a reply that its server may want back in the history, such as reasoning and thought signatures.
+"""Non-standard fields of a reply that its server may expect back in later requests, such as reasoning and thought
+signatures.
 
-They are kept in the turn's memory, so a branch, and an action that is forced again, send what the original sent.
+These "echoed" fields are kept in the turn's memory. A branch, or a rollout that repeats the action, therefore sends the
+same history as the original rollout did.
 """
 
 import json
@@ -13,28 +15,34 @@ STANDARD_MESSAGE_FIELDS = frozenset(
     {"role", "content", "tool_calls", "refusal", "annotations", "audio", "images", "function_call", "name"}
 )
 STANDARD_CALL_FIELDS = frozenset({"id", "type", "function", "index"})
-_KIND = "carried"
+_MEMORY_KEY = "carried"
 
 
 def extras(fields: Json, standard: frozenset[str]) -> Json:
-    """Those of a message or a call that are not standard and hold something. An empty text counts as something."""
-    return {name: value for name, value in fields.items() if name not in standard and _holds_something(value)}
+    """Return the fields of a message or tool call that are not in `standard` and have content.
+
+    An empty string counts as content. None, an empty list and a dict without content do not.
+    """
+    return {name: value for name, value in fields.items() if name not in standard and _has_content(value)}
 
 
-def remembered(carried: Json, memory: str | None = None) -> str | None:
-    """A turn's memory, with a reply's carried fields added. Those of its calls are a list under `tool_calls`."""
-    return json.dumps(json.loads(memory or "{}") | {_KIND: carried}) if carried else memory
+def remembered(echoed: Json, memory: str | None = None) -> str | None:
+    """Add a reply's echoed fields to a turn's memory, which is JSON.
+
+    The fields of the reply's tool calls are a list under the key `tool_calls`, with one item for each call.
+    """
+    return json.dumps(json.loads(memory or "{}") | {_MEMORY_KEY: echoed}) if echoed else memory
 
 
 def with_carried(message: Json, turn: Turn) -> Json:
-    """The turn's assistant message, as it is sent back."""
-    if not (turn.memory and (carried := recall(turn, _KIND))):
+    """Return the turn's assistant message with its echoed fields restored, ready to be sent back to the server."""
+    if not (turn.memory and (echoed := recall(turn, _MEMORY_KEY))):
         return message
-    of_calls = carried.pop("tool_calls", None)
-    if of_calls and (calls := message.get("tool_calls")):
-        carried["tool_calls"] = [call | own for call, own in zip(calls, of_calls, strict=True)]
-    return message | dict(carried)
+    call_fields = echoed.pop("tool_calls", None)
+    if call_fields and (calls := message.get("tool_calls")):
+        echoed["tool_calls"] = [call | fields_of_call for call, fields_of_call in zip(calls, call_fields, strict=True)]
+    return message | dict(echoed)
 
 
-def _holds_something(value: object) -> bool:
-    return any(map(_holds_something, value.values())) if isinstance(value, dict) else value not in (None, [])
+def _has_content(value: object) -> bool:
+    return any(map(_has_content, value.values())) if isinstance(value, dict) else value not in (None, [])

@@ -1,6 +1,6 @@
-"""Gets one reply from a model, and decides whose fault it is when there is none.
+"""Gets one reply from a model, with retries, and decides who is at fault if no reply comes.
 
-Only the try that gives the reply counts against the policy's time. Queues, pauses and failed tries do not.
+Only the attempt that produces the reply counts toward the policy's time. Queueing, backoff and failed attempts do not.
 """
 
 import asyncio
@@ -30,48 +30,61 @@ from llenvs_ray.policies.model.keys import Keys
 from llenvs_ray.policies.model.replies import UNPARSABLE, Reply
 from llenvs_ray.policies.model.transport import Json, open_transport
 
-_FIRST_PAUSE, _LONGEST_PAUSE, _POLL_SECONDS = 0.5, 30.0, 1.0
-_SHUNNED_SECONDS = 30
-"""How long an endpoint that was absent is only tried after the others."""
-_LASTING_RETRIES = 2
-"""After so many, a fault may be one that the conversation causes. Fewer say too little."""
+_FIRST_BACKOFF, _MAX_BACKOFF, _POLL_SECONDS = 0.5, 30.0, 1.0
+_DEPRIORITIZED_SECONDS = 30
+"""For this long after an endpoint was unavailable, the other endpoints are tried first."""
+_PERSISTENT_RETRIES = 2
+"""After this many retries, the conversation itself may be causing the failure. Fewer are too little evidence."""
 _OVERLOADED = 529
+"""The HTTP status with which Anthropic's API reports that it is overloaded."""
 
 
 @dataclass
-class _Tries:
-    """Of one request."""
+class _Attempts:
+    """What the failed attempts at one request have shown so far."""
 
     failures: list[str] = field(default_factory=list)
     retries: int = 0
-    first_absence: float = math.inf
-    goes_alone: bool = False
+    first_unavailable_at: float = math.inf
+    is_serialized: bool = False
+    """Whether the next attempt takes the client's `_serial_lock`."""
     server_works: bool = False
-    """It answered a greeting between two tries."""
+    """Whether the server answered a ping between two attempts."""
 
 
 class ModelClient:
+    """Sends one policy's requests to its endpoints.
+
+    The rollouts that a process plays with that policy share one client.
+    """
+
     def __init__(self, config: ModelConfig, concurrency: int | None = None) -> None:
         self._config, keys = config, Keys(config)
         self._transport = open_transport(config, keys.sent)
         self.endpoints = [Endpoint(url, config, self._transport, keys) for url in config.base_url or [""]]
         self._slots = anyio.CapacityLimiter(concurrency or math.inf)
-        self._alone = asyncio.Lock()
-        """Requests that keep getting a 500 take turns. A server with one cache for all fails those that collide."""
+        self._serial_lock = asyncio.Lock()
+        """Requests that keep getting status 500 are sent one at a time. A server whose requests share one KV cache
+        fails those that do not fit into it together."""
         self._outage_began = math.inf
 
     async def complete(
         self, policy_input: PolicyInput, messages: list[Json], *, tools: Sequence[Json] = (), purpose: str = "action"
     ) -> Reply:
+        """Return the model's reply to `messages`.
+
+        `purpose` is "action" for the request that chooses the next action. Any other request, such as one for a
+        summary, gets a seed of its own and has its text stored with the call.
+        """
         seed = policy_input.seed if purpose == "action" else derive_seed(policy_input.seed, purpose)
         request = {"messages": messages, "seed": seed} | ({"tools": list(tools)} if tools else {})
-        tries = _Tries()
+        attempts = _Attempts()
         while True:
-            endpoint = self._endpoint(policy_input.family)
-            async with AsyncExitStack() as held:
+            endpoint = self._choose_endpoint(policy_input.family)
+            async with AsyncExitStack() as stack:
                 with policy_input.clock.paused():
-                    for queue in (self._alone, self._slots) if tries.goes_alone else (self._slots,):
-                        await held.enter_async_context(queue)
+                    for limiter in (self._serial_lock, self._slots) if attempts.is_serialized else (self._slots,):
+                        await stack.enter_async_context(limiter)
                 began = time.monotonic()
                 try:
                     reply = await endpoint.ask(request, policy_input.turns)
@@ -80,94 +93,116 @@ class ModelClient:
                     break
                 except Failure as failure:
                     diagnosis = endpoint.diagnose(failure, request)
-                    if diagnosis.cause == "unparsable":  # The model sampled it, so a new try would be a second chance.
-                        tries.failures.append(endpoint.describe(failure))
+                    # The model did sample a reply, so a retry would give the policy a second chance.
+                    if diagnosis.cause == "unparsable":
+                        attempts.failures.append(endpoint.describe(failure))
                         reply = Reply("", (), ModelCall(finish_reason=UNPARSABLE))
                         break
                     policy_input.clock.refund(time.monotonic() - began)
                     with policy_input.clock.paused():
-                        pause = await self._pause_after(policy_input, endpoint, request, failure, diagnosis, tries)
-                    tries.goes_alone = failure.status == 500 and tries.retries >= _LASTING_RETRIES
+                        pause = await self._backoff_after(policy_input, endpoint, request, failure, diagnosis, attempts)
+                    attempts.is_serialized = failure.status == 500 and attempts.retries >= _PERSISTENT_RETRIES
             with policy_input.clock.paused():
                 await asyncio.sleep(pause)
         endpoint.absent_at, self._outage_began = -math.inf, math.inf
         text = None if purpose == "action" else reply.text
-        return replace(reply, call=replace(reply.call, purpose=purpose, text=text, failures=tuple(tries.failures)))
+        return replace(reply, call=replace(reply.call, purpose=purpose, text=text, failures=tuple(attempts.failures)))
 
     def limit_to(self, concurrency: int | None) -> None:
+        """Change how many requests may be in flight at once. None means no limit."""
         self._slots.total_tokens = concurrency or math.inf
 
     async def aclose(self) -> None:
         await self._transport.close()
 
-    def _endpoint(self, family: str) -> Endpoint:
-        """Every actor ranks the endpoints alike for a family, so its rollouts share one prefix cache."""
-        recent = time.monotonic() - _SHUNNED_SECONDS
+    def _choose_endpoint(self, family: str) -> Endpoint:
+        """Choose an endpoint, preferring those that have not been unavailable lately.
+
+        Every actor ranks the endpoints in the same order for a given family of rollouts, so that the family's shared
+        prompt stays in one server's prefix cache.
+        """
+        recent = time.monotonic() - _DEPRIORITIZED_SECONDS
         return min(self.endpoints, key=lambda each: (max(each.absent_at, recent), digest(family, each.url)))
 
-    async def _pause_after(
+    async def _backoff_after(
         self,
         policy_input: PolicyInput,
         endpoint: Endpoint,
         request: Json,
         failure: Failure,
         diagnosis: Diagnosis,
-        tries: _Tries,
+        attempts: _Attempts,
     ) -> float:
-        """Raises where no further try is due."""
-        config, said, cause = self._config, endpoint.describe(failure), diagnosis.cause
-        if not (cause == "absent" and said in tries.failures[-len(self.endpoints) :]):
-            tries.failures.append(said)
+        """Record a failure and return the seconds to wait before the next attempt. Raises if there is to be none."""
+        config, description, cause = self._config, endpoint.describe(failure), diagnosis.cause
+        if not (cause == "absent" and description in attempts.failures[-len(self.endpoints) :]):
+            attempts.failures.append(description)
         if cause == "absent":
-            tries.retries, tries.first_absence = 0, min(tries.first_absence, time.monotonic())
-            if not (pause := self._note_absence(policy_input, endpoint, said, tries.first_absence)):
+            attempts.retries, attempts.first_unavailable_at = 0, min(attempts.first_unavailable_at, time.monotonic())
+            if not (
+                pause := self._note_unavailable(policy_input, endpoint, description, attempts.first_unavailable_at)
+            ):
                 return 0
         elif cause == "overflow":
-            raise ContextOverflowError(said) from None
+            raise ContextOverflowError(description) from None
         elif cause == "wrong_job" or (cause == "maybe_wrong_job" and await endpoint.refuses_greeting(request)):
-            raise JobError(f"{said} {endpoint.advice(diagnosis)}") from None
+            raise JobError(f"{description} {endpoint.advice(diagnosis)}") from None
         elif cause != "transient":
-            raise (ConversationRefusedError if policy_input.turns else ModelError)(said) from None
-        elif tries.retries >= config.max_retries:
-            await self._check_lasting(policy_input, endpoint, request, failure, tries)
+            raise (ConversationRefusedError if policy_input.turns else ModelError)(description) from None
+        elif attempts.retries >= config.max_retries:
+            await self._check_persistent_failure(policy_input, endpoint, request, failure, attempts)
             return 0
         else:
-            pause = min(_FIRST_PAUSE * 2 ** min(tries.retries, 10), _LONGEST_PAUSE) * random.uniform(0.5, 1)
-            tries.retries += 1
-        if (wanted := failure.retry_after) is None:
+            pause = min(_FIRST_BACKOFF * 2 ** min(attempts.retries, 10), _MAX_BACKOFF) * random.uniform(0.5, 1)
+            attempts.retries += 1
+        if (requested := failure.retry_after) is None:
             return pause
-        if wanted > max(config.max_outage_sec, _LONGEST_PAUSE):
-            raise ModelUnreachableError(f"{said} It asks for {wanted:.0f} s, over `max_outage_sec`.") from None
-        return max(pause if cause == "absent" else 0, wanted)
+        if requested > max(config.max_outage_sec, _MAX_BACKOFF):
+            raise ModelUnreachableError(
+                f"{description} It asks for {requested:.0f} s, over `max_outage_sec`."
+            ) from None
+        return max(pause if cause == "absent" else 0, requested)
 
-    async def _check_lasting(
-        self, policy_input: PolicyInput, endpoint: Endpoint, request: Json, failure: Failure, tries: _Tries
+    async def _check_persistent_failure(
+        self, policy_input: PolicyInput, endpoint: Endpoint, request: Json, failure: Failure, attempts: _Attempts
     ) -> None:
-        """Raises, unless the server answers a greeting. The request then gets one more try.
+        """Handle a request that has used up its retries. This raises, unless a ping shows that the server still works.
 
-        If that fails too, the fault follows the conversation, as with an endless reply or a template's exception.
-        Playing such a rollout again, or leaving it out, would favour the policy.
+        In that case the request gets one more attempt. If that fails too, the conversation is what causes the failure,
+        for example through an endless reply or an exception in the chat template. Playing such a rollout again, or
+        leaving it out, would favour the policy.
         """
-        said = tries.failures[-1]
+        description = attempts.failures[-1]
         is_suspect = failure.status == TIMED_OUT or (failure.status >= 500 and failure.status != _OVERLOADED)
-        if is_suspect and tries.server_works:
-            raise ConversationRefusedError(f"{said} It does so for this conversation, and answers others.") from None
-        if is_suspect and policy_input.turns and tries.retries >= _LASTING_RETRIES:
+        if is_suspect and attempts.server_works:
+            raise ConversationRefusedError(
+                f"{description} It does so for this conversation, and answers others."
+            ) from None
+        if is_suspect and policy_input.turns and attempts.retries >= _PERSISTENT_RETRIES:
             with suppress(Failure):
                 await endpoint.greet(request)
-                tries.server_works = True
+                attempts.server_works = True
                 return
-        raise ModelError(f"{said} That was try {tries.retries + 1 + tries.server_works}, the last.") from None
+        raise ModelError(
+            f"{description} That was try {attempts.retries + 1 + attempts.server_works}, the last."
+        ) from None
 
-    def _note_absence(self, policy_input: PolicyInput, endpoint: Endpoint, said: str, first_absence: float) -> float:
-        """The pause before the next try: none while another endpoint may be there."""
+    def _note_unavailable(
+        self, policy_input: PolicyInput, endpoint: Endpoint, description: str, first_unavailable_at: float
+    ) -> float:
+        """Mark an endpoint as unavailable, and return the seconds to wait before the next attempt.
+
+        There is no wait while another endpoint is still untried. Raises once the outage exceeds `max_outage_sec`.
+        """
         now, limit = time.monotonic(), self._config.max_outage_sec
         endpoint.absent_at = now
-        if min(each.absent_at for each in self.endpoints) < first_absence:
+        if min(each.absent_at for each in self.endpoints) < first_unavailable_at:
             return 0
-        if now - min(self._outage_began, first_absence) >= limit:
-            raise ModelUnreachableError(f"{said} No server answered within `max_outage_sec`, {limit:g} s.") from None
+        if now - min(self._outage_began, first_unavailable_at) >= limit:
+            raise ModelUnreachableError(
+                f"{description} No server answered within `max_outage_sec`, {limit:g} s."
+            ) from None
         if self._outage_began == math.inf:
             self._outage_began = now
-            policy_input.tell(f"{said} Waiting for it for up to {limit:g} s.")
+            policy_input.tell(f"{description} Waiting for it for up to {limit:g} s.")
         return _POLL_SECONDS

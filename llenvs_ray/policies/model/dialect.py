@@ -1,4 +1,4 @@
-"""What one server needs changed in a request, as learned from its refusals. Pure logic."""
+"""Adapts requests to one server's variant of the chat API, which is learned from the requests that it rejects."""
 
 from dataclasses import dataclass, replace
 
@@ -6,10 +6,11 @@ from llenvs_ray.policies.model.carried import STANDARD_CALL_FIELDS, STANDARD_MES
 from llenvs_ray.policies.model.failures import Diagnosis
 from llenvs_ray.policies.model.transport import Json
 
-_NEWER_LIMIT = "max_completion_tokens"
-"""OpenAI's reasoning models refuse `max_tokens`, and some other servers would pass over this name."""
-_FILLERS = {"reasoning_content": " ", "content": "[no reply]"}
-_WANTS = {
+_NEWER_LIMIT_FIELD = "max_completion_tokens"
+"""OpenAI's reasoning models reject `max_tokens` and need this name. It is not the default, because some other servers
+would silently ignore it."""
+_PLACEHOLDERS = {"reasoning_content": " ", "content": "[no reply]"}
+_MISSING_FIELD_PHRASES = {
     "reasoning_content": (
         r"(missing|must include|requires?) (the |a )?reasoning content",
         r"reasoning content (\w+ ){0,5}(is missing|is required|must be passed)",
@@ -20,24 +21,33 @@ _WANTS = {
 
 @dataclass(frozen=True)
 class Dialect:
-    without: frozenset[str] = frozenset()
-    """Optional fields of the request that the server refuses."""
-    not_carried: frozenset[str] = frozenset()
-    """Fields of its earlier replies that it does not take back."""
-    filled: frozenset[str] = frozenset()
-    """Fields that it wants in every assistant message, even in a forced action or an empty reply."""
+    """The changes that one server needs in every request."""
+
+    dropped_fields: frozenset[str] = frozenset()
+    """Optional fields of the request that the server rejects."""
+    not_echoed: frozenset[str] = frozenset()
+    """Fields of the server's earlier replies that it rejects when they are sent back."""
+    required_fields: frozenset[str] = frozenset()
+    """Fields that the server requires in every assistant message, even in a forced action or an empty reply."""
     has_newer_limit: bool = False
 
     def shape(self, request: Json) -> Json:
-        shaped = {name: value for name, value in request.items() if name not in self.without}
-        if self.has_newer_limit and "max_tokens" in shaped:
-            shaped[_NEWER_LIMIT] = shaped.pop("max_tokens")
-        if self.not_carried or self.filled:
-            shaped["messages"] = [self._said(m) if m["role"] == "assistant" else m for m in request["messages"]]
-        return shaped
+        """Return a copy of the request with this dialect's changes applied."""
+        adapted = {name: value for name, value in request.items() if name not in self.dropped_fields}
+        if self.has_newer_limit and "max_tokens" in adapted:
+            adapted[_NEWER_LIMIT_FIELD] = adapted.pop("max_tokens")
+        if self.not_echoed or self.required_fields:
+            adapted["messages"] = [
+                self._adapt_assistant_message(m) if m["role"] == "assistant" else m for m in request["messages"]
+            ]
+        return adapted
 
     def after(self, refusal: Diagnosis, sent: Json, optional: frozenset[str]) -> "Dialect":
-        """The dialect to try next. It equals this one where the refusal asks for no change that can be made."""
+        """Return the dialect to try after the server rejected the request `sent`.
+
+        The result equals this dialect if no available change would help. `optional` names the fields that may be
+        dropped.
+        """
         if refusal.status not in (400, 403, 422):
             return self
         if "max_tokens" in sent and refusal.says("use max completion tokens"):
@@ -45,20 +55,28 @@ class Dialect:
         if refusal.cause in ("overflow", "unparsable"):
             return self
         if refused := {name for name in optional if name in sent and refusal.names(name)}:
-            return replace(self, without=self.without | refused)
-        said = [message for message in sent["messages"] if message["role"] == "assistant"]
-        if wanted := {name for name, phrases in _WANTS.items() if refusal.says(*phrases)}:
-            return replace(self, filled=self.filled | {name for name in wanted if any(_lacks(m, name) for m in said)})
-        carried = {name for message in said for name in message} - STANDARD_MESSAGE_FIELDS
-        carried |= {name for m in said for call in m.get("tool_calls", ()) for name in call} - STANDARD_CALL_FIELDS
-        return replace(self, not_carried=self.not_carried | set(filter(refusal.names, carried)))
+            return replace(self, dropped_fields=self.dropped_fields | refused)
+        replies = [message for message in sent["messages"] if message["role"] == "assistant"]
+        if missing := {name for name, phrases in _MISSING_FIELD_PHRASES.items() if refusal.says(*phrases)}:
+            return replace(
+                self,
+                required_fields=self.required_fields
+                | {name for name in missing if any(_lacks(m, name) for m in replies)},
+            )
+        echoed = {name for message in replies for name in message} - STANDARD_MESSAGE_FIELDS
+        echoed |= {name for m in replies for call in m.get("tool_calls", ()) for name in call} - STANDARD_CALL_FIELDS
+        return replace(self, not_echoed=self.not_echoed | set(filter(refusal.names, echoed)))
 
-    def _said(self, message: Json) -> Json:
-        message = self._kept(message | {name: _FILLERS[name] for name in self.filled if _lacks(message, name)})
-        return message | ({"tool_calls": list(map(self._kept, calls))} if (calls := message.get("tool_calls")) else {})
+    def _adapt_assistant_message(self, message: Json) -> Json:
+        message = self._without_rejected(
+            message | {name: _PLACEHOLDERS[name] for name in self.required_fields if _lacks(message, name)}
+        )
+        return message | (
+            {"tool_calls": list(map(self._without_rejected, calls))} if (calls := message.get("tool_calls")) else {}
+        )
 
-    def _kept(self, fields: Json) -> Json:
-        return {name: value for name, value in fields.items() if name not in self.not_carried}
+    def _without_rejected(self, fields: Json) -> Json:
+        return {name: value for name, value in fields.items() if name not in self.not_echoed}
 
 
 def _lacks(message: Json, name: str) -> bool:

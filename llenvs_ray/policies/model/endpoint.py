@@ -1,4 +1,5 @@
-"""One server of a model: a request in its dialect, with no retries, and its failures in words that can be stored."""
+"""One model server: sends it a request in its dialect, without retries, and describes its failures without leaking a
+key."""
 
 import asyncio
 import math
@@ -14,33 +15,37 @@ from llenvs_ray.policies.model.replies import Reply, read_reply
 from llenvs_ray.policies.model.transport import Json, Transport
 from llenvs_ray.sandbox.actions.extraction import storable
 
-_FOR_TOKENS = frozenset({"return_token_ids", "logprobs"})
-_LIMITS = ("max_tokens", "max_completion_tokens", "max_output_tokens", "max_new_tokens")
-_GREETING = [{"role": "user", "content": "Reply with the word OK."}]
-_GREETING_TOKENS = 16
-_SHOWN_CHARS = 500
+_TOKEN_FIELDS = frozenset({"return_token_ids", "logprobs"})
+_LIMIT_FIELDS = ("max_tokens", "max_completion_tokens", "max_output_tokens", "max_new_tokens")
+_PING_MESSAGES = [{"role": "user", "content": "Reply with the word OK."}]
+_PING_TOKENS = 16
+_MAX_ERROR_CHARS = 500
 
 
 class Endpoint:
     def __init__(self, url: str, config: ModelConfig, transport: Transport, keys: Keys) -> None:
-        """`url` is empty where litellm knows the provider's."""
+        """`url` is empty if litellm is to use the provider's own address."""
         self.url, self._config, self._transport, self._keys = url, config, transport, keys
         self.absent_at = -math.inf
         self._dialect = Dialect()
-        asks = config.token_ids or (config.token_ids is None and config.api == "chat")
+        wants_token_ids = config.token_ids or (config.token_ids is None and config.api == "chat")
         sampling = config.model_dump(include={"temperature", "top_p", "max_tokens", "stop"})
         given = {name: value for name, value in sampling.items() if value not in (None, [])}
-        for_tokens = dict.fromkeys(sorted(_FOR_TOKENS), True) if asks else {}
-        self._settings: Json = for_tokens | {"model": config.model} | given | config.extra_body
-        self._optional = frozenset() if config.token_ids else _FOR_TOKENS.difference(config.extra_body)
+        token_fields = dict.fromkeys(sorted(_TOKEN_FIELDS), True) if wants_token_ids else {}
+        self._settings: Json = token_fields | {"model": config.model} | given | config.extra_body
+        self._optional = frozenset() if config.token_ids else _TOKEN_FIELDS.difference(config.extra_body)
 
     async def ask(self, request: Json, turns: Sequence[Turn] = ()) -> Reply:
-        """Raises `Failure`. A change of dialect is kept for later requests only once it has led to a reply."""
+        """Send one request and read its reply, or raise `RequestError`.
+
+        If the server rejects the request's form, the dialect is adjusted and the request is sent again. The new dialect
+        is kept for later requests only once it has led to a reply.
+        """
         known = dialect = self._dialect
         while True:
             sent = dialect.shape(self._settings | request)
             try:
-                answer = await self._send(sent)
+                response = await self._send(sent)
                 break
             except Failure as failure:
                 if (changed := dialect.after(Diagnosis(failure, sent), sent, self._optional)) == dialect:
@@ -48,51 +53,60 @@ class Endpoint:
                 dialect = changed
         if dialect is not known:
             self._dialect = dialect
-        limit = next((value for name in _LIMITS if isinstance(value := sent.get(name), int) and value > 0), None)
-        return read_reply(answer, turns, limit, self._keys.hide_in_reply)
+        limit = next((value for name in _LIMIT_FIELDS if isinstance(value := sent.get(name), int) and value > 0), None)
+        return read_reply(response, turns, limit, self._keys.hide_in_reply)
 
     async def greet(self, request: Json) -> Reply:
-        """Asks for a tiny reply to a harmless prompt, with all else as in `request`. Raises `Failure`."""
-        greeting = request | {"messages": _GREETING}
-        limit = next((name for name in _LIMITS if name in self._settings), "max_tokens")
+        """Ask for a tiny reply to a harmless prompt, with the other fields as in `request`. Raises `RequestError`."""
+        ping_request = request | {"messages": _PING_MESSAGES}
+        limit = next((name for name in _LIMIT_FIELDS if name in self._settings), "max_tokens")
         try:
-            return await self.ask(greeting | {limit: _GREETING_TOKENS})
+            return await self.ask(ping_request | {limit: _PING_TOKENS})
         except Failure as failure:
             if failure.status not in (400, 422):
                 raise
-        return await self.ask(greeting)  # A model with a thinking budget refuses so low a limit.
+        return await self.ask(ping_request)  # A model with a thinking budget rejects such a low token limit.
 
     async def refuses_greeting(self, request: Json) -> bool:
-        """Whether a refusal is of the job's settings. If it is of the conversation, a harmless prompt is answered."""
+        """Whether the server also rejects a harmless prompt.
+
+        If so, the job's settings are at fault, and not the conversation.
+        """
         try:
-            await self.ask(greeting := request | {"messages": _GREETING})
+            await self.ask(ping_request := request | {"messages": _PING_MESSAGES})
         except Failure as failure:
-            return self.diagnose(failure, greeting).cause in ("wrong_job", "maybe_wrong_job")
+            return self.diagnose(failure, ping_request).cause in ("wrong_job", "maybe_wrong_job")
         return False
 
     async def check(self) -> None:
-        """Raises `JobError` if the key, the model's name or a setting is wrong. All else is left to the rollouts."""
+        """Raise `JobError` if the key, the model's name or a setting is wrong.
+
+        Other failures are left for the rollouts to handle.
+        """
         if self._config.model in (listed := await self._transport.models(self.url)):
             return
-        try:  # A list can be incomplete, or closed to this key.
+        try:  # The list of models can be incomplete, or hidden from this key.
             await self.greet({})
         except Failure as failure:
             if (diagnosis := self.diagnose(failure, {})).cause in ("wrong_job", "maybe_wrong_job"):
-                names = f" It has {self._shown(', '.join(listed[:5]))}." if listed else ""
+                names = f" It has {self._safe_excerpt(', '.join(listed[:5]))}." if listed else ""
                 raise JobError(f"{self.describe(failure)} {self.advice(diagnosis)}{names}") from None
 
     def check_token_ids(self, reply: Reply) -> None:
+        """Raise `JobError` if the policy has `token_ids: true` and the reply has no token ids."""
         if self._config.token_ids and None in (reply.call.prompt_token_ids, reply.call.completion_token_ids):
             raise JobError(f"The model server at {self.url} gives no token ids, which `token_ids: true` insists on.")
 
     def diagnose(self, failure: Failure, request: Json) -> Diagnosis:
-        return Diagnosis(failure, {"messages": []} | self._settings | request, self._insisted)
+        return Diagnosis(failure, {"messages": []} | self._settings | request, self._required_fields)
 
     def describe(self, failure: Failure) -> str:
-        return f"The model server at {self.url or self._config.model} failed: {self._shown(str(failure))}."
+        """Describe a failure in one sentence that is safe to print and to store."""
+        return f"The model server at {self.url or self._config.model} failed: {self._safe_excerpt(str(failure))}."
 
     def advice(self, diagnosis: Diagnosis) -> str:
-        if self._config.token_ids and any(map(diagnosis.names, _FOR_TOKENS)):
+        """Tell the user which of the job's settings to check."""
+        if self._config.token_ids and any(map(diagnosis.names, _TOKEN_FIELDS)):
             return "`token_ids: true` needs a server that gives them."
         if diagnosis.param in self._settings.keys() - {"model"}:
             return f"Check the policy's `{diagnosis.param}`."
@@ -100,9 +114,9 @@ class Endpoint:
         return f"Check `model`, `base_url` and {key}."
 
     @property
-    def _insisted(self) -> list[str]:
-        """The fields that the job cannot do without, and that a server may not know."""
-        return [*self._config.extra_body, *(_FOR_TOKENS if self._config.token_ids else ())]
+    def _required_fields(self) -> list[str]:
+        """The request fields that the job cannot do without, and that a server may not recognise."""
+        return [*self._config.extra_body, *(_TOKEN_FIELDS if self._config.token_ids else ())]
 
     async def _send(self, body: Json) -> object:
         try:
@@ -111,5 +125,5 @@ class Endpoint:
         except TimeoutError:
             raise Failure(TIMED_OUT, f"no reply within `timeout_sec`, {self._config.timeout_sec:g} s") from None
 
-    def _shown(self, text: str) -> str:
-        return storable(self._keys.hide_in_error(text)[:_SHOWN_CHARS].strip().rstrip("."))
+    def _safe_excerpt(self, text: str) -> str:
+        return storable(self._keys.hide_in_error(text)[:_MAX_ERROR_CHARS].strip().rstrip("."))

@@ -1,8 +1,8 @@
-"""Why a request gave no reply. Pure logic.
+"""Classifies why a request to a model server got no reply. The code here does no I/O.
 
-The status decides first, and then the error's `code`, `type` and `param`. Many servers give one code to every refusal,
-so their message is read last. A phrase in it counts only if the conversation does not have that phrase, because a
-server can quote the prompt, and the policy's commands can put any text there.
+The HTTP status is checked first, and then the error's `code`, `type` and `param`. Many servers use one code for every
+rejection, so the error's message is read as a last resort. A phrase in the message counts only if the conversation does
+not contain it too, because a server can quote the prompt, and the policy's commands can put any text there.
 """
 
 import json
@@ -14,14 +14,23 @@ from functools import cached_property
 from typing import Any, Literal
 
 UNREACHABLE = 0
-"""Stands for the status where no server took the request."""
+"""Used in place of an HTTP status when no server accepted the request."""
 CUT = 1
-"""Stands for the status where a server took the request, but gave no whole and readable answer."""
+"""Used in place of an HTTP status when a server accepted the request, but its response was incomplete or unreadable."""
 TIMED_OUT = 2
-"""Stands for the status where no answer came within `timeout_sec`."""
+"""Used in place of an HTTP status when no response came within `timeout_sec`."""
 
 type Cause = Literal["absent", "transient", "wrong_job", "maybe_wrong_job", "overflow", "unparsable", "refused"]
-"""`unparsable` is a reply that the model sampled and the server could not parse. `refused` is any other 4xx."""
+"""Why a request failed.
+
+- `absent`: the server is down or cannot be reached.
+- `transient`: the failure may pass, so the request is retried.
+- `wrong_job`: a setting of the job is wrong, such as the key or the model's name.
+- `maybe_wrong_job`: either a setting or the conversation is at fault. A ping tells which.
+- `overflow`: the prompt does not fit into the model's context.
+- `unparsable`: the model sampled a reply that the server could not parse.
+- `refused`: any other 4xx status.
+"""
 
 _MESSAGE_CHARS = 2000
 _OVERFLOW_CODES = {"context_length_exceeded", "exceed_context_size_error", "context_window_exceeded"}
@@ -29,8 +38,9 @@ _UNPARSABLE_CODES = {"tool_use_failed", "output_parse_failed", "harmonyerror"}
 _NO_CREDIT_CODES = {"insufficient_quota", "billing_hard_limit_reached"}
 _WRONG_JOB_CODES = {"model_not_found", "invalid_model", "invalid_api_key", "authentication_error", *_NO_CREDIT_CODES}
 
-# These match text as `_words` gives it. A long phrase still counts where the conversation has only a short one.
-_OVERFLOW = (
+# These patterns match text that `_normalize` has processed. The long ones come in addition to the short ones, because a
+# long phrase still counts when the conversation happens to contain a short one.
+_OVERFLOW_PHRASES = (
     r"maximum context length is \d+",
     r"(\d+ tokens )?(is longer than|exceed\w*) (the |this )?(model s |available |maximum )*context",
     r"exceeds? (the )?(model s )?(max\w* |allowed )+(model |input |prompt |sequence )?(len|number of tokens)",
@@ -43,7 +53,7 @@ _OVERFLOW = (
     r"tokens max new tokens must be",
     r"max tokens must be at least 1 got",
 )
-_UNPARSABLE = (
+_UNPARSABLE_PHRASES = (
     r"(fail\w*|error|unable|cannot|could not) (to |while )?pars\w+ (\w+ ){0,3}(tool|function) ?calls?",
     r"(tool|function) ?call pars\w+ (fail|error)",
     r"(fail\w*|unable|cannot|could not) (to )?parse (the )?(model|model s|sampled|generated) (output|response)",
@@ -54,7 +64,7 @@ _UNPARSABLE = (
     r"while expecting start token \d+",
     r"^xml syntax error on line",
 )
-_WRONG_JOB = (
+_WRONG_JOB_PHRASES = (
     r"model (\w+ ){0,8}?(does not exist|not found)",
     r"(invalid|unknown|not a valid|no such) model",
     r"is pinned to",
@@ -67,7 +77,7 @@ _WRONG_JOB = (
 
 @dataclass
 class Failure(Exception):
-    """One try that gave no reply. `text` is whole, and may hold a key."""
+    """One attempt at a request got no reply. `text` is the unredacted error, and so may contain an API key."""
 
     status: int
     text: str
@@ -78,16 +88,16 @@ class Failure(Exception):
 
 
 class Diagnosis:
-    """A failure, read beside the request that led to it."""
+    """Interprets a failure in the light of the request that led to it."""
 
-    def __init__(self, failure: Failure, request: dict[str, Any], insisted: Iterable[str] = ()) -> None:
-        """`insisted` are fields of the request that the job asks for, and that a server may not know."""
-        self.status, self._request, self._insisted = failure.status, request, insisted
-        error = _error_in(failure.text)
+    def __init__(self, failure: Failure, request: dict[str, Any], required_fields: Iterable[str] = ()) -> None:
+        """`required_fields` are the request fields that the job needs, and that a server may not recognise."""
+        self.status, self._request, self._required_fields = failure.status, request, required_fields
+        error = _parse_error_body(failure.text)
         message = error["message"] if isinstance(error.get("message"), str) else ""
         self.param = error["param"] if isinstance(error.get("param"), str) else ""
         self._codes = {value.lower() for name in ("code", "type") if isinstance(value := error.get(name), str)}
-        self._message = _words(message[:_MESSAGE_CHARS])
+        self._message = _normalize(message[:_MESSAGE_CHARS])
         if self._message.count(" ") < 4 and self.says("^.+$"):  # Some gateways give the code as the whole message.
             self._codes.add(message.lower())
 
@@ -102,59 +112,61 @@ class Diagnosis:
             return "wrong_job"
         if status in (CUT, TIMED_OUT, 408, 409, 425, 429):
             return "transient"
-        if status == 403:  # A firewall or a moderator also gives this, for what a prompt holds.
+        if status == 403:  # A firewall or a content filter also returns 403, because of what a prompt contains.
             return "maybe_wrong_job"
         if self._codes & _OVERFLOW_CODES or self.param == "input_tokens":
             return "overflow"
         if self._codes & _UNPARSABLE_CODES:
             return "unparsable"
         if status >= 500:
-            return "unparsable" if self.says(*_UNPARSABLE) else "transient"
+            return "unparsable" if self.says(*_UNPARSABLE_PHRASES) else "transient"
         if self._codes & _WRONG_JOB_CODES:
             return "wrong_job"
         return self._cause_of_refusal()
 
     def says(self, *patterns: str) -> bool:
-        """Whether the message has such a phrase in the server's own words."""
+        """Whether the error message matches one of the patterns with a phrase that is not quoted from the
+        conversation."""
         found = (match[0] for pattern in patterns for match in re.finditer(pattern, self._message))
         return any(phrase.strip() not in self._conversation for phrase in found)
 
     def names(self, field: str) -> bool:
-        """Whether the error is about this field of the request, or of one of its messages."""
-        phrase = rf"\b{re.escape(_words(field))}\b"
+        """Whether the error is about this field of the request, or about this field of one of its messages."""
+        phrase = rf"\b{re.escape(_normalize(field))}\b"
         with_next_word = rf"{phrase} (is|are) (not|unsupported|missing)"
-        return bool(re.search(phrase, _words(self.param))) or self.says(phrase, with_next_word)
+        return bool(re.search(phrase, _normalize(self.param))) or self.says(phrase, with_next_word)
 
     def _cause_of_refusal(self) -> Cause:
         if self._codes & {"content_filter", "content_policy_violation", "invalid_prompt"}:
             return "refused"
-        if not self.param.startswith("messages") and self.says(*_UNPARSABLE):
+        if not self.param.startswith("messages") and self.says(*_UNPARSABLE_PHRASES):
             return "unparsable"
-        if self.says(*_OVERFLOW):
+        if self.says(*_OVERFLOW_PHRASES):
             return "overflow"
-        is_of_a_setting = self.param != "messages" and self.param in self._request
-        is_suspect = is_of_a_setting or self.says(*_WRONG_JOB) or any(map(self.names, self._insisted))
+        is_about_a_setting = self.param != "messages" and self.param in self._request
+        is_suspect = is_about_a_setting or self.says(*_WRONG_JOB_PHRASES) or any(map(self.names, self._required_fields))
         return "maybe_wrong_job" if is_suspect else "refused"
 
     @cached_property
     def _conversation(self) -> str:
-        return _words(" ".join(_texts(self._request["messages"])))
+        return _normalize(" ".join(_strings_in(self._request["messages"])))
 
 
-def _error_in(text: str) -> dict[str, Any]:
-    """The error's own fields, from the shapes of OpenAI, Anthropic, Google, vLLM, Ollama and FastAPI."""
+def _parse_error_body(text: str) -> dict[str, Any]:
+    """Extract the error's fields from a response body in the format of OpenAI, Anthropic, Google, vLLM, Ollama or
+    FastAPI."""
     body: Any = text
     with suppress(ValueError, RecursionError):
         body = json.loads(text)
     match body[0] if isinstance(body, list) and body else body:
         case {"error": {"metadata": {"raw": str(relayed)}}}:  # OpenRouter passes on a provider's error.
-            return _error_in(relayed)
+            return _parse_error_body(relayed)
         case {"error": dict(error)} | {"detail": dict(error)}:
             return error
-        case {"detail": [{"loc": [*place], "msg": str(message)}, *_]} | {
-            "message": {"detail": [{"loc": [*place], "msg": str(message)}, *_]}
+        case {"detail": [{"loc": [*location], "msg": str(message)}, *_]} | {
+            "message": {"detail": [{"loc": [*location], "msg": str(message)}, *_]}
         }:
-            return {"message": message, "param": ".".join(p for p in place if isinstance(p, str) and p != "body")}
+            return {"message": message, "param": ".".join(p for p in location if isinstance(p, str) and p != "body")}
         case {"message": str()} as error:
             return dict(error)
         case {"error": str(message)} | {"detail": str(message)} | str(message):
@@ -162,14 +174,14 @@ def _error_in(text: str) -> dict[str, Any]:
     return {}
 
 
-def _texts(value: object) -> Iterator[str]:
+def _strings_in(value: object) -> Iterator[str]:
     if isinstance(value, str):
         yield value
     elif isinstance(value, dict | list):
         for item in value.values() if isinstance(value, dict) else value:
-            yield from _texts(item)
+            yield from _strings_in(item)
 
 
-def _words(text: str) -> str:
-    """In lower case, and without the punctuation and escapes that quoting can change."""
+def _normalize(text: str) -> str:
+    """Lower-case the text, and replace punctuation and escapes by spaces, because quoting a text can change those."""
     return re.sub(r"(?:\\+[nrt]|[\W_])+", " ", text).lower().strip()

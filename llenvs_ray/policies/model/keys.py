@@ -1,4 +1,4 @@
-"""Keeps a model's key out of all that its server sends back."""
+"""Reads a model's API key, and redacts it from everything that the server sends back."""
 
 import html
 import json
@@ -11,37 +11,41 @@ from llenvs_ray.core.policy_config import ModelConfig
 from llenvs_ray.tasks.variables import redacted, secrets
 
 _PLACEHOLDER = re.compile(r".{0,7}|[a-z]{0,15}")
-"""A local server takes any key, such as `anything`. Redacting such a word in a reply would change commands."""
+"""Matches dummy keys such as `anything`, which a local server accepts. They are not redacted from replies, because
+replacing an ordinary word would change the model's commands."""
 _SHORTEST_KEY = 4
 
 
 class Keys:
     def __init__(self, config: ModelConfig) -> None:
         self.sent = os.environ.get(config.key_variable or "", "").strip()
-        """Empty where litellm is to find the provider's own."""
+        """The key to send with each request. It is empty if litellm is to find the provider's key itself."""
         if not (self.sent.isascii() and self.sent.isprintable()):
             raise JobError(f"The key in ${config.key_variable} has characters that no key has. Copy it again.")
-        of_provider = {os.environ.get(name, "").strip() for name in config.variables}.intersection(secrets())
-        keys = [key for key in {self.sent, *of_provider} if len(key) >= _SHORTEST_KEY]
+        provider_keys = {os.environ.get(name, "").strip() for name in config.variables}.intersection(secrets())
+        keys = [key for key in {self.sent, *provider_keys} if len(key) >= _SHORTEST_KEY]
         self._in_replies = sorted((key for key in keys if not _PLACEHOLDER.fullmatch(key)), key=len, reverse=True)
         self._in_errors = sorted({form for key in keys for form in _quoted_forms(key)}, key=len, reverse=True)
 
     def hide_in_reply(self, text: str) -> str:
-        return _without(text, self._in_replies)
+        return _redact(text, self._in_replies)
 
     def hide_in_error(self, text: str) -> str:
-        """Give it the whole text, and cut the result. A key that is cut first may not be recognised."""
-        return redacted(_without(text, self._in_errors), self._in_errors)
+        """Redact keys from an error.
+
+        Pass the whole text and truncate afterwards, because half a key is not recognised.
+        """
+        return redacted(_redact(text, self._in_errors), self._in_errors)
 
 
-def _without(text: str, keys: list[str]) -> str:
+def _redact(text: str, keys: list[str]) -> str:
     for key in keys:
         text = text.replace(key, "[redacted]")
     return text
 
 
 def _quoted_forms(key: str) -> set[str]:
-    """As JSON, Python, a URL or an HTML page would write it."""
+    """Return the key as it would appear in JSON, in a Python string, in a URL and in an HTML page."""
     in_json = json.dumps(key)[1:-1]
     escaped = re.sub("[<>&'+=]", lambda match: f"\\u{ord(match[0]):04x}", in_json)
     return {key, in_json, in_json.replace("/", "\\/"), escaped, repr(key)[1:-1], quote(key, ""), html.escape(key)}

@@ -1,7 +1,7 @@
-"""One try at one request: to an OpenAI-compatible server, or through litellm. The answer is a chat completion.
+"""Sends one request once, directly to an OpenAI-compatible server or through litellm, and returns the chat completion.
 
-The direct way uses httpx alone. Importing the `openai` client would cost every actor 0.8 s and 20 MB more, and that
-client does not validate what it parses.
+The direct transport uses only httpx. Importing the `openai` client would cost every actor 0.8 s and 20 MB more, and
+that client does not validate what it parses.
 """
 
 import asyncio
@@ -16,25 +16,26 @@ from typing import Any, Protocol
 
 import httpx
 
-import llenvs_ray.tasks  # noqa: F401  # It keeps litellm from calling out.
+import llenvs_ray.tasks  # noqa: F401  # Importing this package switches off litellm's own network calls.
 from llenvs_ray.core.errors import JobError
 from llenvs_ray.core.policy_config import ModelConfig
 from llenvs_ray.policies.model.failures import CUT, TIMED_OUT, UNREACHABLE, Failure
 
 type Json = dict[str, Any]
 _CONNECT_SECONDS = 10
-_IDLE_SECONDS = 2
-"""Servers close a connection that has been idle for 5 s, which can cut a request that has just been put on it."""
-_MAX_ANSWER_BYTES = 256 * 2**20
-_NEVER_TAKEN = (ConnectionRefusedError, httpx.ConnectError, httpx.ConnectTimeout, httpx.ProxyError)
+_KEEPALIVE_SECONDS = 2
+"""Servers close a connection that has been idle for 5 s, which can break a request that has just been sent on it. So
+the client drops idle connections sooner."""
+_MAX_RESPONSE_BYTES = 256 * 2**20
+_CONNECTION_ERRORS = (ConnectionRefusedError, httpx.ConnectError, httpx.ConnectTimeout, httpx.ProxyError)
 
 
 class Transport(Protocol):
     async def send(self, url: str, body: Json) -> Any:
-        """Raises `Failure`."""
+        """Send a request and return the decoded response. Raises `RequestError`."""
 
     async def models(self, url: str) -> list[str]:
-        """Those that the server lists, if it does."""
+        """Return the names of the models that the server lists, or an empty list if it lists none."""
 
     async def close(self) -> None: ...
 
@@ -46,15 +47,15 @@ def open_transport(config: ModelConfig, key: str) -> Transport:
                 raise httpx.InvalidURL("it needs a host, and a port below 65536")
         except (httpx.InvalidURL, ValueError) as error:
             raise JobError(f"The `base_url` {url} is no valid address: {error}.") from None
-    return _Direct(key) if config.api == "chat" else _LiteLLM(config, key)
+    return _HttpTransport(key) if config.api == "chat" else _LiteLLMTransport(config, key)
 
 
-class _Direct:
+class _HttpTransport:
     def __init__(self, key: str) -> None:
         self._http = httpx.AsyncClient(
             headers={"Authorization": f"Bearer {key}"} if key else {},
             timeout=httpx.Timeout(None, connect=_CONNECT_SECONDS),
-            limits=httpx.Limits(max_connections=None, keepalive_expiry=_IDLE_SECONDS),
+            limits=httpx.Limits(max_connections=None, keepalive_expiry=_KEEPALIVE_SECONDS),
         )
 
     async def send(self, url: str, body: Json) -> Any:
@@ -76,21 +77,22 @@ class _Direct:
             async with self._http.stream(method, url, json=body) as response:
                 async for chunk in response.aiter_bytes():
                     content += chunk
-                    if len(content) > _MAX_ANSWER_BYTES:
-                        raise Failure(CUT, f"its reply is over {_MAX_ANSWER_BYTES // 2**20} MiB")
-        except (httpx.HTTPError, httpx.InvalidURL) as error:  # The second is for the target of a redirect.
-            status = UNREACHABLE if isinstance(error, _NEVER_TAKEN) else CUT
+                    if len(content) > _MAX_RESPONSE_BYTES:
+                        raise Failure(CUT, f"its reply is over {_MAX_RESPONSE_BYTES // 2**20} MiB")
+        except (httpx.HTTPError, httpx.InvalidURL) as error:  # InvalidURL can come from the target of a redirect.
+            status = UNREACHABLE if isinstance(error, _CONNECTION_ERRORS) else CUT
             raise Failure(status, str(error) or type(error).__name__) from None
         text = content.decode("utf-8-sig", errors="replace")
         if not response.is_success:
             raise Failure(response.status_code, text, _retry_after(response.headers))
-        return _parsed(text)
+        return _parse_body(text)
 
 
-class _LiteLLM:
-    """litellm picks an error's class by words in its text, and cannot read some valid replies.
+class _LiteLLMTransport:
+    """Reaches any provider through litellm.
 
-    So the server's own answer is used wherever it can be had, and litellm's reading only where it translates.
+    litellm classifies an error by words in its text, and cannot parse some valid replies. So the server's raw response
+    is used whenever it is a chat completion, and litellm's result only where litellm has translated another API.
     """
 
     def __init__(self, config: ModelConfig, key: str) -> None:
@@ -105,17 +107,17 @@ class _LiteLLM:
         settings = {"api_base": url or None, "api_key": self._key, "timeout": self._timeout, "max_retries": 0}
         hook = {"model": self._model, "logger_fn": lambda details: received.append(details.get("original_response"))}
         try:
-            # Many providers have no seed. Any other parameter that one lacks is refused, and never dropped.
-            known = litellm.get_supported_openai_params(self._model) or ()
-            body = {name: value for name, value in body.items() if name != "seed" or "seed" in known}
+            # Many providers take no seed, so it is dropped for them. Any other unsupported parameter is an error.
+            supported = litellm.get_supported_openai_params(self._model) or ()
+            body = {name: value for name, value in body.items() if name != "seed" or "seed" in supported}
             translated = (await litellm.acompletion(**body | settings | hook)).model_dump(warnings=False)
         except litellm.UnsupportedParamsError as error:
             raise JobError(f"{error} Set such a key of the policy to null.") from None
-        except Exception as error:  # litellm passes on errors of every provider's library.
-            if completion := _completion_among(received):
+        except Exception as error:  # litellm passes on the exceptions of every provider's library.
+            if completion := _raw_completion(received):
                 return completion
-            raise _failure_behind(error) from None
-        return _completion_among(received) or translated
+            raise _to_request_error(error) from None
+        return _raw_completion(received) or translated
 
     async def models(self, url: str) -> list[str]:
         return []
@@ -124,8 +126,11 @@ class _LiteLLM:
         pass
 
 
-def _parsed(text: str) -> Any:
-    """The body of a 200. A gateway that has sent its headers early puts an error there, with the status as its code."""
+def _parse_body(text: str) -> Any:
+    """Parse the body of a successful response.
+
+    A gateway that has already sent its 200 header reports a later error in the body, with the real status as its code.
+    """
     try:
         answer = json.loads(text)
     except (ValueError, RecursionError):
@@ -136,31 +141,35 @@ def _parsed(text: str) -> Any:
     return answer
 
 
-def _completion_among(received: list[object]) -> Any:
-    """The server's own answer, where that is a chat completion. Raises `Failure` where it is an error."""
+def _raw_completion(received: list[object]) -> Any:
+    """Return the raw response that litellm logged, if it is a chat completion.
+
+    Raises `RequestError` if it is an error.
+    """
     if received and isinstance(text := received[-1], str) and text.startswith("{"):
-        match answer := _parsed(text):
+        match answer := _parse_body(text):
             case {"choices": [{"message": dict()}, *_]}:
                 return answer
     return None
 
 
-def _failure_behind(error: BaseException) -> Failure:
-    causes = list(_causes(error))
+def _to_request_error(error: BaseException) -> Failure:
+    """Find the HTTP or network failure behind one of litellm's exceptions."""
+    causes = list(_exception_chain(error))
     for cause in reversed(causes):
         if isinstance(cause, httpx.HTTPStatusError):
             with suppress(httpx.ResponseNotRead):
                 return Failure(cause.response.status_code, cause.response.text, _retry_after(cause.response.headers))
-    if any(isinstance(cause, _NEVER_TAKEN) for cause in causes):
+    if any(isinstance(cause, _CONNECTION_ERRORS) for cause in causes):
         return Failure(UNREACHABLE, str(error))
     if any(isinstance(cause, httpx.TimeoutException) for cause in causes):
         return Failure(TIMED_OUT, str(error))
-    stated = next((code for each in reversed(causes) if (code := getattr(each, "status_code", None))), None)
-    # No server sent this status. litellm gives a 4xx for a wrong setting, and a 500 for an answer that it cannot read.
-    return Failure(stated if isinstance(stated, int) and 400 <= stated < 500 else CUT, str(error))
+    status = next((code for each in reversed(causes) if (code := getattr(each, "status_code", None))), None)
+    # litellm made this status up: a 4xx for a wrong setting, and a 500 for a response that it cannot parse.
+    return Failure(status if isinstance(status, int) and 400 <= status < 500 else CUT, str(error))
 
 
-def _causes(error: BaseException | None) -> Iterator[BaseException]:
+def _exception_chain(error: BaseException | None) -> Iterator[BaseException]:
     seen = set()
     while error and id(error) not in seen:
         seen.add(id(error))
@@ -169,6 +178,8 @@ def _causes(error: BaseException | None) -> Iterator[BaseException]:
 
 
 def _retry_after(headers: httpx.Headers) -> float | None:
+    """Return the seconds that the server asks the client to wait, which it can give as a date, seconds or
+    milliseconds."""
     seconds = math.nan
     with suppress(KeyError, ValueError, TypeError, OverflowError):
         seconds = (parsedate_to_datetime(headers["retry-after"]) - datetime.now(UTC)).total_seconds()

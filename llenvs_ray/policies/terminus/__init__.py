@@ -1,1 +1,1 @@
-"""Terminus-2's protocol, as a policy that can be branched."""
+"""The prompts and reply format of Harbor's Terminus-2 agent, as a policy whose states can be branched."""

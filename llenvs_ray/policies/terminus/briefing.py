@@ -1,4 +1,4 @@
-"""What Terminus-2 is told of its container: the screen, the MCP servers and the skills."""
+"""Builds what Terminus-2 is told about its container: the screen, the MCP servers and the skills."""
 
 from contextlib import suppress
 from xml.etree import ElementTree
@@ -15,37 +15,44 @@ from llenvs_ray.sandbox.terminal import WHOLE_SCREEN_HEADER
 from llenvs_ray.sandbox.tmux import TmuxShell
 from llenvs_ray.tasks.harbor_internals import terminus_prompt, terminus_template
 
-_MAX_BYTES = 10_000
+_MAX_OUTPUT_BYTES = 10_000
 
 
-async def first_prompt(policy_input: PolicyInput, form: str, instruction: str) -> str:
-    extras = _servers(policy_input) + await _skills(policy_input)
-    return terminus_template(form).format(
-        instruction=instruction + extras, terminal_state=shortened(WHOLE_SCREEN_HEADER + await screen(policy_input))
+async def first_prompt(policy_input: PolicyInput, reply_format: str, instruction: str) -> str:
+    """Build the prompt that opens a conversation, from the instruction and the current screen."""
+    additions = _describe_mcp_servers(policy_input) + await _describe_skills(policy_input)
+    return terminus_template(reply_format).format(
+        instruction=instruction + additions, terminal_state=shortened(WHOLE_SCREEN_HEADER + await screen(policy_input))
     )
 
 
 async def screen(policy_input: PolicyInput) -> str:
+    """Return the text on the terminal's screen, or an empty string if the container has been destroyed."""
     assert policy_input.sandbox is not None
     shell = policy_input.sandbox.shell
 
-    async def look() -> CommandResult:
+    async def capture() -> CommandResult:
         assert isinstance(shell, TmuxShell)
         return CommandResult(await shell.terminal.screen(), 0)
 
-    with suppress(ContainerDestroyedError):  # The next step finds that out, and ends the episode.
-        return (await policy_input.sandbox.with_reconnect(look)).text
+    with suppress(ContainerDestroyedError):  # The next step detects that, and ends the episode.
+        return (await policy_input.sandbox.with_reconnect(capture)).text
     return ""
 
 
 def shortened(output: str) -> str:
-    if len(content := output.encode()) <= _MAX_BYTES:
+    """Cut the middle out of a long output, with the limit and the wording of Harbor's agent."""
+    if len(content := output.encode()) <= _MAX_OUTPUT_BYTES:
         return output
-    head, tail = (part.decode(errors="ignore") for part in (content[: _MAX_BYTES // 2], content[-_MAX_BYTES // 2 :]))
-    return terminus_prompt("output limited to", head, _MAX_BYTES, len(content) - len((head + tail).encode()), tail)
+    head, tail = (
+        part.decode(errors="ignore") for part in (content[: _MAX_OUTPUT_BYTES // 2], content[-_MAX_OUTPUT_BYTES // 2 :])
+    )
+    return terminus_prompt(
+        "output limited to", head, _MAX_OUTPUT_BYTES, len(content) - len((head + tail).encode()), tail
+    )
 
 
-def _servers(policy_input: PolicyInput) -> str:
+def _describe_mcp_servers(policy_input: PolicyInput) -> str:
     lines = [
         terminus_prompt("stdio transport", server.name, server.command, " ".join(server.args))
         if server.transport == "stdio"
@@ -55,7 +62,8 @@ def _servers(policy_input: PolicyInput) -> str:
     return terminus_prompt("The following MCP servers") + "".join(lines) if lines else ""
 
 
-async def _skills(policy_input: PolicyInput) -> str:
+async def _describe_skills(policy_input: PolicyInput) -> str:
+    """List the skills in the task's `skills_dir` as XML. The files are read from the container."""
     sandbox, folder = policy_input.sandbox, policy_input.task.harbor.config.environment.skills_dir
     if not (sandbox and folder):
         return ""
@@ -68,17 +76,18 @@ async def _skills(policy_input: PolicyInput) -> str:
     with suppress(ContainerDestroyedError):
         fields = (await sandbox.with_reconnect(read)).text.split("\0")
     for path, text in zip(fields[::2], fields[1::2], strict=False):
-        if about := _front_matter(text):
+        if metadata := _front_matter(text):
             skill = ElementTree.SubElement(listing, "skill")
-            for tag, value in (about | {"location": path}).items():
+            for tag, value in (metadata | {"location": path}).items():
                 ElementTree.SubElement(skill, tag).text = value
     ElementTree.indent(listing)
     return f"\n{ElementTree.tostring(listing, encoding='unicode')}" if len(listing) else ""
 
 
 def _front_matter(text: str) -> dict[str, str] | None:
+    """Return the name and description from a SKILL.md file's YAML front matter, or None if it has no valid one."""
     before, *sections = f"\n{text.removeprefix('\ufeff')}".replace("\r\n", "\n").split("\n---", 2)
     with suppress(yaml.YAMLError, LookupError, TypeError, ValueError, AttributeError):
-        about = yaml.load(sections[0], BoundedLoader)
-        return None if before else {key: storable(str(about[key])) for key in ("name", "description")}
+        metadata = yaml.load(sections[0], BoundedLoader)
+        return None if before else {key: storable(str(metadata[key])) for key in ("name", "description")}
     return None

@@ -1,4 +1,8 @@
-"""Moves the work from a full context to a new one: a summary, questions about it, and their answers."""
+"""Replaces a full context by a short one, as Terminus-2 does.
+
+The model first summarises its work. In a fresh context it then asks questions about the summary, and answers them in
+the old context. The summary, questions and answers open the new conversation.
+"""
 
 from collections.abc import AsyncGenerator
 from contextlib import suppress
@@ -12,8 +16,9 @@ from llenvs_ray.policies.model.transport import Json
 from llenvs_ray.policies.terminus.briefing import screen
 from llenvs_ray.tasks.harbor_internals import terminus_prompt
 
-_SHARES = (1, 0.75, 0.5, 0.25)
-"""Of the exchanges, from the first, that are summarised. With no tokeniser here, only the server knows what fits."""
+_HISTORY_FRACTIONS = (1, 0.75, 0.5, 0.25)
+"""How much of the history, counted from its start, to try to summarise. There is no tokeniser here, so the only way to
+find out what fits is to send it."""
 _SCREEN_CHARS = 1000
 
 
@@ -26,46 +31,52 @@ def assistant(text: str) -> Json:
 
 
 class Handoff:
+    """Summarises one conversation. `calls` collects its model requests, so that they are stored with the next turn."""
+
     def __init__(self, client: ModelClient, policy_input: PolicyInput, instruction: str) -> None:
-        self._client, self._view, self._instruction = client, policy_input, instruction
+        self._client, self._policy_input, self._instruction = client, policy_input, instruction
         self.calls: list[ModelCall] = []
 
     async def contexts(self, history: list[Json]) -> AsyncGenerator[list[Json]]:
-        """Messages to go on with, from the fullest to the barest. `history` ends with a reply."""
-        shown, instruction = await screen(self._view), self._instruction
-        replies = [place for place, message in enumerate(history, 1) if message["role"] == "assistant"]
-        for end in dict.fromkeys(replies[int(share * (len(replies) - 1))] for share in _SHARES):
+        """Yield conversations to continue with, from the most detailed to the shortest. The caller takes the first that
+        fits.
+
+        `history` must end with one of the model's replies.
+        """
+        screen_text, instruction = await screen(self._policy_input), self._instruction
+        reply_ends = [position for position, message in enumerate(history, 1) if message["role"] == "assistant"]
+        for end in dict.fromkeys(reply_ends[int(fraction * (len(reply_ends) - 1))] for fraction in _HISTORY_FRACTIONS):
             try:
-                context = await self._interview(history[:end], shown)
+                context = await self._summarize_with_questions(history[:end], screen_text)
             except ContextOverflowError:
                 continue
             yield context
             break
-        shown, brief = shown[-_SCREEN_CHARS:], None
+        screen_text, short_summary = screen_text[-_SCREEN_CHARS:], None
         with suppress(ContextOverflowError):
-            brief = await self._ask(
-                "short_summary", [user(terminus_prompt("Briefly continue this task", instruction, shown))]
+            short_summary = await self._ask(
+                "short_summary", [user(terminus_prompt("Briefly continue this task", instruction, screen_text))]
             )
-        if brief is not None:
-            yield [history[0], user(terminus_prompt("\n\nSummary: ", instruction, brief.text))]
-        yield [history[0], user(f"{instruction}\n\nCurrent state: {shown}")]
+        if short_summary is not None:
+            yield [history[0], user(terminus_prompt("\n\nSummary: ", instruction, short_summary.text))]
+        yield [history[0], user(f"{instruction}\n\nCurrent state: {screen_text}")]
 
-    async def _interview(self, history: list[Json], shown: str) -> list[Json]:
-        asking = [*history, user(terminus_prompt("You are about to hand off", self._instruction))]
-        summary = await self._ask("summary", asking)
-        opening = user(terminus_prompt("You are picking up work", self._instruction, summary.text, shown))
+    async def _summarize_with_questions(self, history: list[Json], screen_text: str) -> list[Json]:
+        summary_request = [*history, user(terminus_prompt("You are about to hand off", self._instruction))]
+        summary = await self._ask("summary", summary_request)
+        opening = user(terminus_prompt("You are picking up work", self._instruction, summary.text, screen_text))
         questions = await self._ask("questions", [opening])
-        relayed = user(terminus_prompt("The next agent has a few questions") + questions.text)
-        answers = await self._ask("answers", [*asking, _said(summary), relayed])
+        questions_request = user(terminus_prompt("The next agent has a few questions") + questions.text)
+        answers = await self._ask("answers", [*summary_request, _as_message(summary), questions_request])
         closing = terminus_prompt("Here are the answers") + answers.text
         closing += "\n\n" + terminus_prompt("Continue working on this task")
-        return [history[0], opening, _said(questions), user(closing)]
+        return [history[0], opening, _as_message(questions), user(closing)]
 
     async def _ask(self, purpose: str, messages: list[Json]) -> Reply:
-        reply = await self._client.complete(self._view, messages, purpose=purpose)
+        reply = await self._client.complete(self._policy_input, messages, purpose=purpose)
         self.calls.append(reply.call)
         return reply
 
 
-def _said(reply: Reply) -> Json:
+def _as_message(reply: Reply) -> Json:
     return assistant(reply.text) | {name: value for name, value in reply.carried.items() if name != "tool_calls"}

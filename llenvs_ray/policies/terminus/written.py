@@ -1,12 +1,12 @@
-"""A reply in the form that Terminus-2's prompt asks for, made from its parts."""
+"""Writes a reply in the format that Terminus-2's prompt asks for, for actions whose original reply is not available."""
 
 import json
 
 
-def as_written(form: str, message: str, commands: list[tuple[str, float]], is_done: bool) -> str:
-    """`message` has the analysis and the plan as Harbor stores them, and may be empty."""
+def as_written(reply_format: str, message: str, commands: list[tuple[str, float]], is_done: bool) -> str:
+    """Build a JSON or XML reply. `message` holds the analysis and the plan as Harbor stores them, and may be empty."""
     analysis, _, plan = f"\n{message}".removeprefix("\nAnalysis: ").partition("\nPlan: ")
-    if form == "json":
+    if reply_format == "json":
         listed = [{"keystrokes": keys, "duration": seconds} for keys, seconds in commands]
         parts = {"analysis": analysis.strip(), "plan": plan, "commands": listed, "task_complete": is_done}
         return json.dumps(parts, indent=2, ensure_ascii=False)
