@@ -29,5 +29,5 @@ def export_and_show(selection: Selection, name: str, output: Path, validation: f
     counts = export(selection, name, output, validation)
     splits = f" ({', '.join(f'{count} {split}' for split, count in counts.items())})" if validation else ""
     typer.echo(f"Wrote {counts.total()} {'files' if name == 'atif' else 'rows'}{splits} to {output}.")
-    for reason, count in (+selection.left_out).most_common():
+    for reason, count in (+selection.skipped).most_common():
         typer.echo(f"Left out: {count} {reason}")

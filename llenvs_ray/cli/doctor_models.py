@@ -8,7 +8,7 @@ from llenvs_ray.core.errors import JobError
 from llenvs_ray.core.policy_config import HarborAgentConfig, ModelConfig, PolicyConfig, PythonConfig
 from llenvs_ray.policies.model.client import ModelClient
 from llenvs_ray.policies.model.endpoint import Endpoint
-from llenvs_ray.policies.model.failures import TIMED_OUT, UNREACHABLE, Failure
+from llenvs_ray.policies.model.failures import TIMED_OUT, UNREACHABLE, RequestError
 from llenvs_ray.policies.openai import function_tools
 from llenvs_ray.policies.registry import check_policy
 
@@ -49,8 +49,8 @@ async def why_unusable(job: Job, policy: PolicyConfig) -> str | None:
 async def _why_no_reply(job: Job, endpoint: Endpoint, *, may_retry: bool = True) -> str | None:
     request = {"seed": 0} | ({"tools": function_tools()} if job.environment.params.tool_mode else {})
     try:
-        reply = await endpoint.greet(request)
-    except Failure as failure:
+        reply = await endpoint.ping(request)
+    except RequestError as failure:
         diagnosis, description = endpoint.diagnose(failure, request), endpoint.describe(failure)
         if failure.status == UNREACHABLE:
             if job.slurm.model_server:

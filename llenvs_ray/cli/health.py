@@ -3,19 +3,19 @@
 from collections.abc import Mapping
 
 from llenvs_ray.cli.text import printable
-from llenvs_ray.report.health import IDENTICAL_ADVICE, Health
+from llenvs_ray.report.health import DUPLICATES_ADVICE, DatasetHealth
 
 _MAX_STATES, _MAX_COUNTS, _REASON_CHARS = 5, 12, 400
 
 
-def health_lines(health: Health) -> list[str]:
-    lines = [f"Stop reasons: {listed(health.stop_reasons)}"] if health.stop_reasons else []
+def health_lines(health: DatasetHealth) -> list[str]:
+    lines = [f"Stop reasons: {format_counts(health.stop_reasons)}"] if health.stop_reasons else []
     if idle := sum(health.ran_nothing.values()):
-        lines.append(f"{idle:,} of {health.steps:,} steps ran nothing ({listed(health.ran_nothing)})")
+        lines.append(f"{idle:,} of {health.steps:,} steps ran nothing ({format_counts(health.ran_nothing)})")
     if (siblings := health.siblings).identical:
         lines.append(
             f"Identical siblings: {siblings.identical:,} of {siblings.compared:,} {'sampled ' * siblings.is_sample}"
-            f"rollouts have the very same replies as another from their state. {IDENTICAL_ADVICE}"
+            f"rollouts have the very same replies as another from their state. {DUPLICATES_ADVICE}"
         )
     if health.counts_unchecked:
         lines.append("An earlier release counted unchecked restores in these values. Run the job again to mend that.")
@@ -31,7 +31,7 @@ def health_lines(health: Health) -> list[str]:
     return [printable(line) for line in lines]
 
 
-def listed(counts: Mapping[str, int]) -> str:
+def format_counts(counts: Mapping[str, int]) -> str:
     """Format counts as "name count, name count", the largest first."""
     ranked = sorted(counts.items(), key=lambda pair: -pair[1])
     shown = [f"{name} {count:,}" for name, count in ranked[:_MAX_COUNTS]]

@@ -12,13 +12,13 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from llenvs_ray.cli.health import health_lines, listed
+from llenvs_ray.cli.health import format_counts, health_lines
 from llenvs_ray.cli.text import printable
 from llenvs_ray.core.errors import NeverActedError, UnfaithfulRestoreError
 from llenvs_ray.dataset.reader import Reader
-from llenvs_ray.report.figures import findings_of
-from llenvs_ray.report.health import Health, counts_in
-from llenvs_ray.report.tree import command_of
+from llenvs_ray.report.health import DatasetHealth, value_counts
+from llenvs_ray.report.statistics import value_drops
+from llenvs_ray.report.transcripts import command_of
 
 _MAX_ROWS, _MAX_DROPS = 60, 5
 _BAR_WIDTH = 10
@@ -28,7 +28,7 @@ _COLUMNS = (
 )
 
 
-def show_summary(console: Console, output: Path, health: Health, *, counts_unfaithful: bool) -> None:
+def show_summary(console: Console, output: Path, health: DatasetHealth, *, counts_unfaithful: bool) -> None:
     """Print a dataset's values, drops, errors and health. The rollouts stay in Arrow, because there can be millions."""
     reader = Reader(output)
     values, rollouts = reader.table("values", ("step", "value")), reader.table("rollouts", _COLUMNS)
@@ -38,11 +38,13 @@ def show_summary(console: Console, output: Path, health: Health, *, counts_unfai
         console.print(_values_by_state(reader))
     else:
         console.print(_table_of_means("Value by step, averaged over trajectories", values, "step", "value", "states"))
-    errors, lines = counts_in(rollouts["error"]), _drop_lines(reader)
-    lines.append(f"{len(rollouts)} rollouts, {errors.total()} errors" + (f" ({listed(errors)})" if errors else ""))
-    if methods := counts_in(rollouts["restore_method"]):
-        lines.append(f"Restored by: {listed(methods)}")
-    if unfaithful := methods.total() - counts_in(rollouts["restore_faithful"])[True]:
+    errors, lines = value_counts(rollouts["error"]), _drop_lines(reader)
+    lines.append(
+        f"{len(rollouts)} rollouts, {errors.total()} errors" + (f" ({format_counts(errors)})" if errors else "")
+    )
+    if methods := value_counts(rollouts["restore_method"]):
+        lines.append(f"Restored by: {format_counts(methods)}")
+    if unfaithful := methods.total() - value_counts(rollouts["restore_faithful"])[True]:
         status = "count in" if counts_unfaithful else "are left out of"
         lines.append(
             f"{unfaithful} restores were unfaithful or unchecked, and {status} the values; see `restore_reason`."
@@ -62,16 +64,16 @@ def show_summary(console: Console, output: Path, health: Health, *, counts_unfai
 
 
 def _drop_lines(reader: Reader) -> list[str]:
-    findings = findings_of(reader)
-    turns, lines = reader.turns({each.row["rollout_id"] for each in findings[:_MAX_DROPS]}), []
-    for each in findings[:_MAX_DROPS]:
+    drops = value_drops(reader)
+    turns, lines = reader.turns({each.row["rollout_id"] for each in drops[:_MAX_DROPS]}), []
+    for each in drops[:_MAX_DROPS]:
         row, is_single_step = each.row, each.next_step == each.row["step"] + 1
         commands = "; ".join(map(command_of, turns[row["rollout_id"]][row["step"] : each.next_step]))
         steps = f"step {row['step']}" if is_single_step else f"steps {row['step']} to {each.next_step - 1}"
         fall = f"{row['task_name']} fell from {row['value']:.2f} to {row['next_value']:.2f} at {steps}"
         lines.append(printable(f"{fall}: {' '.join(commands.split()):.100}"))
     if searches := Counter(row["result"] for row in reader.rows("bisections")):
-        lines.append(f"Bisections: {listed(searches)}")
+        lines.append(f"Bisections: {format_counts(searches)}")
     return lines
 
 

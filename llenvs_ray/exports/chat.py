@@ -19,7 +19,7 @@ LFM models render a prompt differently once a reply follows it, and TRL then tra
 """
 
 
-class Chat:
+class ChatEncoder:
     """Chooses the Arrow type for a dataset's chat messages, and encodes messages as that type."""
 
     def __init__(self, reader: Reader) -> None:
@@ -51,7 +51,7 @@ class Chat:
         )
 
 
-def settings(prompt_format: PromptFormat) -> Json:
+def template_arguments(prompt_format: PromptFormat) -> Json:
     """Return the columns that TRL passes to a chat template along with the messages."""
     return {
         "tools": json.dumps(prompt_format.tools) if prompt_format.tools else None,

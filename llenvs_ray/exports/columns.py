@@ -4,8 +4,8 @@ import pyarrow as pa
 
 from llenvs_ray.dataset.tables import Row
 
-ORIGIN = {"task_name": pa.string(), "rollout_id": pa.string()}
+ORIGIN_COLUMNS = {"task_name": pa.string(), "rollout_id": pa.string()}
 
 
-def origin(row: Row) -> Row:
-    return {name: row[name] for name in ORIGIN}
+def origin_of(row: Row) -> Row:
+    return {name: row[name] for name in ORIGIN_COLUMNS}

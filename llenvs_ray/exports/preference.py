@@ -17,10 +17,10 @@ from llenvs_ray.core.errors import JobError
 from llenvs_ray.core.records import GIVEN, SAMPLED, TAKEN
 from llenvs_ray.dataset.reader import History, Reader
 from llenvs_ray.dataset.tables import Row
-from llenvs_ray.exports.chat import settings, with_reasoning
-from llenvs_ray.exports.columns import ORIGIN, origin
+from llenvs_ray.exports.chat import template_arguments, with_reasoning
+from llenvs_ray.exports.columns import ORIGIN_COLUMNS, origin_of
+from llenvs_ray.exports.reply_formatting import command_as_reply
 from llenvs_ray.exports.selection import Selection
-from llenvs_ray.exports.wording import as_reply
 from llenvs_ray.policies.model.transport import Json
 from llenvs_ray.sandbox.actions.tool_calls import as_openai_calls, calls_in
 
@@ -37,7 +37,7 @@ class _Pair(NamedTuple):
 
 
 def columns(selection: Selection) -> dict[str, Any]:
-    other_columns = {"q_chosen": pa.float64(), "q_rejected": pa.float64(), **ORIGIN, "state_id": pa.string()}
+    other_columns = {"q_chosen": pa.float64(), "q_rejected": pa.float64(), **ORIGIN_COLUMNS, "state_id": pa.string()}
     return selection.chat.columns("prompt", "chosen", "rejected") | other_columns
 
 
@@ -56,20 +56,18 @@ def rows(selection: Selection) -> Iterator[Row]:
         history.row["rollout_id"]: _first_reply(reader, history, reasoning_by_step) for history in rejected_histories
     }
     for history in reader.histories(pairs.keys(), token_ids=False):
-        chosen, prompt = (
-            _first_reply(reader, history, reasoning_by_step),
-            encode(history.prompt_at(history.row["first_step"])),
-        )
+        chosen = _first_reply(reader, history, reasoning_by_step)
+        prompt = encode(history.prompt_at(history.row["first_step"]))
         for better, worse, rejected_id in pairs[history.row["rollout_id"]]:
             if not (chosen and (rejected_reply := rejected[rejected_id])):
-                selection.leaves_out(_UNKNOWN_FORMAT)
+                selection.skip_if(_UNKNOWN_FORMAT)
                 continue
-            yield origin(better) | {
+            yield origin_of(better) | {
                 "state_id": better["state_id"],
                 "prompt": prompt,
                 "chosen": encode([chosen]),
                 "rejected": encode([rejected_reply]),
-                **settings(history.prompt_format),
+                **template_arguments(history.prompt_format),
                 "q_chosen": better["q"],
                 "q_rejected": worse["q"],
             }
@@ -93,10 +91,11 @@ def _pairs_of_state(selection: Selection, arms: dict[str, Row]) -> Iterator[tupl
             key = actions[better["arm"]], actions[worse["arm"]]
             if key in seen or key[0] == key[1]:
                 continue
-            if not selection.leaves_out(selection.doubt_in(better) or selection.doubt_in(worse)):
+            reason = selection.reason_to_skip_estimate(better) or selection.reason_to_skip_estimate(worse)
+            if not selection.skip_if(reason):
                 seen.add(key)
                 yield example_rollout(better), _Pair(better, worse, example_rollout(worse))
-    selection.leaves_out(None if seen else "states without a significant difference")
+    selection.skip_if(None if seen else "states without a significant difference")
 
 
 def _canonical_action(action: str, tool_mode: bool) -> str:
@@ -138,5 +137,5 @@ def _first_reply(reader: Reader, history: History, reasoning_by_step: dict[tuple
         return message | ({"content": turn.reply} if turn.reply else {})
     if row["arm"].startswith(SAMPLED) or (row["arm"] == TAKEN and collect_format.system_prompt is not None):
         return message
-    reply = as_reply(turn.action, history.prompt_format, reader.manifest.job.environment.params)
+    reply = command_as_reply(turn.action, history.prompt_format, reader.manifest.job.environment.params)
     return None if reply is None else message | {"content": reply}

@@ -8,7 +8,7 @@ from functools import cached_property
 from llenvs_ray.dataset.reader import History, Reader
 from llenvs_ray.dataset.rekeying import rekeyed_rollout
 from llenvs_ray.dataset.tables import Row, is_unfaithful
-from llenvs_ray.exports.chat import Chat
+from llenvs_ray.exports.chat import ChatEncoder
 from llenvs_ray.exports.estimates import estimates, never_acted
 
 ERRORS, UNFAITHFUL, DIAGNOSTIC = "errors", "unfaithful", "diagnostic"
@@ -27,12 +27,12 @@ class Selection:
     min_reward: float | None = None
     threshold: float = 0
     """For stepwise labels: a step is good if the value after it is above this."""
-    left_out: Counter[str] = field(default_factory=Counter)
+    skipped: Counter[str] = field(default_factory=Counter)
     """How many items were left out, by reason."""
 
     @cached_property
-    def chat(self) -> Chat:
-        return Chat(self.reader)
+    def chat(self) -> ChatEncoder:
+        return ChatEncoder(self.reader)
 
     def estimates(self, table: str) -> Iterator[Row]:
         return estimates(self.reader, table, count_unchecked=UNFAITHFUL in self.include)
@@ -44,15 +44,15 @@ class Selection:
             # Format 1 copied such a row with the reward under its source job's `reward_key`.
             if job.source and history.row["kind"] == "collect":
                 history = replace(history, row=rekeyed_rollout(history.row, job.environment.reward_key))
-            if self.kind in (None, history.row["kind"]) and not self.leaves_out(self._reason_to_skip(history)):
+            if self.kind in (None, history.row["kind"]) and not self.skip_if(self._reason_to_skip(history)):
                 yield history
 
-    def leaves_out(self, reason: str | None) -> bool:
+    def skip_if(self, reason: str | None) -> bool:
         """Count `reason` if there is one, and return whether the item is to be left out."""
-        self.left_out.update([reason] if reason else [])
+        self.skipped.update([reason] if reason else [])
         return bool(reason)
 
-    def doubt_in(self, estimate: Row) -> str | None:
+    def reason_to_skip_estimate(self, estimate: Row) -> str | None:
         """Return the reason to leave out a value or Q-value that is based on excluded rollouts, or None to keep it."""
         branch = self.reader.manifest.job.branch
         counts_unfaithful = bool(branch and branch.count_unfaithful and estimate["n_unfaithful"])

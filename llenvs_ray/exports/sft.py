@@ -12,28 +12,28 @@ import pyarrow as pa
 from llenvs_ray.core.records import Turn
 from llenvs_ray.dataset.reader import History
 from llenvs_ray.dataset.tables import Row
-from llenvs_ray.exports.chat import Chat, settings, with_reasoning
-from llenvs_ray.exports.columns import ORIGIN, origin
+from llenvs_ray.exports.chat import ChatEncoder, template_arguments, with_reasoning
+from llenvs_ray.exports.columns import ORIGIN_COLUMNS, origin_of
 from llenvs_ray.exports.selection import Selection
-from llenvs_ray.policies.model.replies import COMPLAINTS
+from llenvs_ray.policies.model.replies import REJECTION_NOTICES
 
-WHOLE_AGENT = "by an agent of Harbor's, whose run has no turns until it is imported"
+HARBOR_AGENT_REASON = "by an agent of Harbor's, whose run has no turns until it is imported"
 """The reason that is reported for leaving out a rollout of the `harbor` policy."""
 
 
 def columns(selection: Selection) -> dict[str, Any]:
-    other_columns = {"message_mask": pa.list_(pa.bool_()), "reward": pa.float64(), **ORIGIN, "step": pa.int64()}
+    other_columns = {"message_mask": pa.list_(pa.bool_()), "reward": pa.float64(), **ORIGIN_COLUMNS, "step": pa.int64()}
     return selection.chat.columns("prompt", "completion", "messages") | other_columns
 
 
 def rows(selection: Selection) -> Iterator[Row]:
     for history in selection.histories(token_ids=False):
-        if selection.leaves_out(WHOLE_AGENT if history.prompt_format.agent == "harbor" else None):
+        if selection.skip_if(HARBOR_AGENT_REASON if history.prompt_format.agent == "harbor" else None):
             continue
         trained_steps = {step for step, turn in enumerate(history.turns) if history.chose(step) and _is_trainable(turn)}
-        if selection.leaves_out(None if trained_steps else "without an action of the policy's own"):
+        if selection.skip_if(None if trained_steps else "without an action of the policy's own"):
             continue
-        shared = origin(history.row) | {"reward": history.row["reward"]} | settings(history.prompt_format)
+        shared = origin_of(history.row) | {"reward": history.row["reward"]} | template_arguments(history.prompt_format)
         yield from (sample | shared for sample in _samples(history, trained_steps, selection.chat))
 
 
@@ -42,14 +42,14 @@ def _is_trainable(turn: Turn) -> bool:
 
     A truncated reply would teach the model to stop in mid-sentence, and a placeholder is not the policy's own text.
     """
-    if turn.late or (turn.calls and turn.calls[-1].finish_reason in COMPLAINTS):
+    if turn.late or (turn.calls and turn.calls[-1].finish_reason in REJECTION_NOTICES):
         return False
     if turn.action_type == "tool_calls":
         return bool(turn.tool_results)
     return bool(turn.said) and not (turn.invalid_action and turn.reply not in (None, turn.action))
 
 
-def _samples(history: History, trained_steps: set[int], chat: Chat) -> Iterator[Row]:
+def _samples(history: History, trained_steps: set[int], chat: ChatEncoder) -> Iterator[Row]:
     """Yield a row for each of `trained_steps`. Rows of the same context share one Arrow array of messages."""
     starts = [exchange.step for exchange in history.exchanges if exchange.opening]
     for start, end in pairwise([*starts, len(history.turns)]):
@@ -61,11 +61,8 @@ def _samples(history: History, trained_steps: set[int], chat: Chat) -> Iterator[
             continue
         context = chat.encode(messages[: max(positions.values()) + 1])
         for step, position in positions.items():
-            prompt, completion, conversation = (
-                context.slice(0, position),
-                context.slice(position, 1),
-                context.slice(0, position + 1),
-            )
+            prompt, completion = context.slice(0, position), context.slice(position, 1)
+            conversation = context.slice(0, position + 1)
             if (reply := with_reasoning(messages[position], history.turns[step])) != messages[position]:
                 conversation = pa.concat_arrays([prompt, completion := chat.encode([reply])])
             mask = [False] * position + [True]

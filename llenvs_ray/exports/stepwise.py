@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
+from itertools import pairwise
 from typing import Any
 
 import pyarrow as pa
@@ -9,14 +10,14 @@ import pyarrow as pa
 from llenvs_ray.core.records import Turn
 from llenvs_ray.dataset.findings import ends_of
 from llenvs_ray.dataset.tables import Row
-from llenvs_ray.exports.columns import ORIGIN, origin
+from llenvs_ray.exports.columns import ORIGIN_COLUMNS, origin_of
 from llenvs_ray.exports.selection import Selection
-from llenvs_ray.exports.sft import WHOLE_AGENT
+from llenvs_ray.exports.sft import HARBOR_AGENT_REASON
 
 
 def columns(selection: Selection) -> dict[str, Any]:
     text_columns = {"prompt": pa.string(), "completions": pa.list_(pa.string()), "labels": pa.list_(pa.bool_())}
-    return text_columns | {"values": pa.list_(pa.float64()), **ORIGIN}
+    return text_columns | {"values": pa.list_(pa.float64()), **ORIGIN_COLUMNS}
 
 
 def rows(selection: Selection) -> Iterator[Row]:
@@ -30,9 +31,9 @@ def rows(selection: Selection) -> Iterator[Row]:
             continue
         worst, best = ends_of(row)
         is_ambiguous = worst <= selection.threshold < best
-        if not selection.leaves_out("labels that errors of unclear blame could turn" if is_ambiguous else None):
+        if not selection.skip_if("labels that errors of unclear blame could turn" if is_ambiguous else None):
             values[row["rollout_id"]][row["step"]] = row["value"]
-            exclusions |= {row["rollout_id"]: reason} if (reason := selection.doubt_in(row)) else {}
+            exclusions |= {row["rollout_id"]: reason} if (reason := selection.reason_to_skip_estimate(row)) else {}
     collected = {
         row["rollout_id"] for row in reader.rows("rollouts", ("rollout_id", "kind")) if row["kind"] == "collect"
     }
@@ -40,21 +41,15 @@ def rows(selection: Selection) -> Iterator[Row]:
         row = history.row
         scores = values[row["rollout_id"]] | ({} if row["reward"] is None else {len(history.turns): row["reward"]})
         labelled_steps = sorted(step for step in scores if 0 < step <= len(history.turns))
-        problem = (
-            WHOLE_AGENT
-            if history.prompt_format.agent == "harbor"
-            else None
-            if labelled_steps
-            else "without a value or a reward"
-        )
-        if selection.leaves_out(exclusions.get(row["rollout_id"], problem)):
+        problem = None if labelled_steps else "without a value or a reward"
+        if history.prompt_format.agent == "harbor":
+            problem = HARBOR_AGENT_REASON
+        if selection.skip_if(exclusions.get(row["rollout_id"], problem)):
             continue
         texts = list(map(_step_text, history.turns))
-        yield origin(row) | {
+        yield origin_of(row) | {
             "prompt": history.instruction,
-            "completions": [
-                "\n".join(texts[start:end]) for start, end in zip([0, *labelled_steps], labelled_steps, strict=False)
-            ],
+            "completions": ["\n".join(texts[start:end]) for start, end in pairwise([0, *labelled_steps])],
             "labels": [scores[end] > selection.threshold for end in labelled_steps],
             "values": [scores[end] for end in labelled_steps],
         }

@@ -8,7 +8,7 @@ import pyarrow as pa
 from llenvs_ray.core.errors import JobError
 from llenvs_ray.dataset.reader import History
 from llenvs_ray.dataset.tables import Row
-from llenvs_ray.exports.columns import ORIGIN, origin
+from llenvs_ray.exports.columns import ORIGIN_COLUMNS, origin_of
 from llenvs_ray.exports.selection import Selection
 from llenvs_ray.policies.model.replies import UNPARSABLE
 
@@ -18,7 +18,7 @@ _NO_IDS = "without token ids"
 def columns(selection: Selection) -> dict[str, Any]:
     ids = {name: pa.list_(pa.int64()) for name in ("prompt_ids", "response_ids", "response_mask")}
     scores = {"response_logprobs": pa.list_(pa.float64()), "reward_score": pa.float64()}
-    return ids | scores | {"num_turns": pa.int64(), **ORIGIN, "state_id": pa.string()}
+    return ids | scores | {"num_turns": pa.int64(), **ORIGIN_COLUMNS, "state_id": pa.string()}
 
 
 def rows(selection: Selection) -> Iterator[Row]:
@@ -30,10 +30,10 @@ def rows(selection: Selection) -> Iterator[Row]:
         # whole rollout would hide a failure of the policy.
         calls = [turn.calls[-1] for turn in chosen_turns if turn.calls[-1].finish_reason != UNPARSABLE]
         has_ids = all(None not in (call.prompt_token_ids, call.completion_token_ids) for call in calls)
-        if not selection.leaves_out(None if calls and has_ids else _NO_IDS):
-            has_rows, outcome = True, origin(row) | {"reward_score": row["reward"], "state_id": row["state_id"]}
+        if not selection.skip_if(None if calls and has_ids else _NO_IDS):
+            has_rows, outcome = True, origin_of(row) | {"reward_score": row["reward"], "state_id": row["state_id"]}
             yield from (sample | outcome for sample in _samples(history))
-    if selection.left_out[_NO_IDS] and not has_rows:
+    if selection.skipped[_NO_IDS] and not has_rows:
         raise JobError(
             f"No rollout in {selection.reader.path} has token ids. They come from a model server that returns them, "
             "such as vLLM or SGLang; `token_ids: true` in the policy insists on them. The format `sft` needs none."

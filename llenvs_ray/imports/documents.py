@@ -14,7 +14,7 @@ from llenvs_ray.core.errors import JobError
 MAX_BYTES = 512 * 2**20
 
 
-def find(source: Path) -> list[Path]:
+def find_trajectory_files(source: Path) -> list[Path]:
     """List the trajectory files under `source`.
 
     In the folder of a Harbor job or trial, this is each trial's trajectory file, even if it is missing. In any other
@@ -32,7 +32,7 @@ def find(source: Path) -> list[Path]:
     return files
 
 
-def documents(file: Path) -> Iterator[Trajectory]:
+def read_documents(file: Path) -> Iterator[Trajectory]:
     """Yield the document in `file`, and then each document that continues it."""
     if not file.exists() and (file.parent.parent / "steps").is_dir():
         raise JobError(f"{file.parent.parent} is a trial of several steps, which cannot be imported.")
@@ -49,7 +49,7 @@ def documents(file: Path) -> Iterator[Trajectory]:
     raise JobError(f"{file} is its own continuation.")
 
 
-def trial_result(file: Path) -> TrialResult | None:
+def read_trial_result(file: Path) -> TrialResult | None:
     """Read the result of the Harbor trial to which a trajectory file belongs, if it belongs to one."""
     result = file.parent.parent / "result.json"
     return _read(result, TrialResult, "a trial's result") if file.parent.name == "agent" and result.exists() else None

@@ -30,9 +30,9 @@ from llenvs_ray.core.records import (
 from llenvs_ray.dataset import manifest, tables
 from llenvs_ray.dataset.folder import IMPORTS, Folder
 from llenvs_ray.dataset.tables import Row
-from llenvs_ray.imports.documents import documents, find, trial_result
-from llenvs_ray.imports.matching import Matcher
-from llenvs_ray.imports.turns import Transcript, parser_of
+from llenvs_ray.imports.documents import find_trajectory_files, read_documents, read_trial_result
+from llenvs_ray.imports.matching import TaskMatcher
+from llenvs_ray.imports.turns import Transcript, reply_format_of
 from llenvs_ray.policies.conversation import PromptFormat
 from llenvs_ray.tasks.task import Task
 
@@ -43,7 +43,7 @@ _UNCHECKED_REPLAY = Checkpoint(Restore("replay", None, "it was imported, and has
 class Importer:
     def __init__(self, tasks: Sequence[Task], mode: str | None, warn: Callable[[str], None]) -> None:
         """`mode` is the `text_exec_mode` to assume for trajectories that do not reveal their own."""
-        self._matcher, self._default_mode, self._warn = Matcher(tasks), mode, warn
+        self._matcher, self._default_mode, self._warn = TaskMatcher(tasks), mode, warn
         self.mode: str | None = None
         self.n_states = self.n_refused = 0
         self.counts: Counter[TaskKey] = Counter()
@@ -60,7 +60,7 @@ class Importer:
 
         A file that cannot be imported is reported and skipped.
         """
-        files = [file for source in sources for file in find(source)]
+        files = [file for source in sources for file in find_trajectory_files(source)]
         with new_output(output) as path:
             path.mkdir()
             (folder := Folder(path)).prepare("")
@@ -81,11 +81,13 @@ class Importer:
             folder.prepare(self._manifest(output))
 
     def _import_file(self, file: Path) -> None:
-        parts, result = list(documents(file)), trial_result(file)
+        parts, result = list(read_documents(file)), read_trial_result(file)
         first, transcript = parts[0], Transcript(parts)
         task, turns = self._matcher.task_of(file, first, result), transcript.turns
         if all(turn.invalid_action for turn in turns):
-            raise JobError(f"{file} has no action to replay{f': {transcript.cut}' if transcript.cut else ''}.")
+            raise JobError(
+                f"{file} has no action to replay{f': {transcript.cut_reason}' if transcript.cut_reason else ''}."
+            )
         rollout_id = digest("import", task.key, first.to_json_dict())
         if rollout_id in self._files:
             return
@@ -97,7 +99,7 @@ class Importer:
         self._tasks[task.key] = task
         self.counts[task.key] += 1
         self._pending_bytes += file.stat().st_size
-        last = len(turns) - (not transcript.cut)
+        last = len(turns) - (not transcript.cut_reason)
         ids = [digest("state", rollout_id, step) for step in range(last + 1)]
         states = [
             SavedState(ids[n], task.key, rollout_id, n, ids[n - 1] if n else None, _UNCHECKED_REPLAY)
@@ -107,8 +109,8 @@ class Importer:
         self._pending["states"][0].extend(map(tables.state_row, states))
         for step, turn in enumerate(turns):
             self._pending["states" if step < last else "rollouts"][1].append(tables.step_row(rollout_id, step, turn))
-        if transcript.cut:
-            self._warn(f"{file} is taken only up to its state {last}: {transcript.cut}.")
+        if transcript.cut_reason:
+            self._warn(f"{file} is taken only up to its state {last}: {transcript.cut_reason}.")
         else:
             rollout = Rollout(spec, _stop_reason(turns[-1], result), first_step=last, turns=(turns[-1],))
             self._pending["rollouts"][0].append(tables.rollout_row(_with_reward(rollout, first, result)))
@@ -118,7 +120,7 @@ class Importer:
 
         A dataset has only one.
         """
-        prompt_format = PromptFormat(document.agent.name, document.agent.model_name, parser=parser_of(document))
+        prompt_format = PromptFormat(document.agent.name, document.agent.model_name, parser=reply_format_of(document))
         has_persistent_shell = prompt_format.parser or (document.extra or {}).get("mode") == "tmux_session"
         mode = "tmux_session" if has_persistent_shell else self._default_mode or "independent_exec"
         if self.mode not in (None, mode) or any(other.parser != prompt_format.parser for other in self._prompt_formats):

@@ -14,7 +14,7 @@ from llenvs_ray.imports.turns import text_of
 from llenvs_ray.tasks.task import Task, load_task
 
 
-class Matcher:
+class TaskMatcher:
     def __init__(self, tasks: Sequence[Task]) -> None:
         """If `tasks` is empty, each task is loaded from the path that its trial recorded."""
         self._tasks, self._load = tasks, cache(load_task)

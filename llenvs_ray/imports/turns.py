@@ -12,11 +12,11 @@ from harbor.models.trajectories import ContentPart, Step, ToolCall, Trajectory
 
 from llenvs_ray.core.records import ModelCall, Turn
 from llenvs_ray.env.written_commands import NotReplayableError, written_command
-from llenvs_ray.policies.model.replies import with_prompt
+from llenvs_ray.policies.model.messages import assistant_message, user_message
+from llenvs_ray.policies.model.replies import with_prompt_ids
 from llenvs_ray.policies.model.transport import Json
-from llenvs_ray.policies.terminus.handoff import assistant, user
-from llenvs_ray.policies.terminus.policy import as_memory, is_confirming
-from llenvs_ray.policies.terminus.written import as_written
+from llenvs_ray.policies.terminus.formatting import format_reply
+from llenvs_ray.policies.terminus.policy import encode_memory, is_confirming
 from llenvs_ray.sandbox.actions.keystrokes import keys_to_text
 from llenvs_ray.tasks.harbor_internals import terminus_parser, terminus_prompt
 
@@ -28,7 +28,7 @@ _ANALYSIS_PREFIXES = ("Analysis: ", "Plan: ")
 reply."""
 
 
-def parser_of(document: Trajectory) -> str | None:
+def reply_format_of(document: Trajectory) -> str | None:
     """Return the reply format ("json" or "xml") if the document's agent is Terminus-2, and otherwise None."""
     if document.agent.name != "terminus-2":
         return None
@@ -46,9 +46,9 @@ class Transcript:
     """The turns of one trajectory, up to the first step that cannot be replayed."""
 
     def __init__(self, documents: Sequence[Trajectory]) -> None:
-        self._reply_format = parser_of(documents[0])
+        self._reply_format = reply_format_of(documents[0])
         self.turns: list[Turn] = []
-        self.cut: str | None = None
+        self.cut_reason: str | None = None
         """Why `turns` ends before the trajectory does, or None if it is complete."""
         self._first_prompt: Json | None = None
         self._pending_messages: list[Json] = []
@@ -59,6 +59,8 @@ class Transcript:
         """True if the last action had no observation, in which case the next user message is its output."""
         for number, document in enumerate(documents):
             for index, step in enumerate(document.steps):
+                # A continuation repeats earlier steps as context, and those must not be replayed a second time. In the
+                # first document, a copied step that ran something is a branch's prefix, and is replayed.
                 is_context = step.is_copied_context and (number or not (step.observation or step.tool_calls))
                 try:
                     if step.source == "agent" and not is_context:
@@ -66,7 +68,7 @@ class Transcript:
                     else:
                         self._add_message(step, is_context=bool(is_context))
                 except NotReplayableError as error:
-                    self.cut = f"step {step.step_id} {error}"
+                    self.cut_reason = f"step {step.step_id} {error}"
                     return
 
     def _add_action(self, step: Step, following: Sequence[Step]) -> None:
@@ -82,7 +84,9 @@ class Transcript:
     def _add_message(self, step: Step, *, is_context: bool) -> None:
         message = text_of(step.message)
         if self._reply_format and step.source != "system":
-            self._pending_messages.append(assistant(message) if step.source == "agent" else user(message))
+            self._pending_messages.append(
+                assistant_message(message) if step.source == "agent" else user_message(message)
+            )
         elif self.turns and step.source == "user" and not is_context:
             last = self.turns[-1]
             if self._awaits_output:
@@ -107,7 +111,7 @@ class Transcript:
         message, observation, calls = text_of(step.message), _observation_of(step), step.tool_calls or []
         confirming, context = bool(self.turns) and is_confirming(self.turns[-1]), self._take_context()
         if observation.startswith(_rejection_prefixes()):
-            memory = as_memory({"confirming": True} if confirming else {}, context)
+            memory = encode_memory({"confirming": True} if confirming else {}, context)
             return Turn(message, observation, None, invalid_action=True, memory=memory, imported=True)
         commands = [_keystrokes(call) for call in calls if call.function_name != _COMPLETE_TOOL]
         is_done = any(call.function_name == _COMPLETE_TOOL for call in calls)
@@ -118,23 +122,21 @@ class Transcript:
                 )
             # Harbor stored only the analysis and plan. Rebuild the reply, because a model that saw those in its history
             # would answer in the wrong format.
-            message = as_written(reply_format, message, commands, is_done)
+            message = format_reply(reply_format, message, commands, is_done)
         elif not calls and not _is_exported(step):
             commands, is_done = [(each.keystrokes, each.duration) for each in parsed.commands], parsed.is_task_complete
         action = keys_to_text(commands, submit=is_done and confirming)
         seconds = sum(command["duration"] for command in json.loads(action)["commands"])
-        memory = as_memory({"confirming": True} if is_done and not confirming else {}, context)
+        memory = encode_memory({"confirming": True} if is_done and not confirming else {}, context)
         return Turn(action, observation, None, seconds, message, action_type="keystrokes", memory=memory, imported=True)
 
     def _take_context(self) -> list[Json]:
         """Return and clear the messages since the last action. After a summary, the first prompt is put before them."""
         messages, self._pending_messages = self._pending_messages, []
         self._first_prompt = self._first_prompt or next(iter(messages), None)
-        return (
-            [self._first_prompt, *messages]
-            if self._first_prompt and messages[:1] not in ([], [self._first_prompt])
-            else messages
-        )
+        if self._first_prompt and messages and messages[0] != self._first_prompt:
+            return [self._first_prompt, *messages]
+        return messages
 
     def _model_calls(self, step: Step) -> tuple[ModelCall, ...]:
         # For some agents, Harbor stores the reply a second time as the reasoning.
@@ -149,10 +151,8 @@ class Transcript:
             reasoning=reasoning,
         )
         if ids := metrics.prompt_token_ids:
-            call, self._context_ids = (
-                with_prompt(call, ids, self._context_ids),
-                ids + (metrics.completion_token_ids or []),
-            )
+            call = with_prompt_ids(call, ids, self._context_ids)
+            self._context_ids = ids + (metrics.completion_token_ids or [])
         return (call,)
 
 

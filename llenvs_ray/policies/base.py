@@ -8,30 +8,26 @@ from llenvs_ray.env.policy import Decision, PolicyInput
 from llenvs_ray.sandbox.actions.tool_calls import calls_to_text
 
 
-def call(policy_input: PolicyInput, name: str, arguments: dict[str, Any]) -> Decision:
+def tool_call_decision(policy_input: PolicyInput, name: str, arguments: dict[str, Any]) -> Decision:
     """Return the decision to call one tool."""
     return Decision(calls_to_text([ToolCall(f"call_{len(policy_input.turns)}", name, arguments)]))
 
 
-def run(policy_input: PolicyInput, command: str, *, literal: bool) -> Decision:
+def command_decision(policy_input: PolicyInput, command: str, *, literal: bool) -> Decision:
     """Return the decision to run a shell command, in text mode or tool mode.
 
     A `literal` command is run as it is, without passing through the answer extractor.
     """
-    return (
-        call(policy_input, "execute_command", {"command": command})
-        if policy_input.params.tool_mode
-        else Decision(command, None, literal)
-    )
+    if policy_input.params.tool_mode:
+        return tool_call_decision(policy_input, "execute_command", {"command": command})
+    return Decision(command, None, literal)
 
 
-def submit(policy_input: PolicyInput) -> Decision:
+def submit_decision(policy_input: PolicyInput) -> Decision:
     """Return the decision to submit, in text mode or tool mode."""
-    return (
-        call(policy_input, "submit", {})
-        if policy_input.params.tool_mode
-        else Decision(policy_input.params.submit_keyword, literal=True)
-    )
+    if policy_input.params.tool_mode:
+        return tool_call_decision(policy_input, "submit", {})
+    return Decision(policy_input.params.submit_keyword, literal=True)
 
 
 def recall(turn: Turn, key: str) -> Any:

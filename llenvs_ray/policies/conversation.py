@@ -11,9 +11,9 @@ from llenvs_ray.core.policy_config import OpenAIConfig, PolicyConfig, TerminusCo
 from llenvs_ray.core.records import Turn
 from llenvs_ray.env.history import messages_of
 from llenvs_ray.policies import openai
+from llenvs_ray.policies.model.messages import user_message
 from llenvs_ray.policies.model.transport import Json
-from llenvs_ray.policies.terminus.handoff import user
-from llenvs_ray.policies.terminus.policy import answer_to, context_of, said_in
+from llenvs_ray.policies.terminus.policy import observation_after, reply_message_of, stored_prompt
 
 
 @dataclass(frozen=True)
@@ -50,49 +50,42 @@ class Exchange:
 
     step: int
     turn: Turn
-    new_prompt: list[Json]
-    """The turn's whole prompt, if it starts a new context. It is empty if the prompt just continues the previous
-    turn's."""
-    is_sliding_window: bool
-    """Whether `new_prompt` differs from the previous context only in that it leaves out the oldest turns."""
-    reply: Json
-    observations: list[Json]
+    opening: list[Json]
+    """The turn's whole prompt if it starts a new context, and empty if it just continues the previous turn's."""
+    is_window: bool
+    """Whether `opening` differs from the previous context only in that it leaves out the oldest turns."""
+    said: Json
+    told: list[Json]
 
 
 def exchanges(prompt_format: PromptFormat, instruction: str, turns: Sequence[Turn]) -> Iterator[Exchange]:
     """Yield an `Exchange` for each turn of a rollout, starting at step 0."""
-    conversation_turns: list[Turn] = []
-    messages: list[Json] = []
+    earlier: list[Turn] = []  # The turns since the conversation last restarted.
+    messages: list[Json] = []  # The context so far.
     for step, turn in enumerate(turns):
-        new_prompt: list[Json] = [] if conversation_turns else [user(instruction)]
+        new_prompt: list[Json] = [] if earlier else [user_message(instruction)]
         if prompt_format.system_prompt is not None:
             reply, *observations = openai.turn_messages(turn)
-            if not conversation_turns or openai.hidden_turns(conversation_turns, prompt_format.history):
+            if not earlier or openai.count_hidden_turns(earlier, prompt_format.history):
                 new_prompt = openai.prompt_messages(
-                    prompt_format.system_prompt, instruction, conversation_turns, prompt_format.history
+                    prompt_format.system_prompt, instruction, earlier, prompt_format.history
                 )
         elif prompt_format.parser:
-            reply, observations = said_in(turn), [user(answer_to(turn, prompt_format.parser))]
-            context = context_of(turn) or ([] if conversation_turns else _first_prompt(turns[step:]) or new_prompt)
-            new_prompt = [] if conversation_turns and context == messages else context
+            reply, observations = reply_message_of(turn), [user_message(observation_after(turn, prompt_format.parser))]
+            context = stored_prompt(turn) or ([] if earlier else _first_prompt(turns[step:]) or new_prompt)
+            new_prompt = [] if earlier and context == messages else context
         else:
             reply, *observations = messages_of(turn)
         if turn.restarts and observations[-1]["role"] == "user":
             # The turn's notice belongs to the next conversation, as its instruction.
-            observations[-1] = user(turn.observation)
-        yield Exchange(
-            step,
-            turn,
-            new_prompt,
-            bool(conversation_turns and new_prompt and not prompt_format.parser),
-            reply,
-            observations,
-        )
+            observations[-1] = user_message(turn.observation)
+        is_sliding_window = bool(earlier and new_prompt and not prompt_format.parser)
+        yield Exchange(step, turn, new_prompt, is_sliding_window, reply, observations)
         messages = list(new_prompt) or messages
         messages += [reply, *observations]
-        conversation_turns.append(turn)
+        earlier.append(turn)
         if turn.restarts:
-            instruction, conversation_turns = turn.notice or "", []
+            instruction, earlier = turn.notice or "", []
 
 
 def _first_prompt(turns: Sequence[Turn]) -> list[Json]:
@@ -101,6 +94,6 @@ def _first_prompt(turns: Sequence[Turn]) -> list[Json]:
     Terminus-2 builds that prompt when it takes over, so it is stored with a later turn.
     """
     for turn in turns:
-        if (context := context_of(turn)) or turn.restarts:
+        if (context := stored_prompt(turn)) or turn.restarts:
             return (context or [])[:1]
     return []

@@ -33,7 +33,7 @@ class _Block:
     text: str
 
 
-def command_in(reply: str, keyword: str = "SUBMIT") -> str:
+def extract_command(reply: str, keyword: str = "SUBMIT") -> str:
     """Return the command in a reply, or an empty string if it has none.
 
     The command is the last shell block after any thinking. If no block is labelled as shell, a block with no language
@@ -51,12 +51,12 @@ def command_in(reply: str, keyword: str = "SUBMIT") -> str:
     return answer.strip() if best is None else best.text if rank(best) else ""
 
 
-def may_ask_bash(reply: str) -> bool:
+def may_start_bash(reply: str) -> bool:
     """Whether `extract_command` may start bash for this reply, in which case it should not run on the event loop."""
     return reply.count("```") + reply.count("~~~") > 2 or "<<" in reply
 
 
-def after_thinking(reply: str) -> str:
+def strip_thinking(reply: str) -> str:
     """Remove the thinking at the start of a reply. This is for replies that are not Markdown, such as JSON."""
     return reply.partition(_THINK_CLOSE)[2] if reply.lstrip().startswith(_THINK_OPEN) else reply
 

@@ -25,7 +25,7 @@ from llenvs_ray.env.harbor.channel_access import ChannelAccess
 from llenvs_ray.env.harbor.environment import SandboxEnvironment
 from llenvs_ray.env.history import conversation_at, task_step_at
 from llenvs_ray.env.policy import Decision, PolicyInput
-from llenvs_ray.policies.model.replies import MAX_NUMBER
+from llenvs_ray.policies.model.replies import MAX_TOKEN_NUMBER
 from llenvs_ray.sandbox.actions.extraction import storable
 from llenvs_ray.tasks.harbor_internals import set_oracle_step
 from llenvs_ray.tasks.variables import redacted
@@ -85,10 +85,10 @@ class HarborAgentPolicy:
         agent, context, message = self._agent, AgentContext(), ""
         instruction, run = conversation_at(policy_input.task, policy_input.turns)[0], agent.run
         if policy_input.turns and (last := policy_input.turns[-1]).sequel == "same_conversation":
-            resumes = self._has_run and agent.capabilities.resume
-            instruction, run = (
-                (last.notice or "", agent.resume) if resumes else (f"{instruction}\n\n{last.notice}", run)
-            )
+            if self._has_run and agent.capabilities.resume:
+                instruction, run = last.notice or "", agent.resume
+            else:
+                instruction = f"{instruction}\n\n{last.notice}"
         task_step, self._has_run = task_step_at(policy_input.turns)[0], True
         stop_reason: StopReason = "submitted"
         if self._config.agent == "oracle":
@@ -156,7 +156,7 @@ def _token_usage(context: AgentContext) -> ModelCall:
     The agent repeats whatever its server or logs say, so impossible counts are dropped.
     """
     counts = context.n_input_tokens, context.n_output_tokens
-    prompt, completion = (n if type(n) is int and 0 <= n < MAX_NUMBER else None for n in counts)
+    prompt, completion = (n if type(n) is int and 0 <= n < MAX_TOKEN_NUMBER else None for n in counts)
     return ModelCall(prompt_tokens=prompt, completion_tokens=completion)
 
 

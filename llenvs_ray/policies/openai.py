@@ -10,10 +10,10 @@ from llenvs_ray.core.policy_config import OpenAIConfig
 from llenvs_ray.core.records import Turn
 from llenvs_ray.env.history import conversation_at, messages_of
 from llenvs_ray.env.policy import Decision, PolicyInput, no_action
-from llenvs_ray.policies.fences import command_in, may_ask_bash
-from llenvs_ray.policies.model.carried import remembered, with_carried
+from llenvs_ray.policies.fences import extract_command, may_start_bash
 from llenvs_ray.policies.model.client import ModelClient
-from llenvs_ray.policies.model.replies import COMPLAINTS, Reply, rewritten
+from llenvs_ray.policies.model.echoed_fields import add_to_memory, with_echoed_fields
+from llenvs_ray.policies.model.replies import REJECTION_NOTICES, ModelReply, mark_context_rewritten
 from llenvs_ray.policies.model.transport import Json
 from llenvs_ray.sandbox.actions.extraction import Extraction
 from llenvs_ray.sandbox.actions.tool_calls import calls_to_text, tool_definitions
@@ -38,11 +38,12 @@ class OpenAIPolicy:
         instruction, start = conversation_at(policy_input.task, policy_input.turns)
         turns, history = policy_input.turns[start:], self._config.history
         messages = prompt_messages(system_prompt(self._config, policy_input.params), instruction, turns, history)
-        reply = await self._client.complete(
-            policy_input, messages, tools=self._tools if policy_input.params.tool_mode else ()
-        )
-        call = rewritten(reply.call) if hidden_turns(turns, history) or (start and not turns) else reply.call
-        return replace(await _decision_from(policy_input, reply), calls=(call,), memory=remembered(reply.carried))
+        tools = self._tools if policy_input.params.tool_mode else ()
+        reply = await self._client.complete(policy_input, messages, tools=tools)
+        is_new_context = count_hidden_turns(turns, history) or (start and not turns)
+        call = mark_context_rewritten(reply.call) if is_new_context else reply.call
+        decision = await _decision_from(policy_input, reply)
+        return replace(decision, calls=(call,), memory=add_to_memory(reply.echoed_fields))
 
 
 def function_tools() -> list[Json]:
@@ -63,14 +64,14 @@ def system_prompt(config: OpenAIConfig, params: EnvParams) -> str:
     )
 
 
-def hidden_turns(turns: Sized, history: int | None) -> int:
+def count_hidden_turns(turns: Sized, history: int | None) -> int:
     """Count the oldest turns that are left out of the prompt when only the last `history` turns are shown."""
     return 0 if history is None else max(len(turns) - history, 0)
 
 
 def prompt_messages(system: str, instruction: str, turns: Sequence[Turn], history: int | None) -> list[Json]:
     """Build the prompt that follows `turns`, which are the turns of the current conversation."""
-    if hidden := hidden_turns(turns, history):
+    if hidden := count_hidden_turns(turns, history):
         instruction += f"\n\n[Your first {hidden} steps are not shown.]"
     first_messages = [{"role": "system", "content": system}, {"role": "user", "content": instruction}]
     return [*first_messages, *(message for turn in turns[hidden:] for message in turn_messages(turn))]
@@ -79,16 +80,15 @@ def prompt_messages(system: str, instruction: str, turns: Sequence[Turn], histor
 def turn_messages(turn: Turn) -> tuple[Json, ...]:
     """Return a turn's assistant message, followed by its observations. A non-zero exit code is added to the output."""
     status = f"[exit code: {turn.exit_code}]" if turn.exit_code else ""
-    has_status = turn.observation.endswith(status)
-    reply_message, *observations = messages_of(
-        turn if has_status else replace(turn, observation=f"{turn.observation}\n{status}")
-    )
-    return with_carried(reply_message, turn), *observations
+    if not turn.observation.endswith(status):
+        turn = replace(turn, observation=f"{turn.observation}\n{status}")
+    reply_message, *observations = messages_of(turn)
+    return with_echoed_fields(reply_message, turn), *observations
 
 
-async def _decision_from(policy_input: PolicyInput, reply: Reply) -> Decision:
+async def _decision_from(policy_input: PolicyInput, reply: ModelReply) -> Decision:
     text, params = reply.text, policy_input.params
-    if feedback := COMPLAINTS.get(reply.call.finish_reason):
+    if feedback := REJECTION_NOTICES.get(reply.call.finish_reason):
         return no_action(policy_input, text, feedback)
     if params.tool_mode:
         if not reply.tool_calls:
@@ -96,7 +96,7 @@ async def _decision_from(policy_input: PolicyInput, reply: Reply) -> Decision:
         return Decision(calls_to_text(reply.tool_calls), text or None)
     if params.answer_extractor:
         return Decision(text)
-    find = partial(command_in, text, params.submit_keyword)
-    if not (action := await asyncio.to_thread(find) if may_ask_bash(text) else find()):
+    find = partial(extract_command, text, params.submit_keyword)
+    if not (action := await asyncio.to_thread(find) if may_start_bash(text) else find()):
         return no_action(policy_input, text, "[Your reply has no command, and nothing was run.]")
     return Decision(action, None if text == action else text)

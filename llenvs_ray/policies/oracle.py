@@ -21,7 +21,7 @@ from llenvs_ray.core.policy_config import OracleConfig
 from llenvs_ray.core.records import TaskKey
 from llenvs_ray.env.history import task_step_at
 from llenvs_ray.env.policy import Decision, PolicyInput
-from llenvs_ray.policies.base import run, submit
+from llenvs_ray.policies.base import command_decision, submit_decision
 from llenvs_ray.sandbox.actions.commands import MAX_COMMAND_BYTES
 from llenvs_ray.sandbox.syntax import split_commands
 from llenvs_ray.tasks.task import Task
@@ -41,21 +41,15 @@ class OraclePolicy:
     async def act(self, policy_input: PolicyInput) -> Decision:
         task_step, start = task_step_at(policy_input.turns)
         if (key := (policy_input.task.key, task_step)) not in self._solutions:
-            folder, split = (
-                policy_input.task.steps[task_step].solution,
-                policy_input.params.text_exec_mode == "tmux_session",
-            )
-            self._solutions[key] = asyncio.create_task(
-                asyncio.to_thread(_solution_commands, policy_input.task, folder, split)
-            )
+            folder = policy_input.task.steps[task_step].solution
+            split = policy_input.params.text_exec_mode == "tmux_session"
+            loading = asyncio.to_thread(_solution_commands, policy_input.task, folder, split)
+            self._solutions[key] = asyncio.create_task(loading)
         commands, step = await asyncio.shield(self._solutions[key]), len(policy_input.turns) - start
         if step >= len(commands):
-            return submit(policy_input)
-        return run(
-            policy_input,
-            SKIP if random.Random(policy_input.seed).random() < self._noise else commands[step],
-            literal=True,
-        )
+            return submit_decision(policy_input)
+        is_skipped = random.Random(policy_input.seed).random() < self._noise
+        return command_decision(policy_input, SKIP if is_skipped else commands[step], literal=True)
 
 
 def _solution_commands(task: Task, folder: Path, split: bool) -> list[str]:

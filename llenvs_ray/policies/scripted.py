@@ -7,7 +7,7 @@ import asyncio
 
 from llenvs_ray.core.policy_config import ScriptedCall, ScriptedConfig
 from llenvs_ray.env.policy import Decision, PolicyInput
-from llenvs_ray.policies.base import call, run, submit
+from llenvs_ray.policies.base import command_decision, submit_decision, tool_call_decision
 
 
 class ScriptedPolicy:
@@ -17,15 +17,13 @@ class ScriptedPolicy:
     async def act(self, policy_input: PolicyInput) -> Decision:
         await asyncio.sleep(self._config.latency_sec)
         played, commands = len(policy_input.turns) - policy_input.start, self._config.commands
-        return (
-            decision_for(policy_input, commands[played], literal=False)
-            if played < len(commands)
-            else submit(policy_input)
-        )
+        if played >= len(commands):
+            return submit_decision(policy_input)
+        return decision_for(policy_input, commands[played], literal=False)
 
 
 def decision_for(policy_input: PolicyInput, command: str | ScriptedCall, *, literal: bool) -> Decision:
     """Return the decision to play a command or a tool call from the job file."""
     if isinstance(command, str):
-        return run(policy_input, command, literal=literal)
-    return call(policy_input, command.name, command.arguments)
+        return command_decision(policy_input, command, literal=literal)
+    return tool_call_decision(policy_input, command.name, command.arguments)

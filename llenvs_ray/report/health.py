@@ -40,13 +40,13 @@ _USE_EXACT = (
     "`environment.runtimes`. Or set `branch.count_unfaithful: true` and run the job again, to count rewards that may "
     "be another state's."
 )
-IDENTICAL_ADVICE = (
+DUPLICATES_ADVICE = (
     "If the server ignores the temperature or the seed, they are not independent and the intervals are too narrow."
 )
 
 
 @dataclass
-class Unvalued:
+class StatesWithoutValue:
     """The states that have no value for one particular cause, and what the user can do about it."""
 
     remedy: str
@@ -56,7 +56,7 @@ class Unvalued:
 
 
 @dataclass
-class Siblings:
+class SiblingDuplicates:
     """How many of a model's rollouts duplicate a sibling, which is another rollout from the same start."""
 
     compared: int = 0
@@ -70,15 +70,15 @@ class Siblings:
 
 
 @dataclass
-class Health:
+class DatasetHealth:
     states: int = 0
     """The number of states that have either a value or a reason for having none."""
-    without_value: dict[str, Unvalued] = field(default_factory=dict)
+    without_value: dict[str, StatesWithoutValue] = field(default_factory=dict)
     stop_reasons: dict[str, int] = field(default_factory=dict)
     steps: int = 0
     ran_nothing: dict[str, int] = field(default_factory=dict)
     """Counts of the steps that ran no command. A key is `invalid` or `late`, then a colon and any `finish_reason`."""
-    siblings: Siblings = field(default_factory=Siblings)
+    siblings: SiblingDuplicates = field(default_factory=SiblingDuplicates)
     counts_unchecked: bool = False
     """Whether an earlier release computed the values, and included restores that it had not checked."""
 
@@ -87,12 +87,12 @@ class Health:
         return sum(each.count for each in self.without_value.values())
 
 
-def health_of(path: Path) -> Health:
-    folder, health = Folder(path), Health()
+def health_of(path: Path) -> DatasetHealth:
+    folder, health = Folder(path), DatasetHealth()
     is_format_1 = _add_states(health, folder, read_manifest(path).job)
     stop_reasons, unchecked = Counter[str](), 0
     for batch in _batches(folder, "rollouts", ("stop_reason", "restore_method", "restore_faithful")):
-        stop_reasons += counts_in(batch["stop_reason"])
+        stop_reasons += value_counts(batch["stop_reason"])
         unchecked += batch["restore_faithful"].null_count - batch["restore_method"].null_count
     health.stop_reasons, health.counts_unchecked = dict(stop_reasons.most_common()), is_format_1 and unchecked > 0
     if _add_steps(health, folder):
@@ -100,7 +100,7 @@ def health_of(path: Path) -> Health:
     return health
 
 
-def counts_in(column: Any) -> Counter[Any]:
+def value_counts(column: Any) -> Counter[Any]:
     """Count how often each non-null value occurs in an Arrow column."""
     return Counter({each["values"]: each["counts"] for each in column.drop_null().value_counts().to_pylist()})
 
@@ -110,7 +110,7 @@ def _batches(folder: Folder, table: str, columns: Sequence[str]) -> Iterator[Any
         yield from batches(file, columns)
 
 
-def _add_states(health: Health, folder: Folder, job: Job) -> bool:
+def _add_states(health: DatasetHealth, folder: Folder, job: Job) -> bool:
     """Add the states to `health`.
 
     Return whether the values are of format 1, which records no cause for a missing one.
@@ -124,7 +124,7 @@ def _add_states(health: Health, folder: Folder, job: Job) -> bool:
             inferred_cause = "restore_unfaithful" if row["n_unfaithful"] else "errors" if row["n_errors"] else None
             # With no cause at all, none of the state's rollouts has finished yet.
             if cause := row["no_value_cause"] or inferred_cause:
-                missing = health.without_value.setdefault(cause, Unvalued(_remedy(cause, job)))
+                missing = health.without_value.setdefault(cause, StatesWithoutValue(_remedy(cause, job)))
                 health.states, missing.count = health.states + 1, missing.count + 1
                 if len(missing.states) < MAX_STATES:
                     reason = row["no_value_reason"] or "See `error_message` and `restore_reason` in `rollouts`."
@@ -138,7 +138,7 @@ def _remedy(cause: str, job: Job) -> str:
     return _REMEDIES.get(cause, _REMEDIES["errors"])
 
 
-def _add_steps(health: Health, folder: Folder) -> bool:
+def _add_steps(health: DatasetHealth, folder: Folder) -> bool:
     """Add the steps to `health`, and return whether a model chose any of them.
 
     The `failures` column shows this: it is a list, possibly empty, for a model's step, and null for any other.
@@ -154,7 +154,7 @@ def _add_steps(health: Health, folder: Folder) -> bool:
     return has_model
 
 
-def _compare_siblings(folder: Folder, one_in: int) -> Siblings:
+def _compare_siblings(folder: Folder, one_in: int) -> SiblingDuplicates:
     """Count duplicate rollouts, looking at one in every `one_in` starts.
 
     A branch's start is its state and its arm. A collected trajectory's start is its task.
@@ -177,7 +177,7 @@ def _compare_siblings(folder: Folder, one_in: int) -> Siblings:
     for rollout_id, replies in reply_hashes.items():
         groups[starts[rollout_id]][replies] += 1
     compared = [group for group in groups.values() if group.total() > 1]
-    return Siblings(
+    return SiblingDuplicates(
         compared=sum(group.total() for group in compared),
         identical=sum(count for group in compared for count in group.values() if count > 1),
         uniform_states=sum(len(group) == 1 for group in compared),

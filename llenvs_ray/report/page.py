@@ -11,9 +11,9 @@ from markupsafe import Markup, escape
 from llenvs_ray.core.errors import MachineError
 from llenvs_ray.core.files import publish, staged
 from llenvs_ray.dataset.reader import Reader
-from llenvs_ray.report.figures import figures_of, findings_of
-from llenvs_ray.report.health import IDENTICAL_ADVICE, health_of
-from llenvs_ray.report.tree import choose_branches, choose_trajectories, command_of
+from llenvs_ray.report.health import DUPLICATES_ADVICE, health_of
+from llenvs_ray.report.statistics import compute_statistics, value_drops
+from llenvs_ray.report.transcripts import choose_branches, choose_trajectories, command_of
 
 _TRANSCRIPT_BYTES = 15 * 10**6
 """The size limit for trajectories and branch transcripts together. The tables are limited by their number of rows."""
@@ -41,16 +41,15 @@ def _render(reader: Reader) -> str:
         lstrip_blocks=True,
     )
     templates.filters |= {"clip": _clip, "command": command_of, "number": _format_number, "code": _backquotes_to_code}
-    macros: Any = templates.get_template("parts.html").module
-    findings = findings_of(reader)
-    chosen, n_trajectories = choose_trajectories(reader, findings)
+    macros: Any = templates.get_template("macros.html").module
+    drops = value_drops(reader)
+    chosen, n_trajectories = choose_trajectories(reader, drops)
     branch_ids = choose_branches(reader, chosen)
     bytes_left, shown = _TRANSCRIPT_BYTES, {}
     # Trajectories may use two thirds of the limit, so that there is room left for their branches.
     for rollout_id, trajectory in chosen.items():
-        if (
-            size := _size_in_bytes(macros.chart(trajectory) + macros.trajectory(trajectory, {}))
-        ) <= bytes_left - _TRANSCRIPT_BYTES // 3:
+        size = _size_in_bytes(macros.chart(trajectory) + macros.trajectory(trajectory, {}))
+        if size <= bytes_left - _TRANSCRIPT_BYTES // 3:
             bytes_left, shown[rollout_id] = bytes_left - size, trajectory
     branches: dict[str, dict[int, list[Markup]]] = defaultdict(lambda: defaultdict(list))
     n_shown = sum(bool(trajectory.row) for trajectory in shown.values())
@@ -63,10 +62,10 @@ def _render(reader: Reader) -> str:
         name=reader.path.resolve().name,
         state=reader.state,
         job=reader.manifest.job,
-        figures=figures_of(reader),
+        statistics=compute_statistics(reader),
         health=health_of(reader.path),
-        identical_advice=IDENTICAL_ADVICE,
-        findings=findings,
+        duplicates_advice=DUPLICATES_ADVICE,
+        drops=drops,
         searches=Counter(row["result"] for row in reader.rows("bisections", ("result",))),
         chosen=chosen,
         shown=shown,

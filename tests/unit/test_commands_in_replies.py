@@ -2,7 +2,7 @@
 
 import pytest
 
-from llenvs_ray.policies.fences import command_in
+from llenvs_ray.policies.fences import extract_command
 
 README = "cat >R.md <<'E'\nIt's run with:\n```\nmake\n```\nE\nwc -l R.md"
 COMMANDS = [
@@ -38,7 +38,7 @@ FORMS = {
 
 @pytest.mark.parametrize("form", FORMS)
 def test_the_bash_block_is_taken_whole(form):
-    assert [command_in(FORMS[form](f"```bash\n{command}\n```")) for command in COMMANDS] == COMMANDS
+    assert [extract_command(FORMS[form](f"```bash\n{command}\n```")) for command in COMMANDS] == COMMANDS
 
 
 @pytest.mark.parametrize(
@@ -68,10 +68,10 @@ def test_the_bash_block_is_taken_whole(form):
     ],
 )
 def test_the_command_is_found_in_each_form_of_reply(reply, command):
-    assert command_in(reply) == command
+    assert extract_command(reply) == command
 
 
 def test_a_reply_full_of_fences_starts_few_processes(monkeypatch):
     asked = []
     monkeypatch.setattr("llenvs_ray.policies.fences.awaited_end", lambda text: asked.append(text) or "")
-    assert command_in("```bash\necho '\n```\n" * 5000) == "echo '" and 0 < len(asked) <= 64
+    assert extract_command("```bash\necho '\n```\n" * 5000) == "echo '" and 0 < len(asked) <= 64

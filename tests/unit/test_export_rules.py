@@ -10,9 +10,9 @@ from support.synthetic_dataset import imagined, turns
 
 from llenvs_ray.core.params import EnvParams
 from llenvs_ray.core.records import ModelCall, Restore, Rollout, RolloutSpec, ToolResult, Turn
-from llenvs_ray.exports.wording import as_reply
+from llenvs_ray.exports.reply_formatting import command_as_reply
 from llenvs_ray.policies.conversation import PromptFormat
-from llenvs_ray.policies.fences import command_in
+from llenvs_ray.policies.fences import extract_command
 from llenvs_ray.tasks.harbor_internals import terminus_parser
 
 UNCLEAR = {"reward": None, "error": "verifier_failed", "blame": "unclear"}
@@ -98,13 +98,20 @@ def test_a_pair_has_the_models_own_reply_where_a_given_command_is_the_same(tmp_p
 
 def test_a_given_command_is_written_so_that_the_policys_reader_finds_it():
     text, params = "cat >f <<E\n```\nx\n```\nE", EnvParams()
-    assert command_in(as_reply(text, PromptFormat("openai", system_prompt="Act."), params), "SUBMIT") == text
+    assert (
+        extract_command(command_as_reply(text, PromptFormat("openai", system_prompt="Act."), params), "SUBMIT") == text
+    )
     for form in ("json", "xml"):
-        read = terminus_parser(form).parse_response(as_reply("ls", PromptFormat("terminus-2", parser=form), params))
+        read = terminus_parser(form).parse_response(
+            command_as_reply("ls", PromptFormat("terminus-2", parser=form), params)
+        )
         assert not read.error and [each.keystrokes for each in read.commands] == ["ls\n"]
     extracting = EnvParams(answer_extractor="mine:extract")
-    assert as_reply("ls", PromptFormat("openai", system_prompt="Use <run>...</run>."), extracting) == "<run>ls</run>"
-    assert as_reply("ls", PromptFormat("openai", system_prompt="Act."), extracting) is None
+    assert (
+        command_as_reply("ls", PromptFormat("openai", system_prompt="Use <run>...</run>."), extracting)
+        == "<run>ls</run>"
+    )
+    assert command_as_reply("ls", PromptFormat("openai", system_prompt="Act."), extracting) is None
 
 
 @pytest.mark.parametrize("is_format_1", [False, True])

@@ -140,6 +140,6 @@ def test_every_terminus_prompt_that_the_engine_quotes_exists():
     calls = [node.args for node in nodes if isinstance(node, ast.Call) and ast.unparse(node.func) == "terminus_prompt"]
     quoted = [(first.value, rest) for first, *rest in calls if isinstance(first, ast.Constant)]
     assert len(quoted) > 10
-    quoted += [(phrase, ["screen"]) for phrase in policy._CONFIRM.values()]
+    quoted += [(phrase, ["screen"]) for phrase in policy._CONFIRMATION_PHRASES.values()]
     for phrase, values in quoted:
         assert phrase in internals.terminus_prompt(phrase, *values)

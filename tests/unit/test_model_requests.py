@@ -29,11 +29,11 @@ from llenvs_ray.dataset.tables import arrow, step_row, turn_from
 from llenvs_ray.env.clock import Clock
 from llenvs_ray.env.policy import PolicyInput
 from llenvs_ray.policies.conversation import PromptFormat, exchanges
-from llenvs_ray.policies.model.carried import remembered
-from llenvs_ray.policies.model.failures import Failure
-from llenvs_ray.policies.model.replies import read_reply
+from llenvs_ray.policies.model.echoed_fields import add_to_memory
+from llenvs_ray.policies.model.failures import RequestError
+from llenvs_ray.policies.model.replies import parse_reply
 from llenvs_ray.policies.registry import PolicyCache, check_policy
-from llenvs_ray.policies.terminus.policy import as_memory
+from llenvs_ray.policies.terminus.policy import encode_memory
 from llenvs_ray.sandbox.actions.tool_calls import calls_in, calls_to_text
 from llenvs_ray.tasks.task import load_task
 from llenvs_ray.tasks.variables import redacted
@@ -74,7 +74,7 @@ def task(tmp_path_factory):
 @pytest.fixture
 def view(task, monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", KEY)
-    monkeypatch.setattr("llenvs_ray.policies.model.client._FIRST_PAUSE", 0.001)
+    monkeypatch.setattr("llenvs_ray.policies.model.client._FIRST_BACKOFF", 0.001)
     monkeypatch.setattr("llenvs_ray.policies.model.client._POLL_SECONDS", 0.02)
     return PolicyInput(task, EnvParams(), [Turn("ls", "a", 0)], 0, 7)
 
@@ -98,7 +98,9 @@ def player(request, view, model_server):
     if request.param == "tools":
         view = replace(view, params=EnvParams(tool_mode=True))
     if request.param == "terminus":
-        view = replace(view, turns=[replace(view.turns[0], memory=as_memory({}, [{"role": "user", "content": "Go"}]))])
+        view = replace(
+            view, turns=[replace(view.turns[0], memory=encode_memory({}, [{"role": "user", "content": "Go"}]))]
+        )
     own = {"terminus": {"type": "terminus-2"}, "litellm": {"api": "litellm", "model": "hosted_vllm/m"}}
     return partial(policy_of, model_server, **own.get(request.param, {})), view
 
@@ -442,13 +444,17 @@ def test_no_value_in_any_place_of_a_reply_can_break_a_dataset():
     rows, failed = [], set()
     for path, value in itertools.product(places_in(whole), odd):
         try:
-            reply = read_reply(put(whole, path, value), [], None, lambda text: text.replace(KEY, ""))
-        except Failure:
+            reply = parse_reply(put(whole, path, value), [], None, lambda text: text.replace(KEY, ""))
+        except RequestError:
             failed.add((path[-1:], str(value)))
             continue
         said = calls_to_text(reply.tool_calls)
         rows.append(
-            step_row("r", 0, Turn(said, "", 0, reply=reply.text, calls=(reply.call,), memory=remembered(reply.carried)))
+            step_row(
+                "r",
+                0,
+                Turn(said, "", 0, reply=reply.text, calls=(reply.call,), memory=add_to_memory(reply.echoed_fields)),
+            )
         )
     stored = arrow("steps", rows).to_pylist()
     assert len(stored) > 200 and KEY not in json.dumps(stored, allow_nan=False, ensure_ascii=False).encode().decode()
@@ -539,14 +545,14 @@ async def test_a_field_that_a_server_wants_is_filled_in_where_a_turn_has_none(vi
 async def test_terminus_does_not_type_a_draft_from_its_thinking(view, model_server):
     draft, final = (json.dumps({"analysis": "", "plan": "", "commands": [{"keystrokes": k}]}) for k in ("rm", "ls"))
     model_server.script(f"<think>{draft}</think>{final}")
-    view = replace(view, turns=[replace(view.turns[0], memory=as_memory({}, [{"role": "user", "content": "Go"}]))])
+    view = replace(view, turns=[replace(view.turns[0], memory=encode_memory({}, [{"role": "user", "content": "Go"}]))])
     action = json.loads((await policy_of(model_server, type="terminus-2").act(view)).action)
     assert [command["keystrokes"] for command in action["commands"]] == ["ls"]
 
 
 async def test_half_a_character_in_a_reply_of_terminus_does_not_break_the_next_request(view, model_server):
     model_server.script(json.dumps({"analysis": "", "plan": "", "commands": [{"keystrokes": "ls", "\ud800": 1}]}))
-    view = replace(view, turns=[replace(view.turns[0], memory=as_memory({}, [{"role": "user", "content": "Go"}]))])
+    view = replace(view, turns=[replace(view.turns[0], memory=encode_memory({}, [{"role": "user", "content": "Go"}]))])
     policy = policy_of(model_server, type="terminus-2")
     await policy.act(await then(policy, view))
     assert "Unknown fields: ?" in model_server.requests[-1]["messages"][-1]["content"]

@@ -16,7 +16,7 @@ def test_an_empty_dataset_has_a_report(tmp_path):
 
 
 def test_past_its_budget_the_report_samples_transcripts_and_keeps_the_findings(tmp_path, monkeypatch):
-    monkeypatch.setattr(page, "_BUDGET", 100_000)
+    monkeypatch.setattr(page, "_TRANSCRIPT_BYTES", 100_000)
     with imagined(tmp_path, tasks=2) as author:
         for number in range(20):
             for state in author.trajectory(f"r{number}", turns("fine", f"step of {number}", "last"), task=number):

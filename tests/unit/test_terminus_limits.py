@@ -2,7 +2,7 @@
 
 import json
 
-from llenvs_ray.policies.terminus.briefing import _front_matter
+from llenvs_ray.policies.terminus.observations import _front_matter
 from llenvs_ray.sandbox.actions.keystrokes import keys_to_text
 
 

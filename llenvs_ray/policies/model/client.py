@@ -25,9 +25,9 @@ from llenvs_ray.core.policy_config import ModelConfig
 from llenvs_ray.core.records import ModelCall
 from llenvs_ray.env.policy import PolicyInput
 from llenvs_ray.policies.model.endpoint import Endpoint
-from llenvs_ray.policies.model.failures import TIMED_OUT, Diagnosis, Failure
-from llenvs_ray.policies.model.keys import Keys
-from llenvs_ray.policies.model.replies import UNPARSABLE, Reply
+from llenvs_ray.policies.model.failures import TIMED_OUT, Diagnosis, RequestError
+from llenvs_ray.policies.model.keys import ApiKeys
+from llenvs_ray.policies.model.replies import UNPARSABLE, ModelReply
 from llenvs_ray.policies.model.transport import Json, open_transport
 
 _FIRST_BACKOFF, _MAX_BACKOFF, _POLL_SECONDS = 0.5, 30.0, 1.0
@@ -45,7 +45,7 @@ class _Attempts:
 
     failures: list[str] = field(default_factory=list)
     retries: int = 0
-    first_unavailable_at: float = math.inf
+    unavailable_since: float = math.inf
     is_serialized: bool = False
     """Whether the next attempt takes the client's `_serial_lock`."""
     server_works: bool = False
@@ -53,14 +53,11 @@ class _Attempts:
 
 
 class ModelClient:
-    """Sends one policy's requests to its endpoints.
-
-    The rollouts that a process plays with that policy share one client.
-    """
+    """Sends one policy's requests to its endpoints. All of a worker's rollouts with that policy share one client."""
 
     def __init__(self, config: ModelConfig, concurrency: int | None = None) -> None:
-        self._config, keys = config, Keys(config)
-        self._transport = open_transport(config, keys.sent)
+        self._config, keys = config, ApiKeys(config)
+        self._transport = open_transport(config, keys.to_send)
         self.endpoints = [Endpoint(url, config, self._transport, keys) for url in config.base_url or [""]]
         self._slots = anyio.CapacityLimiter(concurrency or math.inf)
         self._serial_lock = asyncio.Lock()
@@ -70,7 +67,7 @@ class ModelClient:
 
     async def complete(
         self, policy_input: PolicyInput, messages: list[Json], *, tools: Sequence[Json] = (), purpose: str = "action"
-    ) -> Reply:
+    ) -> ModelReply:
         """Return the model's reply to `messages`.
 
         `purpose` is "action" for the request that chooses the next action. Any other request, such as one for a
@@ -91,12 +88,12 @@ class ModelClient:
                     policy_input.spend(reply.tokens)
                     endpoint.check_token_ids(reply)
                     break
-                except Failure as failure:
+                except RequestError as failure:
                     diagnosis = endpoint.diagnose(failure, request)
                     # The model did sample a reply, so a retry would give the policy a second chance.
                     if diagnosis.cause == "unparsable":
                         attempts.failures.append(endpoint.describe(failure))
-                        reply = Reply("", (), ModelCall(finish_reason=UNPARSABLE))
+                        reply = ModelReply("", (), ModelCall(finish_reason=UNPARSABLE))
                         break
                     policy_input.clock.refund(time.monotonic() - began)
                     with policy_input.clock.paused():
@@ -104,7 +101,7 @@ class ModelClient:
                     attempts.is_serialized = failure.status == 500 and attempts.retries >= _PERSISTENT_RETRIES
             with policy_input.clock.paused():
                 await asyncio.sleep(pause)
-        endpoint.absent_at, self._outage_began = -math.inf, math.inf
+        endpoint.unavailable_at, self._outage_began = -math.inf, math.inf
         text = None if purpose == "action" else reply.text
         return replace(reply, call=replace(reply.call, purpose=purpose, text=text, failures=tuple(attempts.failures)))
 
@@ -122,33 +119,31 @@ class ModelClient:
         prompt stays in one server's prefix cache.
         """
         recent = time.monotonic() - _DEPRIORITIZED_SECONDS
-        return min(self.endpoints, key=lambda each: (max(each.absent_at, recent), digest(family, each.url)))
+        return min(self.endpoints, key=lambda each: (max(each.unavailable_at, recent), digest(family, each.url)))
 
     async def _backoff_after(
         self,
         policy_input: PolicyInput,
         endpoint: Endpoint,
         request: Json,
-        failure: Failure,
+        failure: RequestError,
         diagnosis: Diagnosis,
         attempts: _Attempts,
     ) -> float:
         """Record a failure and return the seconds to wait before the next attempt. Raises if there is to be none."""
-        config, description, cause = self._config, endpoint.describe(failure), diagnosis.cause
-        if not (cause == "absent" and description in attempts.failures[-len(self.endpoints) :]):
-            attempts.failures.append(description)
+        config, error, cause = self._config, endpoint.describe(failure), diagnosis.cause
+        if not (cause == "absent" and error in attempts.failures[-len(self.endpoints) :]):
+            attempts.failures.append(error)
         if cause == "absent":
-            attempts.retries, attempts.first_unavailable_at = 0, min(attempts.first_unavailable_at, time.monotonic())
-            if not (
-                pause := self._note_unavailable(policy_input, endpoint, description, attempts.first_unavailable_at)
-            ):
+            attempts.retries, attempts.unavailable_since = 0, min(attempts.unavailable_since, time.monotonic())
+            if not (pause := self._note_unavailable(policy_input, endpoint, error, attempts.unavailable_since)):
                 return 0
         elif cause == "overflow":
-            raise ContextOverflowError(description) from None
-        elif cause == "wrong_job" or (cause == "maybe_wrong_job" and await endpoint.refuses_greeting(request)):
-            raise JobError(f"{description} {endpoint.advice(diagnosis)}") from None
+            raise ContextOverflowError(error) from None
+        elif cause == "wrong_job" or (cause == "maybe_wrong_job" and await endpoint.rejects_ping(request)):
+            raise JobError(f"{error} {endpoint.advice(diagnosis)}") from None
         elif cause != "transient":
-            raise (ConversationRefusedError if policy_input.turns else ModelError)(description) from None
+            raise (ConversationRefusedError if policy_input.turns else ModelError)(error) from None
         elif attempts.retries >= config.max_retries:
             await self._check_persistent_failure(policy_input, endpoint, request, failure, attempts)
             return 0
@@ -158,13 +153,11 @@ class ModelClient:
         if (requested := failure.retry_after) is None:
             return pause
         if requested > max(config.max_outage_sec, _MAX_BACKOFF):
-            raise ModelUnreachableError(
-                f"{description} It asks for {requested:.0f} s, over `max_outage_sec`."
-            ) from None
+            raise ModelUnreachableError(f"{error} It asks for {requested:.0f} s, over `max_outage_sec`.") from None
         return max(pause if cause == "absent" else 0, requested)
 
     async def _check_persistent_failure(
-        self, policy_input: PolicyInput, endpoint: Endpoint, request: Json, failure: Failure, attempts: _Attempts
+        self, policy_input: PolicyInput, endpoint: Endpoint, request: Json, failure: RequestError, attempts: _Attempts
     ) -> None:
         """Handle a request that has used up its retries. This raises, unless a ping shows that the server still works.
 
@@ -172,37 +165,31 @@ class ModelClient:
         for example through an endless reply or an exception in the chat template. Playing such a rollout again, or
         leaving it out, would favour the policy.
         """
-        description = attempts.failures[-1]
+        error = attempts.failures[-1]
         is_suspect = failure.status == TIMED_OUT or (failure.status >= 500 and failure.status != _OVERLOADED)
         if is_suspect and attempts.server_works:
-            raise ConversationRefusedError(
-                f"{description} It does so for this conversation, and answers others."
-            ) from None
+            raise ConversationRefusedError(f"{error} It does so for this conversation, and answers others.") from None
         if is_suspect and policy_input.turns and attempts.retries >= _PERSISTENT_RETRIES:
-            with suppress(Failure):
-                await endpoint.greet(request)
+            with suppress(RequestError):
+                await endpoint.ping(request)
                 attempts.server_works = True
                 return
-        raise ModelError(
-            f"{description} That was try {attempts.retries + 1 + attempts.server_works}, the last."
-        ) from None
+        raise ModelError(f"{error} That was try {attempts.retries + 1 + attempts.server_works}, the last.") from None
 
     def _note_unavailable(
-        self, policy_input: PolicyInput, endpoint: Endpoint, description: str, first_unavailable_at: float
+        self, policy_input: PolicyInput, endpoint: Endpoint, error: str, unavailable_since: float
     ) -> float:
         """Mark an endpoint as unavailable, and return the seconds to wait before the next attempt.
 
         There is no wait while another endpoint is still untried. Raises once the outage exceeds `max_outage_sec`.
         """
         now, limit = time.monotonic(), self._config.max_outage_sec
-        endpoint.absent_at = now
-        if min(each.absent_at for each in self.endpoints) < first_unavailable_at:
+        endpoint.unavailable_at = now
+        if min(each.unavailable_at for each in self.endpoints) < unavailable_since:
             return 0
-        if now - min(self._outage_began, first_unavailable_at) >= limit:
-            raise ModelUnreachableError(
-                f"{description} No server answered within `max_outage_sec`, {limit:g} s."
-            ) from None
+        if now - min(self._outage_began, unavailable_since) >= limit:
+            raise ModelUnreachableError(f"{error} No server answered within `max_outage_sec`, {limit:g} s.") from None
         if self._outage_began == math.inf:
             self._outage_began = now
-            policy_input.tell(f"{description} Waiting for it for up to {limit:g} s.")
+            policy_input.tell(f"{error} Waiting for it for up to {limit:g} s.")
         return _POLL_SECONDS

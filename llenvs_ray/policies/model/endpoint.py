@@ -9,9 +9,9 @@ from llenvs_ray.core.errors import JobError
 from llenvs_ray.core.policy_config import ModelConfig
 from llenvs_ray.core.records import Turn
 from llenvs_ray.policies.model.dialect import Dialect
-from llenvs_ray.policies.model.failures import TIMED_OUT, Diagnosis, Failure
-from llenvs_ray.policies.model.keys import Keys
-from llenvs_ray.policies.model.replies import Reply, read_reply
+from llenvs_ray.policies.model.failures import TIMED_OUT, Diagnosis, RequestError
+from llenvs_ray.policies.model.keys import ApiKeys
+from llenvs_ray.policies.model.replies import ModelReply, parse_reply
 from llenvs_ray.policies.model.transport import Json, Transport
 from llenvs_ray.sandbox.actions.extraction import storable
 
@@ -23,10 +23,10 @@ _MAX_ERROR_CHARS = 500
 
 
 class Endpoint:
-    def __init__(self, url: str, config: ModelConfig, transport: Transport, keys: Keys) -> None:
+    def __init__(self, url: str, config: ModelConfig, transport: Transport, keys: ApiKeys) -> None:
         """`url` is empty if litellm is to use the provider's own address."""
         self.url, self._config, self._transport, self._keys = url, config, transport, keys
-        self.absent_at = -math.inf
+        self.unavailable_at = -math.inf
         self._dialect = Dialect()
         wants_token_ids = config.token_ids or (config.token_ids is None and config.api == "chat")
         sampling = config.model_dump(include={"temperature", "top_p", "max_tokens", "stop"})
@@ -35,7 +35,7 @@ class Endpoint:
         self._settings: Json = token_fields | {"model": config.model} | given | config.extra_body
         self._optional = frozenset() if config.token_ids else _TOKEN_FIELDS.difference(config.extra_body)
 
-    async def ask(self, request: Json, turns: Sequence[Turn] = ()) -> Reply:
+    async def ask(self, request: Json, turns: Sequence[Turn] = ()) -> ModelReply:
         """Send one request and read its reply, or raise `RequestError`.
 
         If the server rejects the request's form, the dialect is adjusted and the request is sent again. The new dialect
@@ -43,38 +43,38 @@ class Endpoint:
         """
         known = dialect = self._dialect
         while True:
-            sent = dialect.shape(self._settings | request)
+            sent = dialect.apply(self._settings | request)
             try:
                 response = await self._send(sent)
                 break
-            except Failure as failure:
-                if (changed := dialect.after(Diagnosis(failure, sent), sent, self._optional)) == dialect:
+            except RequestError as failure:
+                if (changed := dialect.after_rejection(Diagnosis(failure, sent), sent, self._optional)) == dialect:
                     raise
                 dialect = changed
         if dialect is not known:
             self._dialect = dialect
         limit = next((value for name in _LIMIT_FIELDS if isinstance(value := sent.get(name), int) and value > 0), None)
-        return read_reply(response, turns, limit, self._keys.hide_in_reply)
+        return parse_reply(response, turns, limit, self._keys.redact_reply)
 
-    async def greet(self, request: Json) -> Reply:
+    async def ping(self, request: Json) -> ModelReply:
         """Ask for a tiny reply to a harmless prompt, with the other fields as in `request`. Raises `RequestError`."""
         ping_request = request | {"messages": _PING_MESSAGES}
         limit = next((name for name in _LIMIT_FIELDS if name in self._settings), "max_tokens")
         try:
             return await self.ask(ping_request | {limit: _PING_TOKENS})
-        except Failure as failure:
+        except RequestError as failure:
             if failure.status not in (400, 422):
                 raise
         return await self.ask(ping_request)  # A model with a thinking budget rejects such a low token limit.
 
-    async def refuses_greeting(self, request: Json) -> bool:
+    async def rejects_ping(self, request: Json) -> bool:
         """Whether the server also rejects a harmless prompt.
 
         If so, the job's settings are at fault, and not the conversation.
         """
         try:
             await self.ask(ping_request := request | {"messages": _PING_MESSAGES})
-        except Failure as failure:
+        except RequestError as failure:
             return self.diagnose(failure, ping_request).cause in ("wrong_job", "maybe_wrong_job")
         return False
 
@@ -86,27 +86,27 @@ class Endpoint:
         if self._config.model in (listed := await self._transport.models(self.url)):
             return
         try:  # The list of models can be incomplete, or hidden from this key.
-            await self.greet({})
-        except Failure as failure:
+            await self.ping({})
+        except RequestError as failure:
             if (diagnosis := self.diagnose(failure, {})).cause in ("wrong_job", "maybe_wrong_job"):
                 names = f" It has {self._safe_excerpt(', '.join(listed[:5]))}." if listed else ""
                 raise JobError(f"{self.describe(failure)} {self.advice(diagnosis)}{names}") from None
 
-    def check_token_ids(self, reply: Reply) -> None:
+    def check_token_ids(self, reply: ModelReply) -> None:
         """Raise `JobError` if the policy has `token_ids: true` and the reply has no token ids."""
         if self._config.token_ids and None in (reply.call.prompt_token_ids, reply.call.completion_token_ids):
             raise JobError(f"The model server at {self.url} gives no token ids, which `token_ids: true` insists on.")
 
-    def diagnose(self, failure: Failure, request: Json) -> Diagnosis:
+    def diagnose(self, failure: RequestError, request: Json) -> Diagnosis:
         return Diagnosis(failure, {"messages": []} | self._settings | request, self._required_fields)
 
-    def describe(self, failure: Failure) -> str:
+    def describe(self, failure: RequestError) -> str:
         """Describe a failure in one sentence that is safe to print and to store."""
         return f"The model server at {self.url or self._config.model} failed: {self._safe_excerpt(str(failure))}."
 
     def advice(self, diagnosis: Diagnosis) -> str:
         """Tell the user which of the job's settings to check."""
-        if self._config.token_ids and any(map(diagnosis.names, _TOKEN_FIELDS)):
+        if self._config.token_ids and any(map(diagnosis.is_about, _TOKEN_FIELDS)):
             return "`token_ids: true` needs a server that gives them."
         if diagnosis.param in self._settings.keys() - {"model"}:
             return f"Check the policy's `{diagnosis.param}`."
@@ -123,7 +123,7 @@ class Endpoint:
             async with asyncio.timeout(self._config.timeout_sec):
                 return await self._transport.send(self.url, body)
         except TimeoutError:
-            raise Failure(TIMED_OUT, f"no reply within `timeout_sec`, {self._config.timeout_sec:g} s") from None
+            raise RequestError(TIMED_OUT, f"no reply within `timeout_sec`, {self._config.timeout_sec:g} s") from None
 
     def _safe_excerpt(self, text: str) -> str:
-        return storable(self._keys.hide_in_error(text)[:_MAX_ERROR_CHARS].strip().rstrip("."))
+        return storable(self._keys.redact_error(text)[:_MAX_ERROR_CHARS].strip().rstrip("."))

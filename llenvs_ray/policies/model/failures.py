@@ -15,12 +15,12 @@ from typing import Any, Literal
 
 UNREACHABLE = 0
 """Used in place of an HTTP status when no server accepted the request."""
-CUT = 1
+BAD_RESPONSE = 1
 """Used in place of an HTTP status when a server accepted the request, but its response was incomplete or unreadable."""
 TIMED_OUT = 2
 """Used in place of an HTTP status when no response came within `timeout_sec`."""
 
-type Cause = Literal["absent", "transient", "wrong_job", "maybe_wrong_job", "overflow", "unparsable", "refused"]
+type FailureCause = Literal["absent", "transient", "wrong_job", "maybe_wrong_job", "overflow", "unparsable", "refused"]
 """Why a request failed.
 
 - `absent`: the server is down or cannot be reached.
@@ -76,7 +76,7 @@ _WRONG_JOB_PHRASES = (
 
 
 @dataclass
-class Failure(Exception):
+class RequestError(Exception):
     """One attempt at a request got no reply. `text` is the unredacted error, and so may contain an API key."""
 
     status: int
@@ -84,13 +84,13 @@ class Failure(Exception):
     retry_after: float | None = None
 
     def __str__(self) -> str:
-        return self.text if self.status in (UNREACHABLE, CUT, TIMED_OUT) else f"{self.status} {self.text}"
+        return self.text if self.status in (UNREACHABLE, BAD_RESPONSE, TIMED_OUT) else f"{self.status} {self.text}"
 
 
 class Diagnosis:
     """Interprets a failure in the light of the request that led to it."""
 
-    def __init__(self, failure: Failure, request: dict[str, Any], required_fields: Iterable[str] = ()) -> None:
+    def __init__(self, failure: RequestError, request: dict[str, Any], required_fields: Iterable[str] = ()) -> None:
         """`required_fields` are the request fields that the job needs, and that a server may not recognise."""
         self.status, self._request, self._required_fields = failure.status, request, required_fields
         error = _parse_error_body(failure.text)
@@ -98,11 +98,13 @@ class Diagnosis:
         self.param = error["param"] if isinstance(error.get("param"), str) else ""
         self._codes = {value.lower() for name in ("code", "type") if isinstance(value := error.get(name), str)}
         self._message = _normalize(message[:_MESSAGE_CHARS])
-        if self._message.count(" ") < 4 and self.says("^.+$"):  # Some gateways give the code as the whole message.
+        if self._message.count(" ") < 4 and self.message_matches(
+            "^.+$"
+        ):  # Some gateways give the code as the whole message.
             self._codes.add(message.lower())
 
     @cached_property
-    def cause(self) -> Cause:
+    def cause(self) -> FailureCause:
         status = self.status
         if status in (UNREACHABLE, 502, 503):
             return "absent"
@@ -110,7 +112,7 @@ class Diagnosis:
             return "wrong_job"
         if status == 429 and self._codes & _NO_CREDIT_CODES:
             return "wrong_job"
-        if status in (CUT, TIMED_OUT, 408, 409, 425, 429):
+        if status in (BAD_RESPONSE, TIMED_OUT, 408, 409, 425, 429):
             return "transient"
         if status == 403:  # A firewall or a content filter also returns 403, because of what a prompt contains.
             return "maybe_wrong_job"
@@ -119,32 +121,36 @@ class Diagnosis:
         if self._codes & _UNPARSABLE_CODES:
             return "unparsable"
         if status >= 500:
-            return "unparsable" if self.says(*_UNPARSABLE_PHRASES) else "transient"
+            return "unparsable" if self.message_matches(*_UNPARSABLE_PHRASES) else "transient"
         if self._codes & _WRONG_JOB_CODES:
             return "wrong_job"
         return self._cause_of_refusal()
 
-    def says(self, *patterns: str) -> bool:
+    def message_matches(self, *patterns: str) -> bool:
         """Whether the error message matches one of the patterns with a phrase that is not quoted from the
         conversation."""
         found = (match[0] for pattern in patterns for match in re.finditer(pattern, self._message))
         return any(phrase.strip() not in self._conversation for phrase in found)
 
-    def names(self, field: str) -> bool:
+    def is_about(self, field: str) -> bool:
         """Whether the error is about this field of the request, or about this field of one of its messages."""
         phrase = rf"\b{re.escape(_normalize(field))}\b"
         with_next_word = rf"{phrase} (is|are) (not|unsupported|missing)"
-        return bool(re.search(phrase, _normalize(self.param))) or self.says(phrase, with_next_word)
+        return bool(re.search(phrase, _normalize(self.param))) or self.message_matches(phrase, with_next_word)
 
-    def _cause_of_refusal(self) -> Cause:
+    def _cause_of_refusal(self) -> FailureCause:
         if self._codes & {"content_filter", "content_policy_violation", "invalid_prompt"}:
             return "refused"
-        if not self.param.startswith("messages") and self.says(*_UNPARSABLE_PHRASES):
+        if not self.param.startswith("messages") and self.message_matches(*_UNPARSABLE_PHRASES):
             return "unparsable"
-        if self.says(*_OVERFLOW_PHRASES):
+        if self.message_matches(*_OVERFLOW_PHRASES):
             return "overflow"
         is_about_a_setting = self.param != "messages" and self.param in self._request
-        is_suspect = is_about_a_setting or self.says(*_WRONG_JOB_PHRASES) or any(map(self.names, self._required_fields))
+        is_suspect = (
+            is_about_a_setting
+            or self.message_matches(*_WRONG_JOB_PHRASES)
+            or any(map(self.is_about, self._required_fields))
+        )
         return "maybe_wrong_job" if is_suspect else "refused"
 
     @cached_property

@@ -16,21 +16,21 @@ replacing an ordinary word would change the model's commands."""
 _SHORTEST_KEY = 4
 
 
-class Keys:
+class ApiKeys:
     def __init__(self, config: ModelConfig) -> None:
-        self.sent = os.environ.get(config.key_variable or "", "").strip()
+        self.to_send = os.environ.get(config.key_variable or "", "").strip()
         """The key to send with each request. It is empty if litellm is to find the provider's key itself."""
-        if not (self.sent.isascii() and self.sent.isprintable()):
+        if not (self.to_send.isascii() and self.to_send.isprintable()):
             raise JobError(f"The key in ${config.key_variable} has characters that no key has. Copy it again.")
         provider_keys = {os.environ.get(name, "").strip() for name in config.variables}.intersection(secrets())
-        keys = [key for key in {self.sent, *provider_keys} if len(key) >= _SHORTEST_KEY]
+        keys = [key for key in {self.to_send, *provider_keys} if len(key) >= _SHORTEST_KEY]
         self._in_replies = sorted((key for key in keys if not _PLACEHOLDER.fullmatch(key)), key=len, reverse=True)
         self._in_errors = sorted({form for key in keys for form in _quoted_forms(key)}, key=len, reverse=True)
 
-    def hide_in_reply(self, text: str) -> str:
+    def redact_reply(self, text: str) -> str:
         return _redact(text, self._in_replies)
 
-    def hide_in_error(self, text: str) -> str:
+    def redact_error(self, text: str) -> str:
         """Redact keys from an error.
 
         Pass the whole text and truncate afterwards, because half a key is not recognised.

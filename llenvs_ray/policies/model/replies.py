@@ -14,14 +14,14 @@ from typing import Annotated, Any
 from pydantic import BaseModel, Field, StrictInt, ValidationError
 
 from llenvs_ray.core.records import ModelCall, ToolCall, Turn
-from llenvs_ray.policies.model.carried import STANDARD_CALL_FIELDS, STANDARD_MESSAGE_FIELDS, extras
-from llenvs_ray.policies.model.failures import CUT, Failure
+from llenvs_ray.policies.model.echoed_fields import STANDARD_CALL_FIELDS, STANDARD_MESSAGE_FIELDS, nonstandard_fields
+from llenvs_ray.policies.model.failures import BAD_RESPONSE, RequestError
 from llenvs_ray.policies.model.transport import Json
 
 type Redact = Callable[[str], str]
 CUT_OFF, FILTERED, UNPARSABLE = "length", "content_filter", "unparsable"
 """The `finish_reason` that is stored for a reply that must not be run, whatever name the server used for it."""
-COMPLAINTS: dict[str | None, str] = {
+REJECTION_NOTICES: dict[str | None, str] = {
     CUT_OFF: "[Your reply was cut off at its length limit, and nothing was run.]",
     FILTERED: "[Your reply was withheld by a content filter, and nothing was run.]",
     UNPARSABLE: "[The server could not read your reply, and nothing was run. Check its form, and try again.]",
@@ -37,9 +37,9 @@ _REJECTED_FINISH_REASONS = {
 _SERVER_ABORTED = re.compile(r"abort|error|cancel|insufficient_system_resource")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _MAX_DEPTH = 50
-MAX_NUMBER = 2**31
+MAX_TOKEN_NUMBER = 2**31
 """No real token count or token id is this large, and sums of smaller numbers fit into a dataset's columns."""
-_TokenCount = Annotated[int, Field(ge=0, lt=MAX_NUMBER)]
+_TokenCount = Annotated[int, Field(ge=0, lt=MAX_TOKEN_NUMBER)]
 _Ids = list[StrictInt] | None
 _FinishReason = Annotated[str, Field(pattern="^[ -~]{0,200}$")] | None
 
@@ -89,13 +89,13 @@ class _Completion(BaseModel):
 
 
 @dataclass(frozen=True)
-class Reply:
+class ModelReply:
     """A model's reply: its text, its tool calls, and the record of the request that is stored with the turn."""
 
     text: str
     tool_calls: tuple[ToolCall, ...]
     call: ModelCall
-    carried: Json = field(default_factory=dict)
+    echoed_fields: Json = field(default_factory=dict)
     """The non-standard fields that later requests send back to the server with this reply."""
 
     @property
@@ -105,7 +105,7 @@ class Reply:
         return None if prompt is None or completion is None else prompt + completion
 
 
-def read_reply(response: Any, turns: Sequence[Turn], max_tokens: int | None, redact: Redact) -> Reply:
+def parse_reply(response: Any, turns: Sequence[Turn], max_tokens: int | None, redact: Redact) -> ModelReply:
     """Parse a server's response. `turns` is the history so far, and `max_tokens` the limit that the request set.
 
     Raises `RequestError` if the response is unusable through the server's fault. A bad reply that the model sampled is
@@ -119,17 +119,21 @@ def read_reply(response: Any, turns: Sequence[Turn], max_tokens: int | None, red
     except ValidationError as error:
         problem = error.errors()[0]
         location = ".".join(map(str, problem["loc"])) or "the reply"
-        raise Failure(CUT, f"its reply is no chat completion: {location}: {problem['msg']}, in {response!r}") from None
+        raise RequestError(
+            BAD_RESPONSE, f"its reply is no chat completion: {location}: {problem['msg']}, in {response!r}"
+        ) from None
     except RecursionError:
-        raise Failure(CUT, "its reply is nested too deeply") from None
+        raise RequestError(BAD_RESPONSE, "its reply is nested too deeply") from None
     text, reasoning, refusal = _split_message(message, fields)
-    ids, entries = choice.token_ids or choice.response_token_ids or choice.token_ids, _logprob_entries(choice.logprobs)
+    # The last operand keeps an empty list of ids apart from a server that gave none.
+    ids = choice.token_ids or choice.response_token_ids or choice.token_ids
+    entries = _logprob_entries(choice.logprobs)
     n_sampled = usage.completion_tokens or len(ids or entries)
     # Some servers do not count reasoning toward the limit, so a complete reply with reasoning can exceed it.
     is_at_limit = bool(max_tokens and (n_sampled == max_tokens or (n_sampled > max_tokens and not reasoning)))
     finish_reason = _finish_reason(choice, FILTERED if refusal and not text else CUT_OFF if is_at_limit else None)
     if not (text or reasoning or message.tool_calls or n_sampled or finish_reason in _REJECTED_FINISH_REASONS):
-        raise Failure(CUT, "its reply is empty")
+        raise RequestError(BAD_RESPONSE, "its reply is empty")
     call = ModelCall(
         completion_token_ids=None if ids is None else tuple(ids),
         logprobs=_logprobs(entries),
@@ -140,27 +144,27 @@ def read_reply(response: Any, turns: Sequence[Turn], max_tokens: int | None, red
         reasoning=reasoning or None,
     )
     if prompt := completion.prompt_token_ids or choice.prompt_token_ids:
-        call = with_prompt(call, prompt, context_after(turns))
+        call = with_prompt_ids(call, prompt, context_token_ids(turns))
     # The reused part of the prompt was checked at earlier steps.
     for stored in filter(None, (call.prompt_token_ids, ids)):
-        if min(stored) < 0 or max(stored) >= MAX_NUMBER:
-            raise Failure(CUT, "its reply has a token id that is out of range")
-    carried = extras(fields, STANDARD_MESSAGE_FIELDS)
+        if min(stored) < 0 or max(stored) >= MAX_TOKEN_NUMBER:
+            raise RequestError(BAD_RESPONSE, "its reply has a token id that is out of range")
+    echoed_fields = nonstandard_fields(fields, STANDARD_MESSAGE_FIELDS)
     # The tool calls are dropped, so drop the signatures too: they are only valid beside their calls.
     if finish_reason in _REJECTED_FINISH_REASONS:
-        return Reply(text or refusal, (), call, {k: v for k, v in carried.items() if isinstance(v, str)})
-    if any(call_fields := [extras(each, STANDARD_CALL_FIELDS) for each in fields.get("tool_calls") or ()]):
-        carried["tool_calls"] = call_fields
+        return ModelReply(text or refusal, (), call, {k: v for k, v in echoed_fields.items() if isinstance(v, str)})
+    if any(call_fields := [nonstandard_fields(each, STANDARD_CALL_FIELDS) for each in fields.get("tool_calls") or ()]):
+        echoed_fields["tool_calls"] = call_fields
     calls = [
         ToolCall(
             str(each.id or f"call_{len(turns)}_{n}"), each.function.name or "", _parse_arguments(each.function, redact)
         )
         for n, each in enumerate(message.tool_calls or ())
     ]
-    return Reply(text, tuple(calls), call, carried)
+    return ModelReply(text, tuple(calls), call, echoed_fields)
 
 
-def context_after(turns: Sequence[Turn]) -> list[int]:
+def context_token_ids(turns: Sequence[Turn]) -> list[int]:
     """Rebuild the token ids of the prompt and completion of the latest action that has token ids."""
     context: list[int] = []
     for turn in turns:
@@ -169,12 +173,12 @@ def context_after(turns: Sequence[Turn]) -> list[int]:
     return context
 
 
-def rewritten(call: ModelCall) -> ModelCall:
+def mark_context_rewritten(call: ModelCall) -> ModelCall:
     """Mark a call whose prompt does not continue the previous one. This is for calls with no token ids to show that."""
     return replace(call, prompt_extends=False) if call.prompt_extends is None else call
 
 
-def with_prompt(call: ModelCall, prompt: list[int], context: list[int]) -> ModelCall:
+def with_prompt_ids(call: ModelCall, prompt: list[int], context: list[int]) -> ModelCall:
     """Store a prompt's token ids in `call`, leaving out the prefix that the prompt shares with `context`."""
     shared = min(len(prompt), len(context))
     if prompt[:shared] != context[:shared]:
@@ -230,16 +234,14 @@ def _finish_reason(choice: _Choice, inferred: str | None) -> str:
     `inferred` is the reason that the reply itself suggests. It overrides an ordinary reason, because a server that
     parsed a tool call out of a truncated reply reports `tool_calls`.
     """
-    native = (
-        choice.native_finish_reason or (choice.provider_specific_fields or _NativeFinishReason()).native_finish_reason
-    )
-    reported = f"{choice.finish_reason or ''} {native or ''}".strip()
-    if known := next(
-        (name for name, pattern in _REJECTED_FINISH_REASONS.items() if pattern.search(reported.lower())), None
-    ):
-        return known
-    if _SERVER_ABORTED.search(reported.lower()):
-        raise Failure(CUT, f"its reply ended with `{native or choice.finish_reason}`")
+    provider_fields = choice.provider_specific_fields or _NativeFinishReason()
+    native = choice.native_finish_reason or provider_fields.native_finish_reason
+    reported = f"{choice.finish_reason or ''} {native or ''}".lower()
+    for name, pattern in _REJECTED_FINISH_REASONS.items():
+        if pattern.search(reported):
+            return name
+    if _SERVER_ABORTED.search(reported):
+        raise RequestError(BAD_RESPONSE, f"its reply ended with `{native or choice.finish_reason}`")
     return inferred or choice.finish_reason or "unknown"
 
 

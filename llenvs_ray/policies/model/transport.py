@@ -19,7 +19,7 @@ import httpx
 import llenvs_ray.tasks  # noqa: F401  # Importing this package switches off litellm's own network calls.
 from llenvs_ray.core.errors import JobError
 from llenvs_ray.core.policy_config import ModelConfig
-from llenvs_ray.policies.model.failures import CUT, TIMED_OUT, UNREACHABLE, Failure
+from llenvs_ray.policies.model.failures import BAD_RESPONSE, TIMED_OUT, UNREACHABLE, RequestError
 
 type Json = dict[str, Any]
 _CONNECT_SECONDS = 10
@@ -62,7 +62,7 @@ class _HttpTransport:
         return await self._request("POST", f"{url.rstrip('/')}/chat/completions", body)
 
     async def models(self, url: str) -> list[str]:
-        with suppress(Failure, TimeoutError, LookupError, TypeError):
+        with suppress(RequestError, TimeoutError, LookupError, TypeError):
             async with asyncio.timeout(_CONNECT_SECONDS):
                 listing = await self._request("GET", f"{url.rstrip('/')}/models")
             return [model["id"] for model in listing["data"] if isinstance(model["id"], str)]
@@ -78,13 +78,13 @@ class _HttpTransport:
                 async for chunk in response.aiter_bytes():
                     content += chunk
                     if len(content) > _MAX_RESPONSE_BYTES:
-                        raise Failure(CUT, f"its reply is over {_MAX_RESPONSE_BYTES // 2**20} MiB")
+                        raise RequestError(BAD_RESPONSE, f"its reply is over {_MAX_RESPONSE_BYTES // 2**20} MiB")
         except (httpx.HTTPError, httpx.InvalidURL) as error:  # InvalidURL can come from the target of a redirect.
-            status = UNREACHABLE if isinstance(error, _CONNECTION_ERRORS) else CUT
-            raise Failure(status, str(error) or type(error).__name__) from None
+            status = UNREACHABLE if isinstance(error, _CONNECTION_ERRORS) else BAD_RESPONSE
+            raise RequestError(status, str(error) or type(error).__name__) from None
         text = content.decode("utf-8-sig", errors="replace")
         if not response.is_success:
-            raise Failure(response.status_code, text, _retry_after(response.headers))
+            raise RequestError(response.status_code, text, _retry_after(response.headers))
         return _parse_body(text)
 
 
@@ -134,10 +134,10 @@ def _parse_body(text: str) -> Any:
     try:
         answer = json.loads(text)
     except (ValueError, RecursionError):
-        raise Failure(CUT, f"its reply is not JSON: {text}") from None
+        raise RequestError(BAD_RESPONSE, f"its reply is not JSON: {text}") from None
     if isinstance(answer, dict) and (error := answer.get("error")) and not answer.get("choices"):
         code = error.get("code") if isinstance(error, dict) else None
-        raise Failure(code if isinstance(code, int) and 400 <= code < 600 else 500, text)
+        raise RequestError(code if isinstance(code, int) and 400 <= code < 600 else 500, text)
     return answer
 
 
@@ -153,20 +153,22 @@ def _raw_completion(received: list[object]) -> Any:
     return None
 
 
-def _to_request_error(error: BaseException) -> Failure:
+def _to_request_error(error: BaseException) -> RequestError:
     """Find the HTTP or network failure behind one of litellm's exceptions."""
     causes = list(_exception_chain(error))
     for cause in reversed(causes):
         if isinstance(cause, httpx.HTTPStatusError):
             with suppress(httpx.ResponseNotRead):
-                return Failure(cause.response.status_code, cause.response.text, _retry_after(cause.response.headers))
+                return RequestError(
+                    cause.response.status_code, cause.response.text, _retry_after(cause.response.headers)
+                )
     if any(isinstance(cause, _CONNECTION_ERRORS) for cause in causes):
-        return Failure(UNREACHABLE, str(error))
+        return RequestError(UNREACHABLE, str(error))
     if any(isinstance(cause, httpx.TimeoutException) for cause in causes):
-        return Failure(TIMED_OUT, str(error))
+        return RequestError(TIMED_OUT, str(error))
     status = next((code for each in reversed(causes) if (code := getattr(each, "status_code", None))), None)
     # litellm made this status up: a 4xx for a wrong setting, and a 500 for a response that it cannot parse.
-    return Failure(status if isinstance(status, int) and 400 <= status < 500 else CUT, str(error))
+    return RequestError(status if isinstance(status, int) and 400 <= status < 500 else BAD_RESPONSE, str(error))
 
 
 def _exception_chain(error: BaseException | None) -> Iterator[BaseException]:

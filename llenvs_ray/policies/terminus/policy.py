@@ -16,13 +16,14 @@ from llenvs_ray.core.records import Turn
 from llenvs_ray.env.history import conversation_at
 from llenvs_ray.env.policy import Decision, PolicyInput, no_action
 from llenvs_ray.policies.base import recall
-from llenvs_ray.policies.fences import after_thinking
-from llenvs_ray.policies.model.carried import remembered, with_carried
+from llenvs_ray.policies.fences import strip_thinking
 from llenvs_ray.policies.model.client import ModelClient
-from llenvs_ray.policies.model.replies import COMPLAINTS, CUT_OFF, Reply, rewritten
+from llenvs_ray.policies.model.echoed_fields import add_to_memory, with_echoed_fields
+from llenvs_ray.policies.model.messages import assistant_message, user_message
+from llenvs_ray.policies.model.replies import CUT_OFF, REJECTION_NOTICES, ModelReply, mark_context_rewritten
 from llenvs_ray.policies.model.transport import Json
-from llenvs_ray.policies.terminus.briefing import first_prompt, shortened
-from llenvs_ray.policies.terminus.handoff import Handoff, assistant, user
+from llenvs_ray.policies.terminus.observations import first_prompt, truncate_output
+from llenvs_ray.policies.terminus.summarization import Summarizer
 from llenvs_ray.sandbox.actions.extraction import storable
 from llenvs_ray.sandbox.actions.keystrokes import keys_to_text
 from llenvs_ray.tasks.harbor_internals import terminus_parser, terminus_prompt
@@ -41,7 +42,7 @@ class TerminusPolicy:
         instruction, start = conversation_at(policy_input.task, policy_input.turns)
         turns = policy_input.turns[start:]
         messages, is_new_context = await self._build_prompt(policy_input, instruction, turns)
-        summarizer, reply = Handoff(self._client, policy_input, instruction), None
+        summarizer, reply = Summarizer(self._client, policy_input, instruction), None
         can_summarize = self._config.summarize and bool(turns)
         if not (can_summarize and self._is_nearly_full(turns)):
             try:
@@ -53,8 +54,8 @@ class TerminusPolicy:
             messages, reply = await self._ask_after_summary(policy_input, summarizer, messages[:-1], turns[-1].notice)
             is_new_context = True
         decision, notes = self._parse_reply(policy_input, reply, confirming=bool(turns) and is_confirming(turns[-1]))
-        call = rewritten(reply.call) if is_new_context and policy_input.turns else reply.call
-        memory = remembered(reply.carried, as_memory(notes, messages if is_new_context else None))
+        call = mark_context_rewritten(reply.call) if is_new_context and policy_input.turns else reply.call
+        memory = add_to_memory(reply.echoed_fields, encode_memory(notes, messages if is_new_context else None))
         return replace(decision, calls=(*summarizer.calls, call), memory=memory)
 
     async def _build_prompt(
@@ -63,14 +64,12 @@ class TerminusPolicy:
         """Return the next prompt's messages, and whether they start a new context. `turns` are this conversation's."""
         newest_first: list[Json] = []
         for turn in reversed(turns):
-            newest_first += [user(answer_to(turn, self._reply_format)), said_in(turn)]
-            if context := context_of(turn):
+            newest_first += [user_message(observation_after(turn, self._reply_format)), reply_message_of(turn)]
+            if context := stored_prompt(turn):
                 return [*context, *reversed(newest_first)], False
         with policy_input.clock.paused():
-            return [
-                user(await first_prompt(policy_input, self._reply_format, instruction)),
-                *reversed(newest_first),
-            ], True
+            text = await first_prompt(policy_input, self._reply_format, instruction)
+        return [user_message(text), *reversed(newest_first)], True
 
     def _is_nearly_full(self, turns: Sequence[Turn]) -> bool:
         last = next((turn.calls[-1] for turn in reversed(turns) if turn.calls and turn.calls[-1].prompt_tokens), None)
@@ -79,8 +78,8 @@ class TerminusPolicy:
         return limit is not None and limit - used < self._config.summarize_below_tokens
 
     async def _ask_after_summary(
-        self, policy_input: PolicyInput, summarizer: Handoff, history: list[Json], notice: str | None
-    ) -> tuple[list[Json], Reply]:
+        self, policy_input: PolicyInput, summarizer: Summarizer, history: list[Json], notice: str | None
+    ) -> tuple[list[Json], ModelReply]:
         """Summarise the history, and ask for the next action in the most detailed new context that fits."""
         async with aclosing(summarizer.contexts(history)) as contexts:
             async for messages in contexts:
@@ -90,23 +89,22 @@ class TerminusPolicy:
         raise ContextOverflowError("Not even the task and the screen fit into the model's context.")
 
     def _parse_reply(
-        self, policy_input: PolicyInput, reply: Reply, *, confirming: bool
+        self, policy_input: PolicyInput, reply: ModelReply, *, confirming: bool
     ) -> tuple[Decision, dict[str, Any]]:
         """Return the reply's action, and the notes to keep in the turn's memory.
 
         If the model was asked to confirm completion and its reply cannot be parsed, that question stays open.
         """
-        reply_parser, text = terminus_parser(self._reply_format), after_thinking(reply.text)
+        reply_parser, text = terminus_parser(self._reply_format), strip_thinking(reply.text)
         pending_notes = {"confirming": True} if confirming else {}
         if reply.call.finish_reason == CUT_OFF:
             salvage = getattr(reply_parser, "salvage_truncated_response", None)
             if not (text := salvage(text)[0] if salvage else ""):
                 limit = f"{self._config.max_tokens} tokens" if self._config.max_tokens else "the maximum output length"
-                return no_action(
-                    policy_input, reply.text, terminus_prompt("NONE of the actions", limit, limit, limit)
-                ), pending_notes
-        elif feedback := COMPLAINTS.get(reply.call.finish_reason):
-            return no_action(policy_input, reply.text, feedback), pending_notes
+                feedback = terminus_prompt("NONE of the actions", limit, limit, limit)
+                return no_action(policy_input, reply.text, feedback), pending_notes
+        elif notice := REJECTION_NOTICES.get(reply.call.finish_reason):
+            return no_action(policy_input, reply.text, notice), pending_notes
         try:
             parsed = reply_parser.parse_response(text)
             problem = parsed.error and parsed.error + (f"\nWARNINGS: {parsed.warning}" if parsed.warning else "")
@@ -125,19 +123,19 @@ class TerminusPolicy:
         return decision, {"warning": storable(parsed.warning)} if parsed.warning else {}
 
 
-def said_in(turn: Turn) -> Json:
+def reply_message_of(turn: Turn) -> Json:
     """Return the assistant message of a turn, as it appears in later prompts."""
-    return with_carried(assistant(turn.said), turn)
+    return with_echoed_fields(assistant_message(turn.said), turn)
 
 
-def answer_to(turn: Turn, reply_format: str) -> str:
+def observation_after(turn: Turn, reply_format: str) -> str:
     """Return the text that the model is shown after a turn."""
-    memory, output = _notes_of(turn), shortened(turn.observation)
+    notes, output = _notes_of(turn), truncate_output(turn.observation)
     if turn.invalid_action or turn.imported:
         return turn.observation
     if is_confirming(turn):
         return terminus_prompt(_CONFIRMATION_PHRASES[reply_format], output)
-    if warning := memory.get("warning"):
+    if warning := notes.get("warning"):
         return terminus_prompt("Previous response had warnings", f"WARNINGS: {warning}", output)
     return replace(turn, observation=output).shown
 
@@ -147,12 +145,12 @@ def is_confirming(turn: Turn) -> bool:
     return bool(_notes_of(turn).get("confirming"))
 
 
-def context_of(turn: Turn) -> list[Json] | None:
+def stored_prompt(turn: Turn) -> list[Json] | None:
     """Return the whole prompt that a turn answered, if the turn started a new context."""
     return _notes_of(turn).get("context")
 
 
-def as_memory(notes: dict[str, Any], context: list[Json] | None) -> str | None:
+def encode_memory(notes: dict[str, Any], context: list[Json] | None) -> str | None:
     """Encode a turn's notes as its memory, with its whole prompt if it started a new context."""
     memory = notes | ({"context": context} if context else {})
     return json.dumps({_MEMORY_KEY: memory}) if memory else None

@@ -4,19 +4,19 @@ import re
 
 from llenvs_ray.core.params import EnvParams
 from llenvs_ray.policies.conversation import PromptFormat
-from llenvs_ray.policies.terminus.written import as_written
+from llenvs_ray.policies.terminus.formatting import format_reply
 
 _TAG_HINT = re.compile(r"<([\w-]+)>\.\.\.</\1>")
 
 
-def as_reply(command: str, prompt_format: PromptFormat, params: EnvParams) -> str | None:
+def command_as_reply(command: str, prompt_format: PromptFormat, params: EnvParams) -> str | None:
     """Return the command as a reply, or None if only the user's own extractor knows the format.
 
     For a policy that has no prompt, the reply is the bare command.
     """
     if prompt_format.parser:
         submits = command.strip() == params.submit_keyword
-        return as_written(prompt_format.parser, "", [] if submits else [(f"{command}\n", 1.0)], submits)
+        return format_reply(prompt_format.parser, "", [] if submits else [(f"{command}\n", 1.0)], submits)
     if prompt_format.system_prompt is None:
         return command
     if params.answer_extractor:

@@ -16,7 +16,7 @@ _COLUMNS = (
 
 
 @dataclass
-class TaskFigures:
+class TaskStatistics:
     """The statistics of one task. `graded`, `passed` and `total_reward` cover only its collected trajectories."""
 
     graded: int = 0
@@ -31,7 +31,7 @@ class TaskFigures:
 
 
 @dataclass(frozen=True)
-class Finding:
+class ValueDrop:
     """A drop in value from one state of a trajectory to a later one. `row` is from `advantages` or `bisections`."""
 
     row: Row
@@ -44,11 +44,11 @@ class Finding:
 
 
 @dataclass
-class Figures:
+class DatasetStatistics:
     """The statistics of a whole dataset. `tasks` is keyed by each task's name and checksum."""
 
     rollouts: int = 0
-    tasks: dict[tuple[str, str], TaskFigures] = field(default_factory=lambda: defaultdict(TaskFigures))
+    tasks: dict[tuple[str, str], TaskStatistics] = field(default_factory=lambda: defaultdict(TaskStatistics))
     errors: Counter[str] = field(default_factory=Counter)
     examples: dict[str, str] = field(default_factory=dict)
     """One example message for each error code."""
@@ -58,11 +58,11 @@ class Figures:
     """The total time of all rollouts, by activity."""
 
 
-def figures_of(reader: Reader) -> Figures:
-    figures, total_seconds = Figures(), dict.fromkeys(("seconds", "start_seconds", "grade_seconds"), 0.0)
+def compute_statistics(reader: Reader) -> DatasetStatistics:
+    statistics, total_seconds = DatasetStatistics(), dict.fromkeys(("seconds", "start_seconds", "grade_seconds"), 0.0)
     for row in reader.rows("rollouts", _COLUMNS):
-        figures.rollouts += 1
-        task = figures.tasks[row["task_name"], row["task_checksum"]]
+        statistics.rollouts += 1
+        task = statistics.tasks[row["task_name"], row["task_checksum"]]
         task.branches += row["kind"] == "branch"
         if row["kind"] == "collect" and row["reward"] is not None:
             task.graded += 1
@@ -70,10 +70,10 @@ def figures_of(reader: Reader) -> Figures:
             task.total_reward += row["reward"]
         if cause := row["error"]:
             task.errors += 1
-            figures.errors[cause] += 1
-            figures.examples.setdefault(cause, row["error_message"] or "")
+            statistics.errors[cause] += 1
+            statistics.examples.setdefault(cause, row["error_message"] or "")
         if row["restore_method"]:
-            figures.restores[row["restore_method"]][row["restore_faithful"]] += 1
+            statistics.restores[row["restore_method"]][row["restore_faithful"]] += 1
         for name in total_seconds:
             total_seconds[name] += row[name]
     steps = reader.table("steps", ("seconds", "wait_seconds", "imported"))
@@ -84,14 +84,16 @@ def figures_of(reader: Reader) -> Figures:
         "Commands": pc.sum(played["seconds"], min_count=0).as_py(),
         "Grading": total_seconds["grade_seconds"],
     }
-    figures.seconds = parts | {
+    statistics.seconds = parts | {
         "Saving states, removing, and the rest": max(total_seconds["seconds"] - sum(parts.values()), 0)
     }
-    return figures
+    return statistics
 
 
-def findings_of(reader: Reader) -> list[Finding]:
+def value_drops(reader: Reader) -> list[ValueDrop]:
     """Return the significant drops and those that a bisection confirmed, the largest first."""
-    found = [Finding(row, row["next_step"], False) for row in reader.rows("advantages") if row["significant_drop"]]
-    found += [Finding(row, row["step"] + 1, True) for row in reader.rows("bisections") if row["result"] == "confirmed"]
-    return sorted(found, key=lambda finding: -finding.size)
+    found = [ValueDrop(row, row["next_step"], False) for row in reader.rows("advantages") if row["significant_drop"]]
+    found += [
+        ValueDrop(row, row["step"] + 1, True) for row in reader.rows("bisections") if row["result"] == "confirmed"
+    ]
+    return sorted(found, key=lambda drop: -drop.size)

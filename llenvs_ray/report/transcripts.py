@@ -9,18 +9,18 @@ from dataclasses import dataclass, field
 from llenvs_ray.core.records import Turn
 from llenvs_ray.dataset.reader import Reader
 from llenvs_ray.dataset.tables import Row
-from llenvs_ray.report.figures import Finding
+from llenvs_ray.report.statistics import ValueDrop
 
 MAX_TRAJECTORIES, MAX_BRANCHES = 120, 3000
 
 
 @dataclass
-class Trajectory:
+class ShownTrajectory:
     """A trajectory, with everything that the report shows about it. The dictionaries are keyed by step."""
 
     rollout_id: str
     task_name: str
-    findings: list[Finding]
+    drops: list[ValueDrop]
     row: Row | None = None
     """The trajectory's row in `rollouts`, or None while it is unfinished."""
     turns: list[Turn] = field(default_factory=list)
@@ -29,12 +29,12 @@ class Trajectory:
     n_branches: Counter[int] = field(default_factory=Counter)
     """How many branches start at each step."""
 
-    def is_blamed(self, step: int) -> bool:
+    def is_in_drop(self, step: int) -> bool:
         """Whether this step's action lies within one of the trajectory's drops in value."""
-        return any(each.row["step"] <= step < each.next_step for each in self.findings)
+        return any(each.row["step"] <= step < each.next_step for each in self.drops)
 
 
-def choose_trajectories(reader: Reader, findings: Sequence[Finding]) -> tuple[dict[str, Trajectory], int]:
+def choose_trajectories(reader: Reader, drops: Sequence[ValueDrop]) -> tuple[dict[str, ShownTrajectory], int]:
     """Return the trajectories to show, by rollout id, and the total number of trajectories.
 
     After those with a drop comes each task's first trajectory, then each task's second, and so on.
@@ -47,10 +47,10 @@ def choose_trajectories(reader: Reader, findings: Sequence[Finding]) -> tuple[di
     for rollout_id in sorted(tasks):
         count_by_task[tasks[rollout_id]] += 1
         rank_in_task[rollout_id] = count_by_task[tasks[rollout_id]]
-    for finding in findings:
-        drops_by_rollout[finding.row["rollout_id"]].append(finding)
+    for drop in drops:
+        drops_by_rollout[drop.row["rollout_id"]].append(drop)
     order = list(dict.fromkeys([*drops_by_rollout, *sorted(tasks, key=lambda each: (rank_in_task[each], tasks[each]))]))
-    chosen = {each: Trajectory(each, tasks[each], drops_by_rollout[each]) for each in order[:MAX_TRAJECTORIES]}
+    chosen = {each: ShownTrajectory(each, tasks[each], drops_by_rollout[each]) for each in order[:MAX_TRAJECTORIES]}
     for row in reader.rows("values", only=chosen):
         chosen[row["rollout_id"]].values[row["step"]] = row
     for row in reader.rows("q_values", only=chosen):
@@ -62,7 +62,7 @@ def choose_trajectories(reader: Reader, findings: Sequence[Finding]) -> tuple[di
     return chosen, len(tasks)
 
 
-def choose_branches(reader: Reader, trajectories: dict[str, Trajectory]) -> list[str]:
+def choose_branches(reader: Reader, trajectories: dict[str, ShownTrajectory]) -> list[str]:
     """Return the ids of the branches to show, and fill in each trajectory's `n_branches`.
 
     Up to two branches from each state near a drop come first, then each state's first branch, then its second, and so
@@ -72,7 +72,7 @@ def choose_branches(reader: Reader, trajectories: dict[str, Trajectory]) -> list
     for row in reader.rows("rollouts", ("rollout_id", "parent_rollout_id", "first_step", "rollout_index")):
         if parent := trajectories.get(row["parent_rollout_id"]):
             parent.n_branches[step := row["first_step"]] += 1
-            is_near_drop = row["rollout_index"] < 2 and (parent.is_blamed(step) or parent.is_blamed(step - 1))
+            is_near_drop = row["rollout_index"] < 2 and (parent.is_in_drop(step) or parent.is_in_drop(step - 1))
             add = heapq.heappush if len(best) < MAX_BRANCHES else heapq.heappushpop
             add(best, (is_near_drop, -row["rollout_index"], row["rollout_id"]))
     return [rollout_id for *_, rollout_id in sorted(best, reverse=True)]

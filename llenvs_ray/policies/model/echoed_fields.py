@@ -18,7 +18,7 @@ STANDARD_CALL_FIELDS = frozenset({"id", "type", "function", "index"})
 _MEMORY_KEY = "carried"
 
 
-def extras(fields: Json, standard: frozenset[str]) -> Json:
+def nonstandard_fields(fields: Json, standard: frozenset[str]) -> Json:
     """Return the fields of a message or tool call that are not in `standard` and have content.
 
     An empty string counts as content. None, an empty list and a dict without content do not.
@@ -26,7 +26,7 @@ def extras(fields: Json, standard: frozenset[str]) -> Json:
     return {name: value for name, value in fields.items() if name not in standard and _has_content(value)}
 
 
-def remembered(echoed: Json, memory: str | None = None) -> str | None:
+def add_to_memory(echoed: Json, memory: str | None = None) -> str | None:
     """Add a reply's echoed fields to a turn's memory, which is JSON.
 
     The fields of the reply's tool calls are a list under the key `tool_calls`, with one item for each call.
@@ -34,7 +34,7 @@ def remembered(echoed: Json, memory: str | None = None) -> str | None:
     return json.dumps(json.loads(memory or "{}") | {_MEMORY_KEY: echoed}) if echoed else memory
 
 
-def with_carried(message: Json, turn: Turn) -> Json:
+def with_echoed_fields(message: Json, turn: Turn) -> Json:
     """Return the turn's assistant message with its echoed fields restored, ready to be sent back to the server."""
     if not (turn.memory and (echoed := recall(turn, _MEMORY_KEY))):
         return message

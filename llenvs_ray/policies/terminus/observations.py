@@ -22,11 +22,12 @@ async def first_prompt(policy_input: PolicyInput, reply_format: str, instruction
     """Build the prompt that opens a conversation, from the instruction and the current screen."""
     additions = _describe_mcp_servers(policy_input) + await _describe_skills(policy_input)
     return terminus_template(reply_format).format(
-        instruction=instruction + additions, terminal_state=shortened(WHOLE_SCREEN_HEADER + await screen(policy_input))
+        instruction=instruction + additions,
+        terminal_state=truncate_output(WHOLE_SCREEN_HEADER + await capture_screen(policy_input)),
     )
 
 
-async def screen(policy_input: PolicyInput) -> str:
+async def capture_screen(policy_input: PolicyInput) -> str:
     """Return the text on the terminal's screen, or an empty string if the container has been destroyed."""
     assert policy_input.sandbox is not None
     shell = policy_input.sandbox.shell
@@ -40,16 +41,14 @@ async def screen(policy_input: PolicyInput) -> str:
     return ""
 
 
-def shortened(output: str) -> str:
+def truncate_output(output: str) -> str:
     """Cut the middle out of a long output, with the limit and the wording of Harbor's agent."""
     if len(content := output.encode()) <= _MAX_OUTPUT_BYTES:
         return output
-    head, tail = (
-        part.decode(errors="ignore") for part in (content[: _MAX_OUTPUT_BYTES // 2], content[-_MAX_OUTPUT_BYTES // 2 :])
-    )
-    return terminus_prompt(
-        "output limited to", head, _MAX_OUTPUT_BYTES, len(content) - len((head + tail).encode()), tail
-    )
+    half = _MAX_OUTPUT_BYTES // 2
+    head, tail = content[:half].decode(errors="ignore"), content[-half:].decode(errors="ignore")
+    omitted = len(content) - len((head + tail).encode())
+    return terminus_prompt("output limited to", head, _MAX_OUTPUT_BYTES, omitted, tail)
 
 
 def _describe_mcp_servers(policy_input: PolicyInput) -> str:

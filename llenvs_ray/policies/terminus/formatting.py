@@ -3,7 +3,7 @@
 import json
 
 
-def as_written(reply_format: str, message: str, commands: list[tuple[str, float]], is_done: bool) -> str:
+def format_reply(reply_format: str, message: str, commands: list[tuple[str, float]], is_done: bool) -> str:
     """Build a JSON or XML reply. `message` holds the analysis and the plan as Harbor stores them, and may be empty."""
     analysis, _, plan = f"\n{message}".removeprefix("\nAnalysis: ").partition("\nPlan: ")
     if reply_format == "json":
