@@ -59,12 +59,14 @@ def write_task(folder: Path, dockerfile: str | None = None) -> Path:
 
 
 async def open_episode(runtime: Runtime, task: Path, **params: object) -> Episode:
+    """Start a container for the task in this process, without Ray, and return its episode."""
     return Episode(
         await Sandbox.start(await prepare_task(runtime, load_task(task), EnvParams(max_steps=1000, **params)))
     )
 
 
 def run_job(job: dict[str, object], folder: Path) -> None:
+    """Write the job to a file in `folder`, and run it with `llenvs-ray run`."""
     (folder / "job.yaml").write_text(json.dumps(job))
     command = [Path(sys.executable).with_name("llenvs-ray"), "run", folder / "job.yaml"]
     subprocess.run(command, check=True, stdout=subprocess.DEVNULL)

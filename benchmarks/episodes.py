@@ -1,5 +1,4 @@
-"""Checks that a step does not get slower in a long episode, and that an actor's memory does not grow with command
-output."""
+"""Checks that steps stay fast in a long episode, and that an actor's memory does not grow with command output."""
 
 import json
 import subprocess
@@ -61,6 +60,7 @@ def flood(task: Path, folder: Path, mode: str) -> Result:
 
 
 def actor_peak_mb(task: Path, folder: Path, mode: str, command: str) -> float:
+    """Run a job that plays `command`, and return the peak resident memory of its Ray actor."""
     params = {"dataset_path": str(task), "text_exec_mode": mode, "exec_timeout": FLOOD_SECONDS}
     policy = {"type": "scripted", "commands": [command, "sleep 1"]}
     job = {"output": f"{mode}-{command}", "environment": {"params": params}, "policy": policy}

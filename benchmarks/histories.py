@@ -98,15 +98,16 @@ class WithoutCriu(PodmanRuntime):
 
 
 @dataclass(frozen=True)
-class CommandResult:
+class HistoryOutcome:
     seed: int
     commands: list[str]
-    way: Restore
+    last_restore: Restore
     """The last restore. A chain of copies ends at the first restore that is not faithful."""
     differences: set[str]
 
 
 def commands(rng: random.Random, kinds: dict[tuple[str, ...], int], count: int) -> list[str]:
+    """Draw `count` random commands from the weighted groups in `kinds`, with random paths and values filled in."""
     paths = [f"/w/{top}{rest}" for top in "ab" for rest in ("", "/a", "/b")]
     return [
         rng.choice(kind).format(
@@ -120,7 +121,7 @@ def commands(rng: random.Random, kinds: dict[tuple[str, ...], int], count: int) 
     ]
 
 
-async def play(runtime: PodmanRuntime, setting: str, folder: Path, seed: int) -> CommandResult:
+async def play(runtime: PodmanRuntime, setting: str, folder: Path, seed: int) -> HistoryOutcome:
     """Play one random history, restore a copy of it, and return how the copy differs from the live container.
 
     The live container is never restored. The copy takes the same later actions, and is forked again between them.
@@ -159,11 +160,13 @@ async def play(runtime: PodmanRuntime, setting: str, folder: Path, seed: int) ->
         await episode.sandbox.close()
     store.keep_only(())
     assert any(line.startswith("/w ") for line in seen[0]), seen[0]
-    return CommandResult(seed, history, copy.restored, differences | seen[0] ^ seen[1])
+    return HistoryOutcome(seed, history, copy.restored, differences | seen[0] ^ seen[1])
 
 
-def run(setting: str, folder: Path, seeds: range) -> list[CommandResult]:
-    async def all_of(runtime: PodmanRuntime) -> list[CommandResult]:
+def run(setting: str, folder: Path, seeds: range) -> list[HistoryOutcome]:
+    """Play one history for each seed, three at a time, under one of the settings in `SEEDS`."""
+
+    async def all_of(runtime: PodmanRuntime) -> list[HistoryOutcome]:
         outcomes, left = [], iter(seeds)
 
         async def player() -> None:
@@ -181,13 +184,13 @@ def measure(folder: Path) -> Iterator[Result]:
     false_faithful, lines = [], []
     for setting, seeds in SEEDS.items():
         outcomes = run(setting, folder, seeds)
-        by_faithfulness = Counter(outcome.way.faithful for outcome in outcomes)
-        differing = Counter(outcome.way.faithful for outcome in outcomes if outcome.differences)
+        by_faithfulness = Counter(outcome.last_restore.faithful for outcome in outcomes)
+        differing = Counter(outcome.last_restore.faithful for outcome in outcomes if outcome.differences)
         shares = [
             f"{by_faithfulness[key]} {name} ({differing[key]} differ)"
             for key, name in ((True, "faithful"), (None, "unchecked"), (False, "unfaithful"))
         ]
         lines.append(f"{setting}: {', '.join(shares)}")
-        false_faithful += [outcome for outcome in outcomes if outcome.way.faithful and outcome.differences]
+        false_faithful += [outcome for outcome in outcomes if outcome.last_restore.faithful and outcome.differences]
     detail = "\n  ".join([*lines, *map(str, false_faithful[:5])])
     yield Result("Faithful restores that differ", detail, len(false_faithful), 0, higher_is_better=False, unit="")

@@ -1,5 +1,4 @@
-"""Measures how soon a resumed job with 100,000 stored rollouts starts new work, on a Ray cluster that is already
-running."""
+"""Measures how soon a resumed job with 100,000 stored rollouts starts new work, on a Ray that is already running."""
 
 import asyncio
 import subprocess

@@ -43,6 +43,8 @@ _PR_SET_CHILD_SUBREAPER = 36
 
 @dataclass(frozen=True)
 class Run:
+    """The measurements of one job. The CPU times are in seconds."""
+
     rollouts: int
     seconds: float
     peak_mb: float
@@ -70,6 +72,7 @@ def measure_million(folder: Path, size: int = 1_000_000) -> Iterator[Result]:
 
 
 def run_nothing(folder: Path, tasks: int, each: int) -> Run:
+    """Run and measure a job of `each` trajectories per task, on the runtime that starts no containers."""
     for number in range(tasks):
         write_task(folder / f"tasks/task-{number}")
     params = {"dataset_path": "tasks", "environment_type": nothing.NAME, "verify_factory": "benchmarks.nothing:Coin"}

@@ -1,5 +1,4 @@
-"""Measures how busy 32 container slots stay when the model's latency has a heavy tail, and compares that with
-lockstep."""
+"""Measures how busy 32 container slots stay when model latency has a heavy tail, and compares that with lockstep."""
 
 import asyncio
 import itertools

@@ -1,5 +1,4 @@
-"""Measures the cost of snapshots: how a job's time grows with its trajectory, the bytes stored, and a save with no
-change."""
+"""Measures what snapshots cost: a job's time as its trajectory grows, the bytes stored, and a save with no change."""
 
 import asyncio
 import time
@@ -27,6 +26,7 @@ def measure(folder: Path) -> Iterator[Result]:
 
 
 def branch_all(task: Path, folder: Path, steps: int) -> None:
+    """Run a job that branches from every state of one trajectory with this many steps."""
     job = {
         "output": f"out-{steps}",
         "environment": {"params": {"dataset_path": str(task), "max_steps": 50}},
@@ -38,6 +38,7 @@ def branch_all(task: Path, folder: Path, steps: int) -> None:
 
 
 async def light_steps(runtime: Runtime, task: Path, store: SnapshotStore) -> list[Result]:
+    """Measure the bytes stored for small changes on top of 100 MB, and the time to save after a read-only step."""
     store.blobs.folder.mkdir()
     live = await open_episode(runtime, task)
     for command in [*TRAJECTORY[:2], *(f"echo {n} >>/app/notes; touch /app/data/new{n}" for n in range(20))]:

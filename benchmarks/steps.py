@@ -60,6 +60,7 @@ def measure_hpc(folder: Path) -> Iterator[Result]:
 def compare(
     folder: Path, runtime: str, mode: str, baseline_name: str, target: int, execute: Callable[[], float]
 ) -> Result:
+    """Time the engine's steps against a baseline. `execute` runs the baseline's command and returns its seconds."""
     settings = {"environment_type": runtime, "text_exec_mode": mode, "max_steps": ROUNDS * STEPS_PER_ROUND + 1}
     steps, execs = [], []
     with HarborAdapter().get_environment(dataset_path=write_task(folder), **settings) as env:

@@ -1,5 +1,4 @@
-"""The main benchmark: one trajectory of 12 steps, and 8 short rollouts from each of its 13 states, 4 containers at a
-time."""
+"""The main benchmark: a trajectory of 12 steps, and 8 short rollouts from each of its 13 states, 4 at a time."""
 
 import os
 import uuid

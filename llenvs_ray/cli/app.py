@@ -51,6 +51,8 @@ TextExecMode = Literal["independent_exec", "tmux_session"]
 
 
 class IncludeCategory(StrEnum):  # This is an enum because Typer does not accept a list of literals.
+    """The categories of rollout that `export --include` can name."""
+
     errors = "errors"
     unfaithful = "unfaithful"
     diagnostic = "diagnostic"

@@ -26,6 +26,7 @@ def import_and_show(sources: Sequence[Path], output: Path, tasks: Path | None, m
 
 
 def export_and_show(selection: Selection, name: str, output: Path, validation: float) -> None:
+    """Write an export, and print how many rows it has and what was left out."""
     counts = export(selection, name, output, validation)
     splits = f" ({', '.join(f'{count} {split}' for split, count in counts.items())})" if validation else ""
     typer.echo(f"Wrote {counts.total()} {'files' if name == 'atif' else 'rows'}{splits} to {output}.")

@@ -1,5 +1,4 @@
-"""Implements `llenvs-ray init`: copies the example job, and bases its tasks on an image that this machine has or can
-pull."""
+"""Implements `llenvs-ray init`: copies the example job, and bases it on an image that is here or can be pulled."""
 
 import os
 import shlex

@@ -148,8 +148,7 @@ class UnfaithfulRestoreError(RolloutError):
 
 
 class NeverActedError(RolloutError):
-    """The time or the context ran out before the policy's first action, so the rollout says nothing about the
-    policy."""
+    """The time or the context ran out before the policy's first action, so the rollout says nothing about it."""
 
     code = "never_acted"
     blame = "machine"

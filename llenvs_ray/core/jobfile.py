@@ -56,6 +56,7 @@ _Loader.add_implicit_resolver(f"{_TAGS}float", re.compile(r"[-+]?(\d{1,3}|\d+\.\
 
 
 def load_job(path: Path, overrides: Sequence[str] = ()) -> Job:
+    """Read a job file, apply overrides of the form `key.path=value`, and validate it. Raises `JobError`."""
     try:
         with path.open("rb") as file:
             content = file.read(MAX_JOB_BYTES + 1)

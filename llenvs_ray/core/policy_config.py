@@ -86,6 +86,8 @@ class OracleConfig(_Policy):
 
 
 class ModelConfig(_Policy):
+    """The keys that every policy with a language model has."""
+
     model: str
     """The model's name on the server. With litellm, write it as `provider/name`."""
     base_url: Several[Url] = []
@@ -235,8 +237,7 @@ PolicyConfig = Annotated[
 
 
 def _refuse_secrets(section: str, values: dict[str, JsonValue]) -> None:
-    """Raise if a key's name suggests that its value is a secret, because the job is stored in the dataset's
-    manifest."""
+    """Raise if a key's name suggests that its value is a secret. The job is stored in the dataset's manifest."""
     for name, value in values.items():
         if isinstance(value, dict):
             _refuse_secrets(f"{section}.{name}", value)

@@ -1,5 +1,4 @@
-"""Summarises a file listing in a few hundred bytes, which are enough to name the files in which another listing
-differs.
+"""Summarises a file listing in a few hundred bytes, from which the files that another listing changes can be named.
 
 The summary is an invertible Bloom filter. Each entry of the listing is hashed to a number, which is added to one cell
 in each of two rows. Subtracting two summaries cancels every entry that the listings share, so a cell that is left

@@ -1,5 +1,4 @@
-"""Detects that this process was suspended, whether by SIGSTOP, a cgroup freezer, a paused virtual machine or system
-sleep.
+"""Detects that this process was suspended by SIGSTOP, a cgroup freezer, a paused virtual machine or system sleep.
 
 A heartbeat thread wakes twice a second. A late beat counts as a suspension unless the process was busy in the meantime.
 It was busy if it used the CPU, or if the thread kept waking up to ask for the GIL, which a suspended thread cannot do.
@@ -40,6 +39,7 @@ class _Heartbeat:
         self.suspended, self.last_beat = 0.0, _now()
 
     def beat(self) -> None:
+        """Run forever, and add the length of each suspension to `suspended`."""
         cpu, wakeups = time.process_time(), _wakeups()
         while True:
             time.sleep(_BEAT_SECONDS)

@@ -1,5 +1,4 @@
-"""Writes and reads a dataset's manifest, which records the job that wrote it and so decides which jobs may resume
-it."""
+"""A dataset's manifest records the job that wrote it, and so decides which jobs may resume it."""
 
 import hashlib
 import json
@@ -48,6 +47,8 @@ def manifest_text(job: Job, tasks: Iterable[Task], collect_format: PromptFormat)
 
 @dataclass(frozen=True)
 class Manifest:
+    """The parts of `manifest.json` that the engine reads back."""
+
     job: Job
     prompt_formats: dict[str, PromptFormat]
     """The prompt format for each `kind` of rollout, "collect" and "branch"."""
@@ -81,8 +82,7 @@ def job_of(folder: Path, overrides: Sequence[str]) -> Job:
 
 
 def check_continues(job: Job, catalog: Catalog, manifest: Manifest, started_tasks: Collection[TaskKey]) -> None:
-    """Raise `JobError` unless `job` may resume the dataset, which requires its rows to be comparable with the stored
-    ones."""
+    """Raise `JobError` if `job` may not resume the dataset, because old and new rows would not be comparable."""
     stored = manifest.job
     before, after = dict(_fixed_settings(stored)), dict(_fixed_settings(job))
     if bool(stored.branch) != bool(job.branch):

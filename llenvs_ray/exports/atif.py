@@ -21,6 +21,7 @@ _EXTRA_COLUMNS = (
 
 
 def rows(selection: Selection) -> Iterator[Row]:
+    """Yield one ATIF document for each selected rollout. A branch's prefix is marked as copied context."""
     package_version, mode = version("llenvs-ray"), selection.reader.manifest.job.environment.params.mode
     for history in selection.histories():
         row, prompt_format = history.row, history.prompt_format
@@ -45,8 +46,7 @@ def rows(selection: Selection) -> Iterator[Row]:
 
 
 def _steps(history: History, exchange: Exchange) -> Iterator[Row]:
-    """Yield the ATIF steps of one turn: the messages of its prompt if it starts a new context, and then the agent's
-    step."""
+    """Yield one turn's ATIF steps: its prompt's messages if it starts a new context, and then the agent's step."""
     turn, start = exchange.turn, history.row["first_step"]
     if exchange.opening and not exchange.is_window:
         is_copied = history.row["kind"] == "branch" and exchange.step <= start

@@ -31,8 +31,7 @@ class ChatEncoder:
         self._type = pa.json_() if self._is_json else pa.struct({"role": pa.string(), "content": pa.string()})
 
     def columns(self, *names: str) -> dict[str, Any]:
-        """Return the types of a message-list column for each name, and of the `template_arguments` this dataset
-        needs."""
+        """Return the column types: a message list for each name, and the `template_arguments` that are needed."""
         tools = {"tools": pa.string()} if self._has_tools else {}
         template_kwargs = (
             {"chat_template_kwargs": pa.struct(dict.fromkeys(_THINKING_KWARGS, pa.bool_()))}

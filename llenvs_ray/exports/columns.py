@@ -8,4 +8,5 @@ ORIGIN_COLUMNS = {"task_name": pa.string(), "rollout_id": pa.string()}
 
 
 def origin_of(row: Row) -> Row:
+    """Pick the origin columns out of a dataset's row."""
     return {name: row[name] for name in ORIGIN_COLUMNS}

@@ -32,8 +32,7 @@ def estimates(reader: Reader, table: str, *, count_unchecked: bool) -> Iterator[
 
 
 def never_acted(reader: Reader) -> set[str]:
-    """Return the ids of branches that have one step and a reward, although their policy had no time or context to
-    act."""
+    """Return the ids of one-step branches that got a reward although their policy had no time or context to act."""
     job, names = reader.manifest.job, ("rollout_id", "state_id", "n_steps", "error", "stop_reason", "arm")
     one_step = [
         row for row in reader.rows("rollouts", names) if row["state_id"] and row["n_steps"] == 1 and not row["error"]

@@ -82,6 +82,7 @@ def _pairs_of_state(selection: Selection, arms: dict[str, Row]) -> Iterator[tupl
     actions = {arm["arm"]: _canonical_action(arm["action"], tool_mode) for arm in ranked if arm["action"] is not None}
 
     def example_rollout(arm: Row) -> str:
+        """Return the rollout whose first reply represents the arm. A given arm borrows an equivalent arm's."""
         equivalent = (other for other in ranked if actions.get(other["arm"]) == actions[arm["arm"]])
         return str((next(equivalent) if arm["arm"].startswith(GIVEN) else arm)["example_rollout_id"])
 
@@ -99,8 +100,7 @@ def _pairs_of_state(selection: Selection, arms: dict[str, Row]) -> Iterator[tupl
 
 
 def _canonical_action(action: str, tool_mode: bool) -> str:
-    """Normalise an action, so that two actions that run the same commands are equal whatever their call ids and
-    pauses."""
+    """Normalise an action, so that actions that run the same commands are equal despite their call ids and pauses."""
     if tool_mode:
         return json.dumps([[call.name, call.arguments] for call in calls_in(action)], sort_keys=True)
     with suppress(ValueError, TypeError, KeyError, RecursionError):

@@ -24,6 +24,8 @@ _BATCH_ROWS, _ROW_GROUP_BYTES = 16, 12 * 2**20
 
 @dataclass(frozen=True)
 class ExportFormat:
+    """One export format. To add a format, write a module with these functions and list it in `FORMATS` and the CLI."""
+
     rows: Callable[[Selection], Iterator[Row]]
     columns: Callable[[Selection], dict[str, Any]] | None = None
     """Returns the Arrow type of each column. It is None for a format that is written as JSON files instead of

@@ -1,5 +1,4 @@
-"""Finds and reads files in Harbor's trajectory format (ATIF), and the trial results that `harbor run` keeps beside
-them."""
+"""Finds and reads files in Harbor's trajectory format (ATIF), and the trial results that lie beside them."""
 
 import json
 from collections.abc import Iterator

@@ -41,6 +41,8 @@ _UNCHECKED_REPLAY = Checkpoint(Restore("replay", None, "it was imported, and has
 
 
 class Importer:
+    """Converts trajectory files into one dataset, and counts what it imported and refused."""
+
     def __init__(self, tasks: Sequence[Task], mode: str | None, warn: Callable[[str], None]) -> None:
         """`mode` is the `text_exec_mode` to assume for trajectories that do not reveal their own."""
         self._matcher, self._default_mode, self._warn = TaskMatcher(tasks), mode, warn

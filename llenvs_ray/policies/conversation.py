@@ -35,6 +35,7 @@ class PromptFormat:
 
     @staticmethod
     def of(policy: PolicyConfig, params: EnvParams) -> "PromptFormat":
+        """Return the prompt format that a policy uses in an environment with these parameters."""
         tools = openai.function_tools() if params.tool_mode else None
         if isinstance(policy, OpenAIConfig):
             return PromptFormat(

@@ -43,6 +43,7 @@ def extract_command(reply: str, keyword: str = "SUBMIT") -> str:
     answer, blocks = _Scanner(reply.replace("\r\n", "\n")).scan()
 
     def rank(block: _Block) -> int:
+        """Score how likely the block is to be the command. A block that scores 0 is never run."""
         if block.language in _OTHER_LANGUAGES or not block.text:
             return int(block.text == keyword)
         return 4 if block.language in _SHELL_LANGUAGES else 2 if block.language else 3

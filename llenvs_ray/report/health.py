@@ -1,5 +1,4 @@
-"""Finds what a user should know before trusting a dataset's values. The closing summary, `status` and the report show
-it.
+"""Finds what a user should know before trusting a dataset's values, for the summary, `status` and the report.
 
 The tables are read a few columns and rows at a time, because a dataset can have millions of rollouts. The field names
 of the classes here are keys in the output of `status --json`.
@@ -71,6 +70,8 @@ class SiblingDuplicates:
 
 @dataclass
 class DatasetHealth:
+    """The signs that a dataset's values may be missing or misleading."""
+
     states: int = 0
     """The number of states that have either a value or a reason for having none."""
     without_value: dict[str, StatesWithoutValue] = field(default_factory=dict)

@@ -40,6 +40,7 @@ class ValueDrop:
 
     @property
     def size(self) -> float:
+        """How far the value fell."""
         return float(self.row["value"] - self.row["next_value"])
 
 

@@ -177,5 +177,5 @@ async def test_a_prefix_that_matched_its_record_is_not_played_again(lab):
 )
 def test_no_random_history_that_is_marked_faithful_differs(tmp_path, setting):
     outcomes = histories.run(setting, tmp_path, histories.SEEDS[setting][: 1 if setting == "gvisor" else 4])
-    faithful = [outcome for outcome in outcomes if outcome.way.faithful]
+    faithful = [outcome for outcome in outcomes if outcome.last_restore.faithful]
     assert faithful and [outcome for outcome in faithful if outcome.differences] == []

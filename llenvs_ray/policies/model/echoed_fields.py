@@ -1,5 +1,4 @@
-"""Non-standard fields of a reply that its server may expect back in later requests, such as reasoning and thought
-signatures.
+"""Keeps the non-standard fields of a reply that its server may expect back, such as reasoning and signatures.
 
 These "echoed" fields are kept in the turn's memory. A branch, or a rollout that repeats the action, therefore sends the
 same history as the original rollout did.

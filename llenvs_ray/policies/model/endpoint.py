@@ -1,5 +1,4 @@
-"""One model server: sends it a request in its dialect, without retries, and describes its failures without leaking a
-key."""
+"""Sends one server a request in its dialect, without retries, and describes its failures without leaking a key."""
 
 import asyncio
 import math
@@ -23,6 +22,8 @@ _MAX_ERROR_CHARS = 500
 
 
 class Endpoint:
+    """One URL of a model, with the dialect that has been learned for it and the time it was last unavailable."""
+
     def __init__(self, url: str, config: ModelConfig, transport: Transport, keys: ApiKeys) -> None:
         """`url` is empty if litellm is to use the provider's own address."""
         self.url, self._config, self._transport, self._keys = url, config, transport, keys

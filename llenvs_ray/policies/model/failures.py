@@ -127,8 +127,7 @@ class Diagnosis:
         return self._cause_of_refusal()
 
     def message_matches(self, *patterns: str) -> bool:
-        """Whether the error message matches one of the patterns with a phrase that is not quoted from the
-        conversation."""
+        """Whether a pattern matches a phrase of the error message that is not quoted from the conversation."""
         found = (match[0] for pattern in patterns for match in re.finditer(pattern, self._message))
         return any(phrase.strip() not in self._conversation for phrase in found)
 
@@ -159,8 +158,7 @@ class Diagnosis:
 
 
 def _parse_error_body(text: str) -> dict[str, Any]:
-    """Extract the error's fields from a response body in the format of OpenAI, Anthropic, Google, vLLM, Ollama or
-    FastAPI."""
+    """Extract an error's fields from a body in the format of OpenAI, Anthropic, Google, vLLM, Ollama or FastAPI."""
     body: Any = text
     with suppress(ValueError, RecursionError):
         body = json.loads(text)

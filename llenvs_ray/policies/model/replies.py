@@ -188,8 +188,7 @@ def with_prompt_ids(call: ModelCall, prompt: list[int], context: list[int]) -> M
 
 
 def _clean(value: Any, redact: Redact, depth: int = 0) -> Any:
-    """Convert a value to standard JSON, with API keys redacted and without lone surrogates, which UTF-8 cannot
-    encode."""
+    """Convert a value to standard JSON, redacting API keys and replacing lone surrogates, which UTF-8 cannot hold."""
     if depth > _MAX_DEPTH:
         raise RecursionError
     match value:

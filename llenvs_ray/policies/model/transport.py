@@ -1,4 +1,4 @@
-"""Sends one request once, directly to an OpenAI-compatible server or through litellm, and returns the chat completion.
+"""Sends a request once, directly to an OpenAI-compatible server or through litellm, and returns the response.
 
 The direct transport uses only httpx. Importing the `openai` client would cost every actor 0.8 s and 20 MB more, and
 that client does not validate what it parses.
@@ -41,6 +41,7 @@ class Transport(Protocol):
 
 
 def open_transport(config: ModelConfig, key: str) -> Transport:
+    """Check the policy's URLs, and return the transport that its `api` calls for."""
     for url in config.base_url:
         try:
             if not (parsed := httpx.URL(url)).host or not 0 <= (parsed.port or 0) < 2**16:
@@ -180,8 +181,7 @@ def _exception_chain(error: BaseException | None) -> Iterator[BaseException]:
 
 
 def _retry_after(headers: httpx.Headers) -> float | None:
-    """Return the seconds that the server asks the client to wait, which it can give as a date, seconds or
-    milliseconds."""
+    """Return the seconds that the server asks the client to wait. It can give a date, seconds or milliseconds."""
     seconds = math.nan
     with suppress(KeyError, ValueError, TypeError, OverflowError):
         seconds = (parsedate_to_datetime(headers["retry-after"]) - datetime.now(UTC)).total_seconds()

@@ -31,8 +31,7 @@ class Summarizer:
         self.calls: list[ModelCall] = []
 
     async def contexts(self, history: list[Json]) -> AsyncGenerator[list[Json]]:
-        """Yield conversations to continue with, from the most detailed to the shortest. The caller takes the first that
-        fits.
+        """Yield conversations to continue with, from the most detailed to the shortest, until one fits.
 
         `history` must end with one of the model's replies.
         """
