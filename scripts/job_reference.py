@@ -36,7 +36,7 @@ _SECTIONS = {
     "HarborSnapshotOptions": ("`environment.params.snapshot_options`", ""),
     "CollectConfig": ("`collect`", ""),
     "BranchConfig": ("`branch`", "See also [values and Q-values](values.md) and [restore methods](restore.md)."),
-    "SomeStates": ("`branch.states` as a rule", "A rule has exactly one of these keys."),
+    "StateRule": ("`branch.states` as a rule", "A rule has exactly one of these keys."),
     "ActionsConfig": ("`branch.actions`", ""),
     "SnapshotsConfig": ("`snapshots`", ""),
     "ClusterConfig": ("`cluster`", "See also [many nodes](clusters.md#many-nodes)."),
@@ -102,7 +102,7 @@ def _type(field: Schema) -> str:
             return _type(_SCHEMA["$defs"][_name(field)])
         case {"$ref": _}:
             title = _SECTIONS[_name(field)][0].replace("`", "")
-            label = {"ScriptedCall": "tool call", "SomeStates": "rule"}.get(_name(field), "section")
+            label = {"ScriptedCall": "tool call", "StateRule": "rule"}.get(_name(field), "section")
             return f"[{label}](#{title.lower().replace('.', '').replace(' ', '-')})"
         case {"anyOf": [one, {"items": item}, *rest]} if one == item:
             return " or ".join([f"one or more: {_type(one)}", *map(_type, rest)])

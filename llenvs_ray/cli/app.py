@@ -95,9 +95,9 @@ def run(
     """
     loaded = _load(job, overrides)
     if unknown := sorted(set(retry or ()) - causes()):
-        raise JobError(f"--retry {unknown[0]} names no cause. They are {', '.join(sorted(causes()))}.")
+        raise JobError(f"--retry {unknown[0]} is not an error code. The codes are {', '.join(sorted(causes()))}.")
     if pilot and (retry or retry_errors):
-        raise JobError("A pilot starts afresh, and so has no errors to retry.")
+        raise JobError("A pilot starts afresh, so it has no errors to retry. Leave out --pilot or the retry option.")
     if pilot:
         from llenvs_ray.cli.pilot import pilot_and_show
 
@@ -109,7 +109,7 @@ def run(
 
 @app.command()
 def prepare(job: JobFile, overrides: Overrides = None) -> None:
-    """Download a job's tasks and build their images into shared storage. Exits with 1 if a task fails."""
+    """Download a job's tasks and build their images. They go into shared storage. Exits with 1 if a task fails."""
     import asyncio
 
     from llenvs_ray.cli.prepare import prepare_job
@@ -132,9 +132,9 @@ def validate(
     method on this machine, and 2 for a bad job.
     """
     from llenvs_ray.cli.validate import validate_and_show
-    from llenvs_ray.dataset.manifest import job_of
+    from llenvs_ray.dataset.manifest import stored_job
 
-    loaded = job_of(job, overrides or ()) if job.is_dir() else _load(job, overrides)
+    loaded = stored_job(job, overrides or ()) if job.is_dir() else _load(job, overrides)
     raise typer.Exit(validate_and_show(loaded, only, trials, as_json))
 
 
@@ -151,7 +151,7 @@ def report(
     dataset: DatasetFolder,
     output: Annotated[Path | None, typer.Option(help="The file to write. The default is DATASET/report.html.")] = None,
 ) -> None:
-    """Write a report on a dataset as one HTML page, which works offline."""
+    """Write an HTML report on a dataset. It is one page, and works offline."""
     from llenvs_ray.report.page import write_report
 
     write_report(dataset, target := output or dataset / "report.html")
@@ -180,7 +180,7 @@ def export(
     from llenvs_ray.exports.selection import Selection
 
     if export_format == "trl-preference" and (only or min_reward is not None):
-        raise JobError("A preference pair is no rollout, so it takes neither --only nor --min-reward.")
+        raise JobError("trl-preference exports pairs and not rollouts, so it takes neither --only nor --min-reward.")
     reader = Reader(dataset)
     only_passed = export_format == "sft" and min_reward is None and reader.manifest.job.environment.params.verify
     selection = Selection(reader, include or (), only, 1 if only_passed else min_reward, threshold)
@@ -196,9 +196,9 @@ def import_(
         TextExecMode | None, typer.Option(help="Whether the agent had a fresh shell for each step, or one terminal.")
     ] = None,
 ) -> None:
-    """Import trajectories as a dataset that a job can replay and branch from.
+    """Import trajectories as a dataset to branch from.
 
-    Exits with 1 if some cannot be imported.
+    A job restores their states by replay. Exits with 1 if some cannot be imported.
     """
     from llenvs_ray.cli.data import import_and_show
 
@@ -250,9 +250,9 @@ def shell(
     import asyncio
 
     from llenvs_ray.cli.shell import open_shell
-    from llenvs_ray.dataset.manifest import job_of
+    from llenvs_ray.dataset.manifest import stored_job
 
-    raise typer.Exit(asyncio.run(open_shell(job_of(dataset, overrides or ()), state_id)))
+    raise typer.Exit(asyncio.run(open_shell(stored_job(dataset, overrides or ()), state_id)))
 
 
 @app.command()
@@ -274,7 +274,7 @@ def doctor(
     overrides: Overrides = None,
     require: Annotated[Capability | None, typer.Option(help="Also fail unless this kind of snapshot works.")] = None,
 ) -> None:
-    """Check that containers, resource limits and snapshots work on this machine.
+    """Check this machine's containers, limits and snapshots.
 
     Exits with 1 if no job could run here or, with a job file, if that job could not.
     """
@@ -288,7 +288,7 @@ def doctor(
 
 @app.command()
 def clean(images: Annotated[bool, typer.Option("--images", help="Also remove the built task images.")] = False) -> None:
-    """Remove the containers, mounts and scratch files that killed runs left behind. Running jobs are not affected."""
+    """Clean up after killed runs. This removes their containers, mounts and scratch files, and spares running jobs."""
     from llenvs_ray.runtimes.cleaning import clean_up
 
     sessions, removed = clean_up(images=images)

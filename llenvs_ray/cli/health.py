@@ -18,7 +18,7 @@ def health_lines(health: DatasetHealth) -> list[str]:
             f"rollouts have the very same replies as another from their state. {DUPLICATES_ADVICE}"
         )
     if health.counts_unchecked:
-        lines.append("An earlier release counted unchecked restores in these values. Run the job again to mend that.")
+        lines.append("An earlier release counted unchecked restores in these values. Run the job again to fix them.")
     for cause, missing in health.without_value.items():
         lines.append(f"No value for {missing.count:,} of {health.states:,} states ({cause}):")
         for state in missing.states[:_MAX_STATES]:

@@ -19,7 +19,7 @@ def write_example(folder: Path) -> str:
     """Write the example into `folder`, and return the message to show the user."""
     job, tasks = folder / "job.yaml", folder / "tasks"
     if os.path.lexists(folder) and not os.path.isdir(folder):
-        raise JobError(f"{folder} is no folder. Choose another name.")
+        raise JobError(f"{folder} is not a folder. Choose another name.")
     if existing := next(filter(os.path.lexists, (job, tasks)), None):
         raise JobError(f"{existing} exists already, so nothing was written. Choose another folder.")
     image = BASE_IMAGE if _has_image(BASE_IMAGE) else _PUBLIC_IMAGE

@@ -66,7 +66,7 @@ def submit(script: str) -> str:
     try:
         done = subprocess.run(["sbatch"], input=script, capture_output=True, text=True, timeout=10 * SHORT_SECONDS)
     except subprocess.TimeoutExpired:
-        raise MachineError("sbatch does not answer. Look in `squeue` whether the job was taken.") from None
+        raise MachineError("sbatch does not answer. Check with `squeue` whether the job was submitted.") from None
     except FileNotFoundError:
         raise MachineError("sbatch is not on PATH. Leave out --submit to see the script.") from None
     if done.returncode:

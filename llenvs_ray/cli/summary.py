@@ -50,7 +50,9 @@ def show_summary(console: Console, output: Path, health: DatasetHealth, *, count
             f"{unfaithful} restores were unfaithful or unchecked, and {status} the values; see `restore_reason`."
         )
     if in_place := _sum(rollouts["graded_in_place"]):
-        lines.append(f"{in_place} rollouts had tests run in place, for want of a copy; see `graded_in_place`.")
+        lines.append(
+            f"{in_place} rollouts had tests run in place, because no copy could be made; see `graded_in_place`."
+        )
     if shared := _sum(rollouts["shared_network"]):
         lines.append(f"{shared} rollouts were on the host's network, within each other's reach; see `shared_network`.")
     if any(tokens := [_sum(rollouts[f"{kind}_tokens"]) for kind in ("prompt", "completion")]):

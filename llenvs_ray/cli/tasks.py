@@ -55,7 +55,7 @@ def _environment(source: str, registry_params: dict[str, str]) -> EnvironmentCon
     if path.is_file():
         return load_job(path).environment
     if "@" not in source:
-        raise JobError(f"{source} is no job file and no folder. A dataset of the registry is written name@version.")
+        raise JobError(f"{source} is neither a job file nor a folder. Write a registry dataset as name@version.")
     return validated(EnvironmentConfig, {"name": source, "params": registry_params}, _ERROR_SOURCE)
 
 

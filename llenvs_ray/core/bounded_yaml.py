@@ -40,20 +40,20 @@ class BoundedLoader(yaml.SafeLoader):
                 self._depth + height,
             )
         else:
-            raise refusal(f"the alias *{event.anchor} stands inside its own anchor", event)
+            raise yaml_error(f"the alias *{event.anchor} stands inside its own anchor", event)
         self._check(event)
         self._depth, self._deepest = self._depth - 1, max(self._deepest, deepest_before)
         return node
 
     def _check(self, event: yaml.Event) -> None:
         if self._deepest > MAX_DEPTH:
-            raise refusal(f"it is nested over {MAX_DEPTH} levels deep", event)
+            raise yaml_error(f"it is nested over {MAX_DEPTH} levels deep", event)
         if self._alias_bytes > _MAX_ALIAS_BYTES:
             mebibytes, values = _MAX_ALIAS_BYTES // 2**20, round(_MAX_ALIAS_BYTES // _VALUE_SIZE, -5)
             limit = f"{mebibytes} MiB of text, or about {values:,} values"
-            raise refusal(f"its aliases stand for more than the limit of {limit}", event)
+            raise yaml_error(f"its aliases stand for more than the limit of {limit}", event)
 
 
-def refusal(problem: str, place: yaml.Event | yaml.Node) -> yaml.MarkedYAMLError:
+def yaml_error(problem: str, place: yaml.Event | yaml.Node) -> yaml.MarkedYAMLError:
     """Build a YAML error that points at the line where `place` starts."""
     return yaml.MarkedYAMLError(problem=problem, problem_mark=place.start_mark)  # type: ignore[arg-type]

@@ -8,15 +8,15 @@ from pydantic import ConfigDict, Field, StrictBool, model_validator
 from llenvs_ray.core.params import MAX_STEPS, EnvParams
 from llenvs_ray.core.policy_config import PolicyConfig, ScriptedCall
 from llenvs_ray.core.records import RestoreChoice
-from llenvs_ray.core.sections import Anchored, Count, Section, Whole
+from llenvs_ray.core.sections import Count, NonNegativeInt, ResolvedPath, Section
 
 MAX_ROLLOUTS = 1_000_000
 """The most trajectories per task, and the most rollouts per state, that a job may ask for."""
 _MAX_ACTIONS = 100
-_Steps = Annotated[list[Whole], Field(min_length=1)]
+_Steps = Annotated[list[NonNegativeInt], Field(min_length=1)]
 
 
-class SomeStates(Section):
+class StateRule(Section):
     every: Count | None = None
     """Branch from every Nth state of a trajectory: steps 0, N, 2N and so on."""
     sample: Count | None = None
@@ -35,7 +35,7 @@ class ActionsConfig(Section):
     given: Annotated[list[str | ScriptedCall], Field(max_length=_MAX_ACTIONS)] = []
     """Force each of these commands. In tool mode, an item can also be a tool call. The conversation shows the bare
     command as the policy's reply."""
-    sampled: Annotated[Whole, Field(le=_MAX_ACTIONS)] = 0
+    sampled: Annotated[NonNegativeInt, Field(le=_MAX_ACTIONS)] = 0
     """Sample this many actions from the branches' policy, and force each of them. Two samples can be the same
     action."""
 
@@ -43,10 +43,10 @@ class ActionsConfig(Section):
 class BranchConfig(Section):
     model_config = ConfigDict(serialize_by_alias=True)
 
-    source: Anchored | None = Field(None, alias="from")
+    source: ResolvedPath | None = Field(None, alias="from")
     """The folder of an earlier dataset. The job branches from that dataset's states instead of collecting new
     trajectories."""
-    states: _Steps | Literal["all"] | SomeStates = "all"
+    states: _Steps | Literal["all"] | StateRule = "all"
     """Which states of a trajectory to branch from: `all` non-terminal states, a list of step numbers, or a rule. Step 0
     is the state after reset, before any action."""
     trajectories: Literal["all", "failed", "passed"] = "all"
@@ -84,7 +84,7 @@ class BranchConfig(Section):
 
     @property
     def sample(self) -> int | None:
-        return self.states.sample if isinstance(self.states, SomeStates) else None
+        return self.states.sample if isinstance(self.states, StateRule) else None
 
     @property
     def repeats_actions(self) -> bool:

@@ -10,7 +10,7 @@ from llenvs_ray.core.branching import MAX_ROLLOUTS, BranchConfig
 from llenvs_ray.core.params import EnvironmentConfig
 from llenvs_ray.core.policy_config import PolicyConfig
 from llenvs_ray.core.records import RestoreChoice
-from llenvs_ray.core.sections import Amount, Anchored, Count, Section, Several, Whole
+from llenvs_ray.core.sections import Count, NonNegativeFloat, NonNegativeInt, OneOrMore, ResolvedPath, Section
 
 
 class CollectConfig(Section):
@@ -25,7 +25,7 @@ class SnapshotsConfig(Section):
     keep: Literal["all", "needed"] = "all"
     """With `needed`, a trajectory's snapshots are removed once all its branches are stored, so a finished job keeps
     none."""
-    cache_gb: Amount = 20
+    cache_gb: NonNegativeFloat = 20
     """The size of each node's snapshot cache, in gigabytes. Above it, the node removes unpacked snapshots that no live
     container uses. It also limits the snapshots that are cached after replays."""
     with_images: StrictBool = False
@@ -48,7 +48,7 @@ class ClusterConfig(Section):
     address: str | None = None
     """The host:port of a running Ray cluster that has a node on this machine. By default, the job starts a Ray of its
     own."""
-    folder: Anchored | None = None
+    folder: ResolvedPath | None = None
     """The shared folder that was given to `llenvs-ray node`. The job reads the cluster's address and token from it, so
     leave out `address`."""
 
@@ -75,7 +75,7 @@ def _check_sbatch_option(option: str) -> str:
 class SlurmConfig(Section):
     options: list[Annotated[str, AfterValidator(_check_sbatch_option)]] = []
     """Extra options for `sbatch`, such as `--account=NAME`."""
-    setup: Several[str] = []
+    setup: OneOrMore[str] = []
     """Shell commands that run at the start of the script, such as `module load apptainer`."""
     model_server: str | None = None
     """A shell command that starts the policy's model server on the first node. With several nodes, the server must
@@ -85,12 +85,12 @@ class SlurmConfig(Section):
     stop_sec: Annotated[Count, Field(le=65535)] = 120
     """How many seconds before the time limit the job stores its work and requeues itself. Slurm may send the signal up
     to a minute earlier."""
-    max_requeues: Whole = 20
+    max_requeues: NonNegativeInt = 20
     """How many times the job may requeue itself."""
 
 
 class Job(Section):
-    output: Anchored
+    output: ResolvedPath
     """The folder to write the dataset to. It must be new, empty, or hold an earlier run of this job, which is then
     resumed."""
     seed: StrictInt = 0
@@ -167,7 +167,7 @@ class Job(Section):
                 raise ValueError(problem)
             repeats_agent_run = branch.repeats_actions and not self.source and self.policy.type == "harbor"
             if repeats_agent_run or (branch.actions.sampled and self.branch_policy.type == "harbor"):
-                raise ValueError("an agent of Harbor's runs whole, so it has no action for `branch` to force or find")
+                raise ValueError("a Harbor agent's run is one step, so it has no action for `branch` to force or find")
         return self
 
 

@@ -11,7 +11,7 @@ import yaml
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
-from llenvs_ray.core.bounded_yaml import MAX_DEPTH, BoundedLoader, refusal
+from llenvs_ray.core.bounded_yaml import MAX_DEPTH, BoundedLoader, yaml_error
 from llenvs_ray.core.config import Job
 from llenvs_ray.core.errors import JobError
 
@@ -30,9 +30,9 @@ class _Loader(BoundedLoader):
         for key, value in node.value:
             if isinstance(key, yaml.ScalarNode):
                 if key.value in seen:
-                    raise refusal(f"`{key.value:.60}` is given twice", key)
+                    raise yaml_error(f"`{key.value:.60}` is given twice", key)
                 if node.flow_style and not key.style and ":" in key.value and value.tag == f"{_TAGS}null":
-                    raise refusal(f"`{key.value:.60}` needs a space after its colon", key)
+                    raise yaml_error(f"`{key.value:.60}` needs a space after its colon", key)
                 seen.add(key.value)
         return node
 
@@ -40,15 +40,15 @@ class _Loader(BoundedLoader):
         kind = node.tag.removeprefix(_TAGS)
         if kind in ("int", "float") and isinstance(node, yaml.ScalarNode):
             if len(node.value) > _MAX_DIGITS:
-                raise refusal(f"a number has over {_MAX_DIGITS} digits; if it is text, put it in quotes", node)
+                raise yaml_error(f"a number has over {_MAX_DIGITS} digits; if it is text, put it in quotes", node)
             if _NOT_DECIMAL.fullmatch(node.value):
-                raise refusal(f"YAML reads {node.value} in base 8 or 60; write a plain number, or use quotes", node)
+                raise yaml_error(f"YAML reads {node.value} in base 8 or 60; write a plain number, or use quotes", node)
         try:
             value = super().construct_object(node, deep)
             # JSON writes a character such as an emoji as a surrogate pair, which YAML does not join.
             return value.encode("utf-16", "surrogatepass").decode("utf-16") if isinstance(value, str) else value
         except (ValueError, LookupError, AttributeError, TypeError):
-            raise refusal(f"{node.value!r:.60} is no valid {'text' if kind == 'str' else kind}", node) from None
+            raise yaml_error(f"{node.value!r:.60} is not a valid {'text' if kind == 'str' else kind}", node) from None
 
 
 # YAML 1.1 reads 1e-3 as text, so make it a float. A longer run of digits before the "e" is more likely a commit hash.

@@ -19,7 +19,7 @@ from pydantic import (
 
 from llenvs_ray.core.hooks import Hook, load_hook
 from llenvs_ray.core.records import RestoreChoice
-from llenvs_ray.core.sections import Anchored, Count, Seconds, Section, Several, Url, anchor
+from llenvs_ray.core.sections import Count, OneOrMore, ResolvedPath, Seconds, Section, Url, resolve_path
 
 MAX_STEPS = 1_000_000
 """The default of `max_steps` when `agent_timeout` is set. In effect, it means no limit."""
@@ -62,7 +62,7 @@ class HarborSnapshotOptions:
 
 def _validate_task(task: object, info: ValidationInfo) -> object:
     if isinstance(task, str | Path):
-        return anchor(Path(task), info)
+        return resolve_path(Path(task), info)
     if not all(hasattr(task, name) for name in ("name", "instruction", "config", "paths")):
         raise ValueError("should be a Harbor Task, or the path of a task's folder")
     return task
@@ -72,7 +72,7 @@ def _task_path(task: Any) -> str:
     return str(task if isinstance(task, Path) else task.paths.task_dir)
 
 
-GivenTask = Annotated[
+TaskOrPath = Annotated[
     Any,
     AfterValidator(_validate_task),
     PlainSerializer(_task_path),
@@ -83,12 +83,12 @@ GivenTask = Annotated[
 class EnvParams(Section):
     """The parameters of `HarborAdapter.get_environment()`."""
 
-    tasks: Annotated[list[GivenTask], Field(min_length=1)] | None = None
+    tasks: Annotated[list[TaskOrPath], Field(min_length=1)] | None = None
     """A list of task folders or, in Python, of Harbor's `Task` objects. The tasks keep this order. Takes precedence
     over `dataset_path` and `name`."""
-    dataset_path: Annotated[Several[Anchored], Field(min_length=1)] | None = None
+    dataset_path: Annotated[OneOrMore[ResolvedPath], Field(min_length=1)] | None = None
     """The folder of one task, a folder that contains tasks, or a list of such folders. Takes precedence over `name`."""
-    registry_path: Anchored | None = None
+    registry_path: ResolvedPath | None = None
     """The path of a Harbor `registry.json` in which to look up `name`."""
     registry_url: Url | None = None
     """The URL of a Harbor `registry.json`. If neither this nor `registry_path` is set, Harbor's public registry is
@@ -107,16 +107,16 @@ class EnvParams(Section):
     """Put tasks that need a network on the host's own network, which works without `/dev/net/tun`. Rollouts can then
     reach each other and the host's ports, and their rows are marked `shared_network`. Not available for compose tasks
     or gVisor."""
-    image_store: Anchored | None = None
+    image_store: ResolvedPath | None = None
     """The folder for images and prepared tasks. Every node must be able to see it. The default is `$LLENVS_RAY_IMAGES`
     or, if that is not set, `~/.cache/llenvs-ray`."""
-    pass_env: Several[Annotated[str, Field(pattern=r"^[A-Za-z_]\w*$")]] = []
+    pass_env: OneOrMore[Annotated[str, Field(pattern=r"^[A-Za-z_]\w*$")]] = []
     """The names of environment variables to pass to image builds and containers, such as `https_proxy` or
     `PIP_INDEX_URL`. The policy can read them, so secrets and URLs that contain a password are refused."""
-    ca_bundle: Anchored | None = None
+    ca_bundle: ResolvedPath | None = None
     """A PEM file of trusted certificates. It replaces those of curl, git, apt, pip and OpenSSL, and is added to those
     of Node.js. Like the variables of `pass_env`, it is never stored in an image."""
-    setup_script: Anchored | None = None
+    setup_script: ResolvedPath | None = None
     """A script that is run as root, with `bash -e`, to add one more layer to every task's image. Use it to install what
     the verifiers would otherwise download."""
     env_factory: Hook | None = None
@@ -185,11 +185,11 @@ class EnvParams(Section):
     no values."""
     verify_on_truncation: StrictBool = True
     """Grade an episode that ran out of steps, time or context. If false, such an episode gets reward 0."""
-    show_tests: Several[str] = []
+    show_tests: OneOrMore[str] = []
     """Shell patterns that name the tasks whose tests need one of the policy's processes to read `/tests`. In those
     tasks, the policy's processes can read the tests while they run, but still cannot write the tests or the reward.
     `llenvs-ray validate` names the tasks that need this."""
-    extra_rewards: Several[Hook] = []
+    extra_rewards: OneOrMore[Hook] = []
     """Functions that each compute an additional reward signal for a step. The signals are stored beside the verifier's
     reward."""
     state_capture_mode: RestoreChoice = "replay"
@@ -198,7 +198,7 @@ class EnvParams(Section):
     runtime_probing: StrictBool = False
     """In the Python API, inspect the container after each step to give states a fingerprint and their
     `fs_restore_risk_*` fields. A job always stores both."""
-    snapshot_artifact_root: Anchored | None = None
+    snapshot_artifact_root: ResolvedPath | None = None
     """The folder in which the Python API keeps snapshots. A job refuses this key, because it keeps its snapshots under
     `output`."""
     snapshot_options: HarborSnapshotOptions | None = None
@@ -274,19 +274,19 @@ class EnvironmentConfig(Section):
     """The name of a dataset of tasks in Harbor's registry, as `name@version`."""
     adapter: Literal["harbor"] = "harbor"
     """The format of the tasks. Harbor's is the only one."""
-    difficulties: Several[str] | None = None
+    difficulties: OneOrMore[str] | None = None
     """Keep only the tasks with one of these difficulties. A task that states no difficulty has `n/a`."""
-    include: Several[str] | None = None
+    include: OneOrMore[str] | None = None
     """Keep only the tasks whose name, or whose folder's name, matches one of these shell patterns."""
-    exclude: Several[str] = []
+    exclude: OneOrMore[str] = []
     """Leave out the tasks whose name, or whose folder's name, matches one of these shell patterns."""
     reward_key: str | None = None
     """If the verifier reports several named rewards, the one to use as the rollout's reward. The default is the one
     called `reward`, or the only one. All of them are stored."""
-    set_aside: Several[TaskFault] = []
+    set_aside: OneOrMore[TaskFault] = []
     """Check each task before the job starts, and leave out the tasks with one of these faults. `oracle_fails` means
     that the reference solution does not pass, and `passes_without_work` that doing nothing passes."""
-    runtimes: dict[str, Several[str]] = {}
+    runtimes: dict[str, OneOrMore[str]] = {}
     """Run some tasks under a different runtime. Each key is an `environment_type`, and its value lists shell patterns
     for task names, such as `{gvisor: [vault-*]}`."""
     params: EnvParams = EnvParams()

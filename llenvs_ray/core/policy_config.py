@@ -8,7 +8,7 @@ from pydantic import Field, JsonValue, StrictBool, model_validator
 from llenvs_ray.core.hooks import Hook
 from llenvs_ray.core.ids import digest
 from llenvs_ray.core.params import EnvParams
-from llenvs_ray.core.sections import Amount, Count, Seconds, Section, Several, Url, Whole
+from llenvs_ray.core.sections import Count, NonNegativeFloat, NonNegativeInt, OneOrMore, Seconds, Section, Url
 
 _OPERATIONAL_KEYS = {
     *("latency_sec", "base_url", "api_key_env", "timeout_sec"),
@@ -69,7 +69,7 @@ class ScriptedConfig(_Policy):
     commands: list[str | ScriptedCall]
     """The commands to play, after which the policy submits. Every rollout begins with the first command, even a branch.
     In tool mode, an item can also be a tool call."""
-    latency_sec: Amount = 0
+    latency_sec: NonNegativeFloat = 0
     """Seconds to wait before each action, to imitate the time that a model takes."""
 
     def why_unfit(self, params: EnvParams) -> str | None:
@@ -81,7 +81,7 @@ class ScriptedConfig(_Policy):
 class OracleConfig(_Policy):
     type: Literal["oracle"]
     """Plays the task's reference solution, and needs no model."""
-    noise: Annotated[Amount, Field(le=1)] = 0
+    noise: Annotated[NonNegativeFloat, Field(le=1)] = 0
     """The probability of skipping each command of the reference solution."""
 
 
@@ -90,7 +90,7 @@ class ModelConfig(_Policy):
 
     model: str
     """The model's name on the server. With litellm, write it as `provider/name`."""
-    base_url: Several[Url] = []
+    base_url: OneOrMore[Url] = []
     """The URL of an OpenAI-compatible server, such as `http://localhost:8000/v1`, or the URLs of several servers that
     serve the same model."""
     api: Literal["chat", "litellm", "responses"] = "chat"
@@ -98,14 +98,14 @@ class ModelConfig(_Policy):
     litellm library. `responses` calls the Responses API through litellm."""
     revision: str | None = None
     """Your own label for the weights behind `model`. Its only effect is to change `policy_id`."""
-    temperature: Amount | None = 1
+    temperature: NonNegativeFloat | None = 1
     """The sampling temperature. It is sent with every request, so the server's own default does not apply. With null,
     it is not sent."""
     top_p: Annotated[float, Field(strict=True, gt=0, le=1)] | None = 1
     """The probability mass for nucleus sampling. With null, it is not sent."""
     max_tokens: Count | None = None
     """The most tokens in one reply. By default, the server's own limit applies."""
-    stop: Several[str] = []
+    stop: OneOrMore[str] = []
     """Stop sequences: the server ends a reply when the model produces one of these texts."""
     extra_body: dict[str, JsonValue] = {}
     """Extra fields to add to each request, such as `top_k`."""
@@ -121,9 +121,9 @@ class ModelConfig(_Policy):
     max_concurrency: Count | None = None
     """The most requests in flight at once, over the whole cluster. The default is one per container. Each node may
     always send at least one."""
-    max_retries: Whole = 4
+    max_retries: NonNegativeInt = 4
     """How many times a failed request is retried."""
-    max_outage_sec: Amount = 600
+    max_outage_sec: NonNegativeFloat = 600
     """How many seconds to keep waiting while no server answers."""
 
     @property
@@ -154,7 +154,7 @@ class OpenAIConfig(ModelConfig):
     """Asks a model for one command in each reply or, in tool mode, for native tool calls."""
     system_prompt: str | None = None
     """A system prompt to use instead of the built-in one."""
-    history: Whole | None = None
+    history: NonNegativeInt | None = None
     """How many of the most recent turns the model sees after the instruction. By default, it sees all of them."""
 
 
@@ -169,7 +169,7 @@ class TerminusConfig(ModelConfig):
     context_tokens: Count | None = None
     """The model's context length, in tokens. If it is not set, the work is only summarised once the server rejects a
     prompt as too long."""
-    summarize_below_tokens: Whole = 8000
+    summarize_below_tokens: NonNegativeInt = 8000
     """Summarise once fewer than this many tokens of the context are free."""
 
     def why_unfit(self, params: EnvParams) -> str | None:
@@ -220,7 +220,7 @@ class HarborAgentConfig(_Policy):
 
     def why_unfit(self, params: EnvParams) -> str | None:
         if params.tool_mode or params.has_process_rewards:
-            return "an agent of Harbor's runs whole, so it takes neither `tool_mode` nor process rewards"
+            return "a Harbor agent's run is one step, so it takes neither `tool_mode` nor process rewards"
         return None
 
     @model_validator(mode="after")

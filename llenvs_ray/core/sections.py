@@ -16,7 +16,7 @@ from pydantic import (
 )
 
 
-def anchor(path: Path, info: ValidationInfo) -> Path:
+def resolve_path(path: Path, info: ValidationInfo) -> Path:
     """Make a path absolute. A relative path starts from the job file's folder, which the validation context holds."""
     folder: Path = info.context["folder"] if info.context else Path()
     try:
@@ -47,15 +47,16 @@ def _check_url(url: str) -> str:
 
 
 _T = TypeVar("_T")
-Several = Annotated[list[_T], _ItemOrList(_as_list)]
+OneOrMore = Annotated[list[_T], _ItemOrList(_as_list)]
 """A list. A single string or path is accepted too, as a list of one item."""
-Anchored = Annotated[Path, AfterValidator(anchor)]
+ResolvedPath = Annotated[Path, AfterValidator(resolve_path)]
 """A path in a job file, which is made absolute during validation."""
 Url = Annotated[str, AfterValidator(_check_url)]
+"""An HTTP or HTTPS address that contains no credentials."""
 Count = Annotated[int, Field(strict=True, ge=1)]
-Whole = Annotated[int, Field(strict=True, ge=0)]
+NonNegativeInt = Annotated[int, Field(strict=True, ge=0)]
 Seconds = Annotated[float, Field(strict=True, gt=0)]
-Amount = Annotated[float, Field(strict=True, ge=0)]
+NonNegativeFloat = Annotated[float, Field(strict=True, ge=0)]
 
 
 class Section(BaseModel):

@@ -75,7 +75,7 @@ def read_manifest(folder: Path) -> Manifest:
     raise JobError(f"{folder / NAME} has format version {content['format_version']}. Upgrade llenvs-ray to open it.")
 
 
-def job_of(folder: Path, overrides: Sequence[str]) -> Job:
+def stored_job(folder: Path, overrides: Sequence[str]) -> Job:
     """Return the job that wrote a dataset, with `output` set to the folder in which the dataset is now."""
     data = read_manifest(folder).job.model_dump(mode="json") | {"output": str(folder)}
     return with_overrides(data, overrides, f"The job of {folder}")

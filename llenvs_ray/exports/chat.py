@@ -32,13 +32,12 @@ class ChatEncoder:
 
     def columns(self, *names: str) -> dict[str, Any]:
         """Return the column types: a message list for each name, and the `template_arguments` that are needed."""
-        tools = {"tools": pa.string()} if self._has_tools else {}
-        template_kwargs = (
-            {"chat_template_kwargs": pa.struct(dict.fromkeys(_THINKING_KWARGS, pa.bool_()))}
-            if self._has_reasoning
-            else {}
-        )
-        return dict.fromkeys(names, pa.list_(self._type)) | tools | template_kwargs
+        types = dict.fromkeys(names, pa.list_(self._type))
+        if self._has_tools:
+            types["tools"] = pa.string()
+        if self._has_reasoning:
+            types["chat_template_kwargs"] = pa.struct(dict.fromkeys(_THINKING_KWARGS, pa.bool_()))
+        return types
 
     def encode(self, messages: Iterable[Json]) -> Any:
         """Convert messages in OpenAI's format to an Arrow array. Many rows can then share slices of that array."""

@@ -31,7 +31,7 @@ def rows(selection: Selection) -> Iterator[Row]:
             continue
         worst, best = ends_of(row)
         is_ambiguous = worst <= selection.threshold < best
-        if not selection.skip_if("labels that errors of unclear blame could turn" if is_ambiguous else None):
+        if not selection.skip_if("labels that errors of unclear blame could flip" if is_ambiguous else None):
             values[row["rollout_id"]][row["step"]] = row["value"]
             exclusions |= {row["rollout_id"]: reason} if (reason := selection.reason_to_skip_estimate(row)) else {}
     collected = {

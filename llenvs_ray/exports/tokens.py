@@ -36,7 +36,7 @@ def rows(selection: Selection) -> Iterator[Row]:
     if selection.skipped[_NO_IDS] and not has_rows:
         raise JobError(
             f"No rollout in {selection.reader.path} has token ids. They come from a model server that returns them, "
-            "such as vLLM or SGLang; `token_ids: true` in the policy insists on them. The format `sft` needs none."
+            "such as vLLM or SGLang; `token_ids: true` in the policy requires them. The format `sft` needs none."
         )
 
 

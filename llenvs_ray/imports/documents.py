@@ -27,7 +27,7 @@ def find_trajectory_files(source: Path) -> list[Path]:
         if trials := sorted(source.glob(f"{depth}trial.log")):
             return [log.parent / "agent" / "trajectory.json" for log in trials]
     if not (files := sorted(source.rglob("*.json"))):
-        raise JobError(f"{source} holds neither trials of Harbor's nor JSON files.")
+        raise JobError(f"{source} holds neither Harbor trials nor JSON files.")
     return files
 
 
@@ -39,7 +39,7 @@ def read_documents(file: Path) -> Iterator[Trajectory]:
     while file not in seen:
         document = _read(file, Trajectory, "ATIF")
         if not seen and (document.agent.extra or {}).get("continuation_index"):
-            raise JobError(f"{file} continues another trajectory. Name that one, and this is read with it.")
+            raise JobError(f"{file} continues another trajectory. Import that one, which includes this file.")
         seen.add(file)
         yield document
         if not document.continued_trajectory_ref:

@@ -112,7 +112,7 @@ class Importer:
         for step, turn in enumerate(turns):
             self._pending["states" if step < last else "rollouts"][1].append(tables.step_row(rollout_id, step, turn))
         if transcript.cut_reason:
-            self._warn(f"{file} is taken only up to its state {last}: {transcript.cut_reason}.")
+            self._warn(f"{file} is imported only up to its state {last}: {transcript.cut_reason}.")
         else:
             rollout = Rollout(spec, _stop_reason(turns[-1], result), first_step=last, turns=(turns[-1],))
             self._pending["rollouts"][0].append(tables.rollout_row(_with_reward(rollout, first, result)))
@@ -126,7 +126,9 @@ class Importer:
         has_persistent_shell = prompt_format.parser or (document.extra or {}).get("mode") == "tmux_session"
         mode = "tmux_session" if has_persistent_shell else self._default_mode or "independent_exec"
         if self.mode not in (None, mode) or any(other.parser != prompt_format.parser for other in self._prompt_formats):
-            raise JobError(f"{file} has another kind of shell or reply than the files before it. Import it apart.")
+            raise JobError(
+                f"{file} has a different shell mode or reply format from the earlier files. Import it separately."
+            )
         self.mode = mode
         self._prompt_formats.add(prompt_format)
 

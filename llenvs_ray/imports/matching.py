@@ -34,12 +34,12 @@ class TaskMatcher:
             candidates = [self._load_from_trial(file, result)]
         matches = [task for task in candidates if not checksum or str(checksum) in self._checksums_of(task)]
         if candidates and not matches:
-            raise JobError(f"{file} was played on task {candidates[0].key.name} before that was edited.")
+            raise JobError(f"{file} was played on task {candidates[0].key.name} before that task was edited.")
         if len(matches) != 1:
             wanted = f"the name {name!r:.100}" if name else "its instruction"
             raise JobError(f"{file} needs one task with {wanted}, and `--tasks` has {len(matches)}.")
         if len(matches[0].steps) > 1:
-            raise JobError(f"{file} is of a task of several steps, which cannot be imported.")
+            raise JobError(f"{file} was played on a task of several steps, which cannot be imported.")
         return matches[0]
 
     def _by_instruction(self, document: Trajectory) -> list[Task]:

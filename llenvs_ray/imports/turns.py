@@ -193,7 +193,7 @@ def _turns_from_tool_calls(step: Step) -> Iterator[Turn]:
 def _shell_command(call: ToolCall) -> str:
     arguments = {name: value for name, value in call.arguments.items() if value is not None}
     if call.function_name.lower() not in _SHELL_TOOLS:
-        raise NotReplayableError(f"calls {call.function_name!r:.60}, which is no shell")
+        raise NotReplayableError(f"calls {call.function_name!r:.60}, which is not a shell tool")
     if unknown := sorted(arguments.keys() - _HARMLESS_ARGUMENTS):
         raise NotReplayableError(f"gives its shell the argument {unknown[0]!r:.60}")
     match arguments.get("command", arguments.get("cmd")):

@@ -66,7 +66,7 @@ class _Scanner:
     """Reads a reply line by line, to separate the thinking from the answer and to find the answer's code blocks."""
 
     def __init__(self, reply: str) -> None:
-        self._reply, self._lines, self._bash_calls = reply, reply.split("\n"), 0
+        self._lines, self._bash_calls = reply.split("\n"), 0
 
     def scan(self) -> tuple[str, list[_Block]]:
         """Return the answer that follows the thinking, and the code blocks in that answer.
@@ -113,7 +113,9 @@ class _Scanner:
                 if found[1]:  # A fence with a language opens a nested block.
                     depth += 1
                     continue
-                end, depth = index if end is None and not depth else end, max(depth - 1, 0)
+                if end is None and not depth:
+                    end = index  # The block ends here, unless bash finds that the command continues.
+                depth = max(depth - 1, 0)
                 is_only_end = end == index and not any(marker.fullmatch(lines[n]) for n in range(index + 1, len(lines)))
                 if is_shell and not is_only_end and self._bash_calls < _MAX_BASH_CALLS:
                     if self._missing_terminator(self._block_text(first, index, quote_depth)) is None:
@@ -121,8 +123,7 @@ class _Scanner:
                         break
                 elif end is not None:
                     break
-        # There is no closing fence on a line of its own: a stop sequence removed it, or it is at the end of the last
-        # line.
+        # No closing fence stands on its own line: a stop sequence removed it, or it is at the end of the last line.
         if end is None:
             return _Block(language, self._block_text(first, len(lines), quote_depth).removesuffix(fence)), len(lines)
         # Keep the rest of the line, because the closing think tag can follow the fence.

@@ -27,8 +27,8 @@ MAX_COMPARED = 20_000
 """Roughly the most rollouts that are compared with their siblings. A larger dataset is sampled."""
 _STATE_COLUMNS = ("state_id", "task_name", "rollout_id", "step")
 _REMEDIES = {
-    "errors": "Mend what the errors name, and run the job again with `--retry-errors`.",
-    "unclear_errors": "Read `error_message` and `verifier_output`. If the task is at fault, mend it and use a new "
+    "errors": "Fix what the errors name, and run the job again with `--retry-errors`.",
+    "unclear_errors": "Read `error_message` and `verifier_output`. If the task is at fault, fix it and use a new "
     "`output`. `--retry-errors` plays those rollouts again, which biases the value if the policy was the cause.",
     "never_acted": "Give the policy more time (`branch.fresh_budget: true`) or a longer context, or leave such states "
     "out of `branch.states`. Use a new `output`.",

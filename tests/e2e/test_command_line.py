@@ -23,7 +23,7 @@ def test_without_the_base_image_the_example_is_on_a_public_one(tmp_path):
 
 @pytest.mark.parametrize(
     ("mine", "message"),
-    [("first/job.yaml", "job.yaml exists"), ("first/tasks/a/task.toml", "tasks exists"), ("first", "is no folder")],
+    [("first/job.yaml", "job.yaml exists"), ("first/tasks/a/task.toml", "tasks exists"), ("first", "is not a folder")],
 )
 def test_init_overwrites_nothing(tmp_path, mine, message):
     write_files(tmp_path, {mine: "mine"})

@@ -44,7 +44,7 @@ def test_a_task_that_always_fails_is_set_aside_and_a_later_run_retries_its_error
     assert status["errors"] == {cause: count for cause, count in causes.items() if cause}
     assert (status["state"], status["set_aside"]) == ("finished", {"bad": "task_set_aside"})
 
-    assert "names no cause" in job.run("--retry=verifier", expect=2)
+    assert "is not an error code" in job.run("--retry=verifier", expect=2)
     job.run("--retry=verifier_failed", env={"MENDED": "1"})
     assert [row["reward"] for row in job.table("rollouts")] == [1] * 28 and len(job.table("steps")) == 28
     assert sorted(map(str, job.table("rollouts", task_name="good"))) == sorted(map(str, good))

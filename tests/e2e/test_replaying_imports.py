@@ -47,7 +47,9 @@ def test_a_job_of_harbors_terminus_imports_and_its_branches_are_told_what_it_was
     same = [sent for sent in map(texts, model_server.requests) if [text.split() for text in sent[::2]] == words]
     assert same and [json.loads(same[0][n]) for n in (1, 5)] == [json.loads(replies[n]) for n in (0, 2)]
     (task / "instruction.md").write_text("Another.")
-    assert "before that was edited" in command("import", tmp_path / "jobs", "--output", tmp_path / "again", expect=2)
+    assert "before that task was edited" in command(
+        "import", tmp_path / "jobs", "--output", tmp_path / "again", expect=2
+    )
 
 
 def wrote(command, told="<returncode>0</returncode>"):

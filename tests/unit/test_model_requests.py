@@ -46,7 +46,7 @@ PASSING_FAULTS = {
     "disconnected": b"",
     "without sending complete": CUT_SHORT,
     "not JSON": b"HTTP/1.1 200 OK\r\nContent-Length: 6\r\n\r\n<html>",
-    "no chat completion": {"choices": []},
+    "not a chat completion": {"choices": []},
     "is empty": completion(None, tokens=(10, 0)),
     "`abort`": completion("rm -rf /tm", "abort"),
     "Context size": error(500, "Context size has been exceeded."),

@@ -42,7 +42,7 @@ def test_the_command_lists_a_folder_a_job_or_a_registry(folder, tmp_path):
         (1, "plain", False),
         (None, "torn", True),
     ]
-    assert "no job file and no folder" in tasks(tmp_path / "typo", expect=2)
+    assert "neither a job file nor a folder" in tasks(tmp_path / "typo", expect=2)
     datasets = [{"name": "set", "version": version, "description": "", "tasks": []} for version in "21"]
     registry = write_files(tmp_path, {"registry.json": json.dumps(datasets)}) / "registry.json"
     assert tasks("--registry", registry).split() == ["set@1", "set@2"]

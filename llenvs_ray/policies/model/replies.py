@@ -120,7 +120,7 @@ def parse_reply(response: Any, turns: Sequence[Turn], max_tokens: int | None, re
         problem = error.errors()[0]
         location = ".".join(map(str, problem["loc"])) or "the reply"
         raise RequestError(
-            BAD_RESPONSE, f"its reply is no chat completion: {location}: {problem['msg']}, in {response!r}"
+            BAD_RESPONSE, f"its reply is not a chat completion: {location}: {problem['msg']}, in {response!r}"
         ) from None
     except RecursionError:
         raise RequestError(BAD_RESPONSE, "its reply is nested too deeply") from None

@@ -47,7 +47,7 @@ def open_transport(config: ModelConfig, key: str) -> Transport:
             if not (parsed := httpx.URL(url)).host or not 0 <= (parsed.port or 0) < 2**16:
                 raise httpx.InvalidURL("it needs a host, and a port below 65536")
         except (httpx.InvalidURL, ValueError) as error:
-            raise JobError(f"The `base_url` {url} is no valid address: {error}.") from None
+            raise JobError(f"The `base_url` {url} is not a valid address: {error}.") from None
     return _HttpTransport(key) if config.api == "chat" else _LiteLLMTransport(config, key)
 
 
@@ -113,7 +113,7 @@ class _LiteLLMTransport:
             body = {name: value for name, value in body.items() if name != "seed" or "seed" in supported}
             translated = (await litellm.acompletion(**body | settings | hook)).model_dump(warnings=False)
         except litellm.UnsupportedParamsError as error:
-            raise JobError(f"{error} Set such a key of the policy to null.") from None
+            raise JobError(f"{error} Set the unsupported key of the policy to null.") from None
         except Exception as error:  # litellm passes on the exceptions of every provider's library.
             if completion := _raw_completion(received):
                 return completion
