@@ -8,12 +8,12 @@ from pathlib import Path
 from statistics import median
 
 from benchmarks.common import Result, open_episode, write_task
+from llenvs_ray.core.params import EnvParams
 from llenvs_ray.restore.restoring import restore
 from llenvs_ray.restore.saving import save
 from llenvs_ray.restore.store import SnapshotStore
 from llenvs_ray.runtimes.base import Runtime
-from llenvs_ray.runtimes.gvisor.runtime import open_gvisor
-from llenvs_ray.runtimes.podman.runtime import open_podman
+from llenvs_ray.runtimes.registry import open_runtime
 
 ROUNDS = 12
 COMMANDS = {
@@ -25,7 +25,7 @@ COMMANDS = {
 
 
 def measure(folder: Path) -> Iterator[Result]:
-    with open_podman() as podman, open_gvisor() as gvisor:
+    with open_runtime() as podman, open_runtime(EnvParams(environment_type="gvisor")) as gvisor:
         if podman.why_no_memory:
             print(f"Restore under gVisor: not measured, because {podman.why_no_memory}")
         else:

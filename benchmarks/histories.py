@@ -13,13 +13,14 @@ from pathlib import Path
 from typing import ClassVar
 
 from benchmarks.common import Result, open_episode, write_task
+from llenvs_ray.core.params import EnvParams
 from llenvs_ray.core.records import Restore
 from llenvs_ray.restore.forking import fork
 from llenvs_ray.restore.restoring import restore
 from llenvs_ray.restore.saving import save
 from llenvs_ray.restore.store import SnapshotStore
-from llenvs_ray.runtimes.gvisor.runtime import open_gvisor
-from llenvs_ray.runtimes.podman.runtime import PodmanRuntime, open_podman
+from llenvs_ray.runtimes.local import LocalRuntime
+from llenvs_ray.runtimes.registry import open_runtime
 
 SEEDS = {
     "podman": range(150),
@@ -91,7 +92,7 @@ find $tops -type f -exec cksum {} + 2>/dev/null | sort
 
 
 @dataclass(frozen=True)
-class WithoutCriu(PodmanRuntime):
+class WithoutCriu(LocalRuntime):
     """A Podman runtime that behaves as if CRIU were not available."""
 
     why_no_memory: ClassVar[str] = "CRIU needs root"
@@ -121,7 +122,7 @@ def commands(rng: random.Random, kinds: dict[tuple[str, ...], int], count: int) 
     ]
 
 
-async def play(runtime: PodmanRuntime, setting: str, folder: Path, seed: int) -> HistoryOutcome:
+async def play(runtime: LocalRuntime, setting: str, folder: Path, seed: int) -> HistoryOutcome:
     """Play one random history, restore a copy of it, and return how the copy differs from the live container.
 
     The live container is never restored. The copy takes the same later actions, and is forked again between them.
@@ -166,7 +167,7 @@ async def play(runtime: PodmanRuntime, setting: str, folder: Path, seed: int) ->
 def run(setting: str, folder: Path, seeds: range) -> list[HistoryOutcome]:
     """Play one history for each seed, three at a time, under one of the settings in `SEEDS`."""
 
-    async def all_of(runtime: PodmanRuntime) -> list[HistoryOutcome]:
+    async def all_of(runtime: LocalRuntime) -> list[HistoryOutcome]:
         outcomes, left = [], iter(seeds)
 
         async def player() -> None:
@@ -176,7 +177,7 @@ def run(setting: str, folder: Path, seeds: range) -> list[HistoryOutcome]:
         return outcomes
 
     write_task(folder / "task", dockerfile="WORKDIR /app")
-    with (open_gvisor if setting == "gvisor" else open_podman)() as runtime:
+    with open_runtime(EnvParams(environment_type=setting.split()[0])) as runtime:
         return asyncio.run(all_of(runtime))
 
 

@@ -12,8 +12,8 @@ from typing import Self
 from llenvs_ray.core.blame import ContainerStatus
 from llenvs_ray.core.blobs import BlobStore
 from llenvs_ray.core.params import EnvParams
-from llenvs_ray.runtimes.base import Capture, ContainerSpec, FilesDigest, Image
-from llenvs_ray.runtimes.registry import RUNTIMES, Entry
+from llenvs_ray.runtimes.base import Capture, ContainerSpec, FilesDigest, Image, Origin
+from llenvs_ray.runtimes.registry import RUNTIMES
 from llenvs_ray.runtimes.sessions import SOCKETS
 from llenvs_ray.tasks.images import ImageSource
 
@@ -21,7 +21,7 @@ NAME = "nothing"
 _NO_FILES = FilesDigest("nothing:", "")
 
 
-class Pipe:
+class IdlePipe:
     """Answers each of the channel's requests at once, with no output."""
 
     def __init__(self) -> None:
@@ -43,12 +43,12 @@ class Pipe:
 
 
 @dataclass
-class Container:
+class IdleContainer:
     image: Image
     host_handle = None
 
-    async def attach(self, argv: Sequence[str]) -> Pipe:
-        return Pipe()
+    async def attach(self, argv: Sequence[str]) -> IdlePipe:
+        return IdlePipe()
 
     async def digest_files(self, *, idle: bool, listing: bool = False) -> FilesDigest:
         return _NO_FILES
@@ -67,7 +67,7 @@ class Container:
 
 
 @dataclass(frozen=True)
-class Runtime:
+class IdleRuntime:
     short_folder: Path
     scratch: Path
     builds_images = True
@@ -77,8 +77,8 @@ class Runtime:
     async def image(self, source: ImageSource) -> Image:
         return Image(source.identity)
 
-    async def start(self, spec: ContainerSpec, origin: tuple[Capture, BlobStore] | None = None) -> Container:
-        return Container(spec.image)
+    async def start(self, spec: ContainerSpec, origin: Origin | None = None) -> IdleContainer:
+        return IdleContainer(spec.image)
 
     async def disk_usage(self) -> dict[str, tuple[int, int]]:
         return {}
@@ -100,14 +100,18 @@ class Coin:
         return self
 
 
-@contextmanager
-def open_nothing(params: EnvParams, cache_bytes: int) -> Iterator[Runtime]:
-    with tempfile.TemporaryDirectory(dir=SOCKETS) as folder:
-        yield Runtime(Path(folder), Path(folder))
+class IdleRuntimeType:
+    @contextmanager
+    def open(self, params: EnvParams, cache_bytes: int) -> Iterator[IdleRuntime]:
+        with tempfile.TemporaryDirectory(dir=SOCKETS) as folder:
+            yield IdleRuntime(Path(folder), Path(folder))
+
+    def why_no_dump(self) -> str:
+        return IdleRuntime.why_no_memory
 
 
 def main() -> None:
     from llenvs_ray.cli.app import app
 
-    RUNTIMES[NAME] = Entry(open_nothing, lambda: Runtime.why_no_memory)
+    RUNTIMES[NAME] = IdleRuntimeType()
     app(prog_name="llenvs-ray")

@@ -12,7 +12,7 @@ from llenvs_ray.restore.restoring import restore
 from llenvs_ray.restore.saving import save
 from llenvs_ray.restore.store import SnapshotStore
 from llenvs_ray.runtimes.base import Runtime
-from llenvs_ray.runtimes.podman.runtime import open_podman
+from llenvs_ray.runtimes.registry import open_runtime
 
 FILL = "mkdir /data && head -c 200000000 /dev/urandom | split -b 20000 -a 4 - /data/f"
 ROUNDS = 16
@@ -22,7 +22,7 @@ def measure(folder: Path) -> Iterator[Result]:
     write_task(folder / "task")
     (folder / "store").mkdir()
     for method in ("snapshot_fs", "snapshot_exact"):
-        with open_podman() as runtime:
+        with open_runtime() as runtime:
             if method == "snapshot_exact" and runtime.why_no_memory:
                 print(f"Restore by {method}: not measured, because {runtime.why_no_memory}")
             else:

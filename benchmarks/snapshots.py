@@ -11,14 +11,14 @@ from benchmarks.workload import TRAJECTORY
 from llenvs_ray.restore.saving import save
 from llenvs_ray.restore.store import SnapshotStore
 from llenvs_ray.runtimes.base import Runtime
-from llenvs_ray.runtimes.podman.runtime import open_podman
+from llenvs_ray.runtimes.registry import open_runtime
 
 ROUNDS = 30
 
 
 def measure(folder: Path) -> Iterator[Result]:
     task = write_task(folder / "task")
-    with open_podman() as runtime:
+    with open_runtime() as runtime:
         yield from asyncio.run(light_steps(runtime, task, SnapshotStore(folder / "store")))
     short, long = (seconds(branch_all, task, folder, steps) for steps in (20, 40))
     detail = f"20 steps {short:.1f} s, 40 steps {long:.1f} s"

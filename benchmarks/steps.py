@@ -10,8 +10,8 @@ from statistics import median
 
 from benchmarks.common import IMAGE, Result, plain, plain_start, removing, seconds, write_task
 from llenvs_ray import Action, HarborAdapter
-from llenvs_ray.runtimes.hpc.discovery import discover
 from llenvs_ray.runtimes.podman.command import podman, ulimit_options
+from llenvs_ray.runtimes.podman.hpc import discover
 from llenvs_ray.runtimes.programs import output_of
 
 COMMAND = "echo hi"

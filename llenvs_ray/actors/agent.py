@@ -1,4 +1,4 @@
-"""The actor that holds a job's runtimes open on one of the other nodes. When it dies, their keepers clear up."""
+"""The actor that holds a job's runtimes open on one of the other nodes. When it dies, their node daemons clear up."""
 
 import asyncio
 import os

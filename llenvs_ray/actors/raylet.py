@@ -21,7 +21,7 @@ from llenvs_ray.actors import cluster
 from llenvs_ray.core.allocation import Resources
 from llenvs_ray.core.errors import JobError, MachineError
 from llenvs_ray.core.files import publish, staged
-from llenvs_ray.runtimes.overlay import syscalls
+from llenvs_ray.runtimes import syscalls
 from llenvs_ray.runtimes.sessions import SOCKETS, new_session
 
 _STOP_SECONDS = 2

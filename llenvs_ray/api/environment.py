@@ -29,8 +29,8 @@ from llenvs_ray.env.signals import tool_signals
 from llenvs_ray.restore.forking import fork
 from llenvs_ray.restore.restoring import refusal, restore
 from llenvs_ray.restore.saving import last_look, save
-from llenvs_ray.runtimes.apptainer.container import ApptainerContainer
 from llenvs_ray.runtimes.base import Runtime
+from llenvs_ray.runtimes.launchers.apptainer.checkpoints import CheckpointFiles
 from llenvs_ray.runtimes.registry import is_own
 from llenvs_ray.sandbox.prepared_task import IDLE, PreparedTask, prepare_task
 from llenvs_ray.sandbox.sandbox import Sandbox
@@ -178,10 +178,10 @@ class HarborEnvironment:
             )
         return self._held.episode
 
-    def _apptainer(self) -> ApptainerContainer:
-        if not isinstance(container := self._live(self._state).sandbox.container, ApptainerContainer):
+    def _apptainer(self) -> CheckpointFiles:
+        if not (files := CheckpointFiles.of(self._live(self._state).sandbox.container)):
             raise JobError("Only apptainer-hpc has checkpoint files. `state_capture_mode` saves states on any runtime.")
-        return container
+        return files
 
     def _runtime(self) -> Runtime:
         held = self._held

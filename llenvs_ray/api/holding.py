@@ -43,7 +43,7 @@ def close_with(owner: object, close: Callable[[], None]) -> None:
     """Call `close`, which must not refer to `owner`, when that is dropped or the program ends."""
 
     def at_exit() -> None:
-        with suppress(RuntimeError):  # Python takes no more work for threads. The keeper process clears up then.
+        with suppress(RuntimeError):  # Python takes no more work for threads. The node daemon clears up then.
             close()
 
     def when_dropped() -> None:

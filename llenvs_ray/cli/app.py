@@ -289,7 +289,7 @@ def doctor(
 @app.command()
 def clean(images: Annotated[bool, typer.Option("--images", help="Also remove the built task images.")] = False) -> None:
     """Clean up after killed runs. This removes their containers, mounts and scratch files, and spares running jobs."""
-    from llenvs_ray.runtimes.cleaning import clean_up
+    from llenvs_ray.runtimes.cleanup import clean_up
 
     sessions, removed = clean_up(images=images)
     typer.echo(f"Runs cleared up after: {sessions}")

@@ -12,13 +12,11 @@ from llenvs_ray.core.errors import JobError, LlenvsError, MachineError, RolloutE
 from llenvs_ray.core.params import EnvParams
 from llenvs_ray.restore.self_test import why_no_snapshot
 from llenvs_ray.runtimes.base import ContainerSpec, Image, Runtime
-from llenvs_ray.runtimes.gvisor.runtime import open_gvisor
+from llenvs_ray.runtimes.launchers.container import DaemonContainer
 from llenvs_ray.runtimes.podman.command import BASE_IMAGE
 from llenvs_ray.runtimes.podman.limits import unenforced
-from llenvs_ray.runtimes.podman.runtime import open_podman
 from llenvs_ray.runtimes.programs import which
 from llenvs_ray.runtimes.registry import open_runtime
-from llenvs_ray.runtimes.runc.container import RuncContainer
 from llenvs_ray.sandbox.channel import Channel
 from llenvs_ray.sandbox.prepared_task import IDLE
 from llenvs_ray.tasks.images import ImageSource
@@ -46,7 +44,7 @@ def examine(required: str | None) -> bool:
 
     with ExitStack() as stack:
         try:
-            runtime = stack.enter_context(open_podman())
+            runtime = stack.enter_context(open_runtime())
         except MachineError as error:
             show("podman", str(error))
             works = False
@@ -91,14 +89,14 @@ async def _checks(runtime: Runtime) -> AsyncIterator[tuple[str, str | None]]:
 
 async def _why_no_quick_start(runtime: Runtime, image: Image) -> str | None:
     await (container := await runtime.start(ContainerSpec(image, IDLE, cpus=1, memory_mb=256))).remove()
-    if isinstance(container, RuncContainer):
+    if isinstance(container, DaemonContainer):
         return None
     return runtime.why_no_layers or ("runc fails without Podman" if which("runc") else "runc is not installed")
 
 
 async def _why_no_gvisor(image: Image) -> str | None:
     try:
-        with open_gvisor() as runtime:
+        with open_runtime(EnvParams(environment_type="gvisor")) as runtime:
             return await why_no_snapshot(runtime, image, memory=True)
     except JobError as error:
         return str(error).partition(": ")[2]

@@ -116,7 +116,7 @@ class Monitor:
     def _follow_limits(self, accounts: list[Account]) -> None:
         limits = {limit for each in accounts for group in list(each.containers.values()) for limit in group.limited_by}
         if not limits <= self._limits:
-            self._limits |= limits
+            self._limits = limits | set(filter(Path.exists, self._limits))
             self._gauges["memory"] = _Gauge()
 
     def _follow(self, resource: Resource, level: Level, accounts: list[Account]) -> None:
@@ -171,7 +171,11 @@ _monitors: dict[Path, Monitor] = {}
 
 def monitor_of(runtime: Runtime) -> Monitor:
     scratch = runtime.scratch
-    return _monitors.get(scratch) or _monitors.setdefault(scratch, Monitor(runtime))
+    if monitor := _monitors.get(scratch):
+        return monitor
+    for closed in [folder for folder in list(_monitors) if not folder.exists()]:
+        _monitors.pop(closed, None)
+    return _monitors.setdefault(scratch, Monitor(runtime))
 
 
 def _has_recovered(resource: Resource, before: int, now: Level) -> bool:

@@ -1,16 +1,20 @@
 """What the engine needs of a container runtime. It speaks of layers, never of a runtime's own images of a state."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from llenvs_ray.core.blame import ContainerStatus
 from llenvs_ray.core.blobs import BlobStore
 from llenvs_ray.core.files import script_text
-from llenvs_ray.core.params import HarborSnapshotOptions
-from llenvs_ray.tasks.images import Healthcheck, ImageSource
-from llenvs_ray.tasks.task import Task
+
+if TYPE_CHECKING:  # The node daemon imports this module, and must not load pydantic or Harbor.
+    from llenvs_ray.core.params import HarborSnapshotOptions
+    from llenvs_ray.tasks.images import Healthcheck, ImageSource
+    from llenvs_ray.tasks.task import Task
 
 NOT_OUR_RUNTIME = "Harbor's environments have no snapshots"
 SEVERAL_CONTAINERS = "a compose task has no snapshots"
@@ -29,6 +33,12 @@ class Image:
     healthcheck: Healthcheck | None = None
 
 
+def _default_dump_options() -> HarborSnapshotOptions:
+    from llenvs_ray.core.params import HarborSnapshotOptions
+
+    return HarborSnapshotOptions()
+
+
 @dataclass(frozen=True)
 class ContainerSpec:
     image: Image
@@ -42,9 +52,9 @@ class ContainerSpec:
     """It has a PID namespace. Only Apptainer can do without."""
     cpus: float | None = None
     memory_mb: int | None = None
-    dump: HarborSnapshotOptions = field(default_factory=HarborSnapshotOptions)
+    dump: HarborSnapshotOptions = field(default_factory=_default_dump_options)
     task: Task | None = None
-    sidecars: dict[str, "ContainerSpec"] = field(default_factory=dict)
+    sidecars: dict[str, ContainerSpec] = field(default_factory=dict)
     """The task's other services, by name."""
 
 
@@ -75,6 +85,10 @@ class Capture:
     @property
     def blobs(self) -> list[str]:
         return [name for part in (*self.layers, self.memory) if part for name in part.split("+")]
+
+
+type Origin = tuple[Capture, BlobStore]
+"""A snapshot to start a copy from, and the store that holds its blobs."""
 
 
 class HostHandle(NamedTuple):
@@ -176,7 +190,7 @@ class Runtime(Protocol):
     async def image(self, source: ImageSource) -> Image:
         """Find, pull or build an image, once per content."""
 
-    def shelving(self) -> "Runtime":
+    def shelving(self) -> Runtime:
         """A handle whose `image` also brings the shared image store up to date."""
 
     async def share(self, image_id: str) -> None:
@@ -187,13 +201,13 @@ class Runtime(Protocol):
     async def earlier_image(self, image_id: str, archive: Path) -> Image | None:
         """The image with that id, from this machine or else from its export, if either has it."""
 
-    async def start(self, spec: ContainerSpec, origin: tuple[Capture, BlobStore] | None = None) -> Container:
+    async def start(self, spec: ContainerSpec, origin: Origin | None = None) -> Container:
         """Start a container, on the image alone or as a copy of a capture."""
 
     async def disk_usage(self) -> dict[str, tuple[int, int]]:
         """The bytes and the inodes that each container's folder holds on the scratch disk."""
 
-    def owned_by(self, owner: str) -> "Runtime":
+    def owned_by(self, owner: str) -> Runtime:
         """A handle whose containers `reap(owner)` removes."""
 
     async def reap(self, owner: str) -> None:

@@ -26,7 +26,7 @@ class FifoPipe:
         finally:
             os.close(folder)
 
-    def handed_over(self) -> None:
+    def finish_handover(self) -> None:
         """From here on, a write fails once the reader is gone."""
         writing = os.open(f"/proc/self/fd/{self._input}", os.O_WRONLY | os.O_NONBLOCK)
         os.close(self._input)
@@ -78,21 +78,21 @@ class FifoPipe:
                 unwatch(descriptor)
 
 
-async def piped(parent: Path, start: Callable[[str], Awaitable[object]]) -> FifoPipe:
+async def start_with_pipe(parent: Path, start: Callable[[str], Awaitable[object]]) -> FifoPipe:
     """`start` is given the pipe's folder, and returns once its process has opened the far ends."""
     pipe = FifoPipe(parent)
     try:
         try:
             await start(str(pipe.folder))
         finally:
-            pipe.handed_over()
+            pipe.finish_handover()
     except BaseException:
         pipe.close()
         raise
     return pipe
 
 
-def far_ends(folder: str, stack: ExitStack) -> dict[str, Any]:
+def open_process_ends(folder: str, stack: ExitStack) -> dict[str, Any]:
     """A `FifoPipe`'s streams, as the arguments of a process. Raises `OSError` where its owner is gone."""
     ends = {}
     for number, name in enumerate(("stdin", "stdout", "stderr")):

@@ -8,11 +8,11 @@ from collections.abc import Awaitable, Callable
 from llenvs_ray.core.errors import StartError
 from llenvs_ray.tasks.images import Healthcheck
 
-type Try = Callable[[Healthcheck], Awaitable[tuple[int | None, str]]]
+type HealthProbe = Callable[[Healthcheck], Awaitable[tuple[int | None, str]]]
 """Runs a check once, for its status and output."""
 
 
-async def await_health(who: str, check: Healthcheck | None, attempt: Try) -> None:
+async def await_health(who: str, check: Healthcheck | None, attempt: HealthProbe) -> None:
     """A check gets as long as Docker would give it, but is polled faster, so that no step waits out an interval."""
     if not check or not check.argv:
         return

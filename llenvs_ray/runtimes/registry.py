@@ -1,35 +1,38 @@
-"""Runtimes by their `environment_type`."""
+"""The runtimes by their `environment_type`."""
 
 import difflib
-from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import NamedTuple
+from typing import Protocol
 
 from llenvs_ray.core.errors import JobError
-from llenvs_ray.core.params import EnvParams
-from llenvs_ray.runtimes.apptainer.container import NO_MEMORY
-from llenvs_ray.runtimes.apptainer.runtime import open_apptainer
+from llenvs_ray.core.params import DEFAULT_PARAMS, EnvParams
 from llenvs_ray.runtimes.base import CACHE_BYTES, Runtime
-from llenvs_ray.runtimes.gvisor.runtime import open_gvisor, why_no_runsc
 from llenvs_ray.runtimes.harbor.runtime import PREFIX, harbor_kinds, open_harbor
-from llenvs_ray.runtimes.hpc.runtime import open_hpc
-from llenvs_ray.runtimes.podman.runtime import open_podman, why_no_criu
+from llenvs_ray.runtimes.images.podman import PodmanImages
+from llenvs_ray.runtimes.images.sif import SifImages
+from llenvs_ray.runtimes.images.squashed import SquashedImages
+from llenvs_ray.runtimes.launchers.apptainer.launcher import ApptainerLauncher
+from llenvs_ray.runtimes.launchers.gvisor.launcher import GvisorLauncher
+from llenvs_ray.runtimes.launchers.podman.launcher import PodmanLauncher
+from llenvs_ray.runtimes.launchers.runc.launcher import RuncLauncher
+from llenvs_ray.runtimes.local import LocalRuntimeType
 
 
-class Entry(NamedTuple):
-    open: Callable[[EnvParams, int], AbstractContextManager[Runtime]]
-    """Opens the runtime on this node with a cache of so many bytes, and on exit removes all that it started."""
-    why_no_dump: Callable[[], str | None]
-    """Why it could take no exact snapshot here, as far as that shows without opening it."""
+class RuntimeType(Protocol):
+    def open(self, params: EnvParams, cache_bytes: int) -> AbstractContextManager[Runtime]:
+        """Open the runtime on this node, with a snapshot cache of `cache_bytes`. On exit, remove what it started."""
+
+    def why_no_dump(self) -> str | None:
+        """Return why this machine can take no exact snapshot, as far as that shows without opening the runtime."""
 
 
-RUNTIMES = {
-    "podman": Entry(open_podman, why_no_criu),
-    "podman-hpc": Entry(open_hpc, why_no_criu),
-    "apptainer-hpc": Entry(open_apptainer, lambda: NO_MEMORY),
-    "gvisor": Entry(open_gvisor, why_no_runsc),
+RUNTIMES: dict[str, RuntimeType] = {
+    "podman": LocalRuntimeType(PodmanImages, RuncLauncher(fallback=PodmanLauncher())),
+    "podman-hpc": LocalRuntimeType(SquashedImages, RuncLauncher(fallback=PodmanLauncher())),
+    "apptainer-hpc": LocalRuntimeType(SifImages, ApptainerLauncher(), honours_rootfs_mode=True),
+    "gvisor": LocalRuntimeType(PodmanImages, GvisorLauncher()),
 }
-"""The engine's own."""
+"""The engine's own runtimes. Every other `environment_type` names one of Harbor's environments."""
 
 
 def is_own(params: EnvParams) -> bool:
@@ -44,5 +47,5 @@ def is_own(params: EnvParams) -> bool:
     raise JobError(f"`environment_type` {kind} is unknown. {known}" + (f"; did you mean {close[0]}?" if close else "."))
 
 
-def open_runtime(params: EnvParams, cache_bytes: int = CACHE_BYTES) -> AbstractContextManager[Runtime]:
+def open_runtime(params: EnvParams = DEFAULT_PARAMS, cache_bytes: int = CACHE_BYTES) -> AbstractContextManager[Runtime]:
     return RUNTIMES[params.environment_type].open(params, cache_bytes) if is_own(params) else open_harbor(params)

@@ -4,14 +4,14 @@ import pytest
 from support.file_listings import FILES, IN_APP, same_in_a_copy
 from support.restore_lab import do
 
-from llenvs_ray.runtimes.podman import runtime as podman_runtime
-from llenvs_ray.runtimes.podman.container import PodmanContainer
+from llenvs_ray.runtimes.launchers.podman.container import PodmanContainer
+from llenvs_ray.runtimes.launchers.runc import launcher as runc_launcher
 from llenvs_ray.runtimes.programs import which
 
 
 @pytest.mark.portable
 async def test_a_copy_that_podman_starts_brings_back_nothing_that_was_removed(lab, monkeypatch):
-    monkeypatch.setattr(podman_runtime, "which", lambda program: None if program == "runc" else which(program))
+    monkeypatch.setattr(runc_launcher, "which", lambda program: None if program == "runc" else which(program))
     live = await lab.start(dockerfile=f"{IN_APP}\nUSER 4321", toml="[agent]\nuser = 'root'")
     for command in ["cd /; mv /app /app.bak", "sed -i /4321/d /etc/passwd; rm -f /etc/mtab; touch /app"]:
         await do(live, command)

@@ -9,7 +9,7 @@ from support.player import Player
 from support.tasks import write_task
 from support.waiting import wait_for
 
-from llenvs_ray.runtimes.overlay.roots import MAX_LAYERS
+from llenvs_ray.runtimes.rootfs.root import MAX_LAYERS
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 

@@ -11,7 +11,8 @@ from support.restore_lab import SERVER, do
 from benchmarks import histories
 from llenvs_ray.core.errors import ContainerLostError, RuntimeCallError
 from llenvs_ray.restore.store import SnapshotStore
-from llenvs_ray.runtimes.runc.container import RuncContainer
+from llenvs_ray.runtimes.daemon.client import DaemonClient
+from llenvs_ray.runtimes.daemon.node_daemon import NodeDaemon
 
 pytestmark = pytest.mark.portable
 ASK = "cat </dev/tcp/127.0.0.1/7000"
@@ -104,14 +105,14 @@ async def test_a_damaged_snapshot_falls_back_to_the_one_before(lab, part, damage
 
 
 async def test_a_passing_fault_costs_no_snapshot(lab, monkeypatch):
-    live, start, faults = await lab.start(), RuncContainer.start, [RuntimeCallError("runc did not answer")]
+    live, call, faults = await lab.start(), DaemonClient.call, [RuntimeCallError("runc did not answer")]
 
-    async def failing_once(*arguments):
-        if faults:
+    async def failing_once(daemon, request, *arguments):
+        if faults and request is NodeDaemon.launch:
             raise faults.pop()
-        await start(*arguments)
+        return await call(daemon, request, *arguments)
 
-    monkeypatch.setattr(RuncContainer, "start", failing_once)
+    monkeypatch.setattr(DaemonClient, "call", failing_once)
     await lab.copy(live, "snapshot_fs")
     assert not faults
     remove_from_outside(live.sandbox.container.name)

@@ -14,13 +14,15 @@ from support.waiting import wait_for
 
 from llenvs_ray.core.errors import RuntimeCallError, TaskError
 from llenvs_ray.runtimes.base import ContainerSpec
-from llenvs_ray.runtimes.keeper.client import ask_keeper
-from llenvs_ray.runtimes.podman import runtime as podman_runtime
-from llenvs_ray.runtimes.podman.container import PodmanContainer
-from llenvs_ray.runtimes.podman.runtime import open_podman
+from llenvs_ray.runtimes.daemon.client import DaemonClient
+from llenvs_ray.runtimes.daemon.node_daemon import NodeDaemon
+from llenvs_ray.runtimes.launchers.container import DaemonContainer
+from llenvs_ray.runtimes.launchers.podman import create_request
+from llenvs_ray.runtimes.launchers.podman.container import PodmanContainer
+from llenvs_ray.runtimes.launchers.runc import command
+from llenvs_ray.runtimes.launchers.runc import launcher as runc_launcher
 from llenvs_ray.runtimes.programs import ENV, which
-from llenvs_ray.runtimes.runc import command
-from llenvs_ray.runtimes.runc.container import RuncContainer
+from llenvs_ray.runtimes.registry import open_runtime
 from llenvs_ray.sandbox.prepared_task import IDLE
 from llenvs_ray.sandbox.sandbox import Sandbox
 
@@ -45,11 +47,11 @@ TASKS = {
 async def test_a_direct_container_and_its_copy_are_like_podmans_own(lab, monkeypatch, kind):
     direct = await lab.start(**TASKS[kind])
     copy = await lab.copy(direct, "snapshot_fs")
-    monkeypatch.setattr(podman_runtime, "which", lambda program: None if program == "runc" else which(program))
+    monkeypatch.setattr(runc_launcher, "which", lambda program: None if program == "runc" else which(program))
     slower = await lab.start(**TASKS[kind])
     slower_copy = await lab.copy(slower, "snapshot_fs")
     episodes = (slower, slower_copy, direct, copy)
-    assert [type(each.sandbox.container) for each in episodes] == [PodmanContainer] * 2 + [RuncContainer] * 2
+    assert [type(each.sandbox.container) for each in episodes] == [PodmanContainer] * 2 + [DaemonContainer] * 2
     expected, *others = [(await do(each, CONFINEMENT)).split("\n") for each in episodes]
     assert others == [expected] * 3 and "Seccomp:\t2" in expected
     assert direct.checkpoint.fingerprint == slower.checkpoint.fingerprint
@@ -73,18 +75,21 @@ async def test_deleting_takes_runc_only_while_a_container_runs(lab, has_ended):
     session, name = lab.runtime.session, (await lab.start()).sandbox.container.name
     cgroups = command.state(session, name)["cgroup_paths"].values()
     if has_ended:
-        await ask_keeper(session, "runc", action="stop", name=name)
+        await lab.runtime.daemon.call(NodeDaemon.stop, name)
     with patch.object(command, "runc", wraps=command.runc) as runc:
-        assert command.delete(session, name)
+        command.delete(session, name)
     assert runc.called != has_ended and name not in first_processes(os.getpid())
     assert cgroups and not any(map(os.path.exists, [*cgroups, command.state_folder(session) / name]))
 
 
 async def test_where_runc_has_never_worked_podman_starts_the_container(lab, monkeypatch):
-    async def refuse(*_):
-        raise RuntimeCallError("pivot_root: invalid argument")
+    async def refuse(daemon, request, *arguments):
+        if request is NodeDaemon.launch:
+            raise RuntimeCallError("pivot_root: invalid argument")
+        return await call(daemon, request, *arguments)
 
-    monkeypatch.setattr(RuncContainer, "start", refuse)
+    call = DaemonClient.call
+    monkeypatch.setattr(DaemonClient, "call", refuse)
     live = await lab.start(environment="env = {UNTRIED = 'settings'}")
     await do(live, "echo kept >/f")
     copy = await lab.copy(live, "snapshot_fs")
@@ -93,7 +98,8 @@ async def test_where_runc_has_never_worked_podman_starts_the_container(lab, monk
 
 @pytest.mark.root
 async def test_a_network_that_siblings_would_share_is_refused(lab, monkeypatch):
-    monkeypatch.setattr(podman_runtime, "which", lambda name: None if name in ("slirp4netns", "pasta") else which(name))
+    for module in (runc_launcher, create_request):
+        monkeypatch.setattr(module, "which", lambda name: None if name in ("slirp4netns", "pasta") else which(name))
     with pytest.raises(TaskError, match="takes slirp4netns"):
         await lab.start(**TASKS["network"])
 
@@ -119,9 +125,9 @@ async def test_starts_that_are_cancelled_at_any_moment_leave_no_process(lab):
         (outcome,) = await asyncio.gather(starting, return_exceptions=True)
         if isinstance(outcome, Sandbox):
             await outcome.close()
-    keeper = psutil.Process(max(processes_naming(f"keeper keep {lab.runtime.session}")))
+    daemon = psutil.Process(max(processes_naming(f"daemon serve {lab.runtime.session}")))
     wait_for(lambda: not list(lab.runtime.scratch.glob("containers/*")), 20)
-    wait_for(lambda: not first_processes(os.getpid()) and len(keeper.children()) == 1, 20)  # Podman's service.
+    wait_for(lambda: not first_processes(os.getpid()) and len(daemon.children()) == 1, 20)  # Podman's service.
 
 
 async def test_neither_a_dead_caller_nor_an_unnamed_process_holds_up_a_removal(lab, tmp_path):
@@ -129,13 +135,13 @@ async def test_neither_a_dead_caller_nor_an_unnamed_process_holds_up_a_removal(l
     for number in "012":
         os.mkfifo(tmp_path / number)
     with pytest.raises(RuntimeCallError):
-        await container._ask("execute", argv=["true"], streams=str(tmp_path))
+        await container.execute(["true"], str(tmp_path))
     # This runc starts the process, and then fails.
     lying = tmp_path / "bin" / "runc"
     lying.parent.mkdir()
     lying.write_text(f'#!/bin/bash\n{which("runc")} "$@" || exit\n[[ $* != *" exec "* ]]\n')
     lying.chmod(0o755)
-    with patch.dict(ENV, PATH=f"{lying.parent}:{ENV['PATH']}"), open_podman() as runtime:
+    with patch.dict(ENV, PATH=f"{lying.parent}:{ENV['PATH']}"), open_runtime() as runtime:
         container = await runtime.start(ContainerSpec(container.image, IDLE))
         with pytest.raises(RuntimeCallError):
             await container.attach(["sleep", "99"])

@@ -4,9 +4,9 @@ import pytest
 from support.restore_lab import SERVER, Lab, ask, check_open_connection, do
 
 from llenvs_ray.restore.probe import probe
-from llenvs_ray.runtimes.overlay import syscalls
-from llenvs_ray.runtimes.overlay.roots import MAX_LAYERS
-from llenvs_ray.runtimes.podman.runtime import open_podman
+from llenvs_ray.runtimes import syscalls
+from llenvs_ray.runtimes.registry import open_runtime
+from llenvs_ray.runtimes.rootfs.root import MAX_LAYERS
 
 EXACT = pytest.param("snapshot_exact", marks=pytest.mark.root)
 
@@ -144,7 +144,7 @@ async def test_where_no_overlay_can_be_mounted_auto_replays(tmp_path, monkeypatc
     syscalls.mount_overlay(tmp_path / "nested", options)
     monkeypatch.setenv("LLENVS_RAY_SCRATCH", str(tmp_path / "nested"))
     try:
-        with open_podman() as runtime:
+        with open_runtime() as runtime:
             lab = Lab(runtime, tmp_path)
             live = await lab.start()
             await do(live, "touch /a")

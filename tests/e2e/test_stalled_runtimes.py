@@ -15,8 +15,8 @@ from support.waiting import stalled_pid, wait_for
 
 from llenvs_ray.core.errors import ContainerLostError, StartError
 from llenvs_ray.core.params import HarborSnapshotOptions
-from llenvs_ray.runtimes.podman.runtime import open_podman
 from llenvs_ray.runtimes.programs import ENV, which
+from llenvs_ray.runtimes.registry import open_runtime
 
 # While the file `stall` names an action, this runc stalls in it: before it starts, or inside CRIU's dump.
 RUNC = """#!/bin/bash
@@ -51,7 +51,7 @@ def stall(tmp_path):
 @pytest.mark.root
 async def test_stalled_dumps_and_starts_are_given_up(stall, tmp_path):
     variables = {"PATH": f"{stall}:{ENV['PATH']}", "LLENVS_RAY_STALL_SECONDS": "5"}
-    with patch.dict(ENV, variables), open_podman() as runtime:
+    with patch.dict(ENV, variables), open_runtime() as runtime:
         live = await (lab := Lab(runtime, tmp_path)).start()
         await do(live, "sleep 999 &")
 
@@ -70,8 +70,8 @@ async def test_stalled_dumps_and_starts_are_given_up(stall, tmp_path):
         with pytest.raises(StartError, match="stalled"):
             await lab.start()
         assert set(first_processes(os.getpid())) <= running
-        keeper = psutil.Process(max(processes_naming(f"keeper keep {runtime.session}")))
-        wait_for(lambda: sum(has_ended(child.pid) for child in keeper.children()) == 1)  # The lost container's first.
+        daemon = psutil.Process(max(processes_naming(f"daemon serve {runtime.session}")))
+        wait_for(lambda: sum(has_ended(child.pid) for child in daemon.children()) == 1)  # The lost container's first.
     assert [each for each in leftovers(os.getpid()) if runtime.session in str(each)] == []
 
 
@@ -91,10 +91,10 @@ def test_a_stalled_dump_holds_up_neither_a_stop_nor_the_run_after_a_kill(stall, 
     (stall / "stalled").unlink()
     killed = job.start(env=variables).pid
     pid = stalled_pid(stall)
-    for process in (*processes_naming(f"keeper keep llenvs-ray-{killed}-"), killed):
+    for process in (*processes_naming(f"daemon serve llenvs-ray-{killed}-"), killed):
         os.kill(process, signal.SIGKILL)
     job.finish(expect=-signal.SIGKILL)
-    with open_podman():
+    with open_runtime():
         assert has_ended(pid) and leftovers(killed) == []
 
 
@@ -102,7 +102,7 @@ def test_a_stalled_dump_holds_up_neither_a_stop_nor_the_run_after_a_kill(stall, 
 async def test_a_dump_is_restored_by_its_own_settings_and_not_by_a_sites(tmp_path):
     """Both the site's settings and the restoring job ask for connections to be closed."""
     (tmp_path / "site.conf").write_text("tcp-close\n")
-    with patch.dict(ENV, CRIU_CONFIG_FILE=str(tmp_path / "site.conf")), open_podman() as runtime:
+    with patch.dict(ENV, CRIU_CONFIG_FILE=str(tmp_path / "site.conf")), open_runtime() as runtime:
         live = await (lab := Lab(runtime, tmp_path)).start()
         program = (
             "import socket, time; s = socket.create_server(('', 7)); c = socket.create_connection(('127.0.0.1', 7))"

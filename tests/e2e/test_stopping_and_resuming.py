@@ -123,8 +123,8 @@ def test_clean_removes_what_a_killed_run_left_and_nothing_else(tmp_path, play):
     process = job.start()
     wait_for(lambda: job.table("states"))
     assert "Another run is writing" in JobRun(tmp_path, tmp_path / "t", scripted("sleep 100")).run(expect=2)
-    for keeper in processes_naming(f"keeper keep llenvs-ray-{process.pid}-"):
-        os.kill(keeper, signal.SIGKILL)
+    for daemon in processes_naming(f"daemon serve llenvs-ray-{process.pid}-"):
+        os.kill(daemon, signal.SIGKILL)
     os.killpg(process.pid, signal.SIGKILL)
     job.finish(expect=-9)
     assert job.containers()

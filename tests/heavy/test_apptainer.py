@@ -15,8 +15,9 @@ from support.waiting import wait_for
 
 from llenvs_ray import LlenvsError
 from llenvs_ray.core.params import EnvParams
-from llenvs_ray.runtimes.apptainer import runtime as apptainer
+from llenvs_ray.runtimes.images import sif
 from llenvs_ray.runtimes.programs import ENV, which
+from llenvs_ray.runtimes.registry import open_runtime
 
 pytestmark = pytest.mark.user
 APPTAINER = {"environment_type": "apptainer-hpc"}
@@ -50,7 +51,7 @@ def test_without_a_pid_namespace_the_probe_and_the_removal_still_know_the_contai
 
 
 async def test_a_sandbox_copy_has_snapshots_of_files_too(tmp_path):
-    with apptainer.open_apptainer(EnvParams(rootfs_mode="sandbox")) as runtime:
+    with open_runtime(EnvParams(**APPTAINER, rootfs_mode="sandbox")) as runtime:
         await check_file_details(lab := Lab(runtime, tmp_path, "apptainer-hpc"), "snapshot_fs")
         live = await lab.start()
         assert await do(live, "stat -f -c %T /") != "overlayfs"
@@ -88,7 +89,7 @@ def test_a_checkpoint_file_brings_the_files_back_and_no_process(play, tmp_path, 
 
 def test_a_prebuilt_image_needs_no_podman(play, tmp_path, monkeypatch):
     podman("save", "--quiet", "--format=oci-archive", f"--output={tmp_path}/base.tar", BASE)
-    monkeypatch.setattr(apptainer, "which", lambda program: None if program == "podman" else which(program))
+    monkeypatch.setattr(sif, "which", lambda program: None if program == "podman" else which(program))
     with serving(tmp_path / "base.tar") as registry:
         toml = write_task(tmp_path / "t") / "task.toml"
         toml.write_text(toml.read_text().replace(BASE, f"{registry}/base:1"))
@@ -97,7 +98,7 @@ def test_a_prebuilt_image_needs_no_podman(play, tmp_path, monkeypatch):
         play(write_task(tmp_path / "built", dockerfile="RUN : unbuilt"), **APPTAINER)
 
 
-def test_a_killed_container_is_retried_and_clean_removes_what_a_killed_keeper_left(tmp_path):
+def test_a_killed_container_is_retried_and_clean_removes_what_a_killed_daemon_left(tmp_path):
     job = JobRun(tmp_path, write_task(tmp_path / "t"), scripted("exec sleep 87654"), APPTAINER)
     process = job.start()
     (sleeper,) = wait_for(lambda: processes_naming("sleep 87654"))
@@ -106,8 +107,8 @@ def test_a_killed_container_is_retried_and_clean_removes_what_a_killed_keeper_le
     ).stdout.split()
     os.kill(int(first), signal.SIGKILL)
     wait_for(lambda: set(processes_naming("sleep 87654")) - {sleeper})
-    for keeper in processes_naming(f"keeper keep llenvs-ray-{process.pid}-"):
-        os.kill(keeper, signal.SIGKILL)
+    for daemon in processes_naming(f"daemon serve llenvs-ray-{process.pid}-"):
+        os.kill(daemon, signal.SIGKILL)
     process.kill()
     job.finish(expect=-9)
     cli("clean")

@@ -1,6 +1,7 @@
 """A program or daemon that stalls is given up, and one that makes progress is waited for."""
 
 import asyncio
+import pickle
 import subprocess
 from pathlib import Path
 
@@ -10,8 +11,9 @@ from support.waiting import stalled_pid, wait_for
 
 from llenvs_ray.core.errors import MachineError
 from llenvs_ray.runtimes import deadlines, programs
+from llenvs_ray.runtimes.daemon import client
+from llenvs_ray.runtimes.daemon.node_daemon import NodeDaemon
 from llenvs_ray.runtimes.deadlines import StalledError
-from llenvs_ray.runtimes.keeper import client
 
 
 def test_a_stalled_program_is_killed_with_all_that_it_started(tmp_path):
@@ -36,19 +38,19 @@ async def test_cancelling_a_call_ends_its_program(tmp_path):
     await asyncio.to_thread(wait_for, lambda: has_ended(pid))
 
 
-async def test_a_slow_keeper_is_waited_for_and_a_silent_one_is_not(tmp_path, monkeypatch):
+async def test_a_slow_daemon_is_waited_for_and_a_silent_one_is_not(tmp_path, monkeypatch):
     async def serve(reader, writer):
-        request = await reader.readline()
-        await asyncio.sleep(999 if is_silent else 1.5 if request.strip() else 0)
-        writer.write(b'{"result": 7}')
+        request, *_ = pickle.loads(await reader.read(2**16))
+        await asyncio.sleep(999 if is_silent else 0 if request is NodeDaemon.ping else 1.5)
+        writer.write(pickle.dumps(7))
         writer.close()
 
     monkeypatch.setattr(client, "STALL_SECONDS", 0.5)
     monkeypatch.setattr(client, "SOCKETS", Path())
     monkeypatch.chdir(tmp_path)
-    server, is_silent = await asyncio.start_unix_server(serve, "keeper.sock"), False
-    assert await client.ask_keeper(".", "work") == 7
+    server, is_silent = await asyncio.start_unix_server(serve, client.SOCKET_NAME), False
+    assert await client.call_daemon(".", NodeDaemon.disk_usage) == 7
     is_silent = True
     with pytest.raises(MachineError, match="does not answer"):
-        await client.ask_keeper(".", "work")
+        await client.call_daemon(".", NodeDaemon.disk_usage)
     server.close()

@@ -7,7 +7,7 @@ import stat
 import pytest
 from support.files import write_files
 
-from llenvs_ray.runtimes.overlay.changes import WHITEOUT, Changes, compare, index, merged
+from llenvs_ray.runtimes.rootfs.changes import WHITEOUT, FileChanges, compare, index, merged
 
 PREFIX = "user.overlay."
 
@@ -61,13 +61,13 @@ def test_an_index_has_whiteouts_and_only_the_overlays_own_attributes(upper):
         os.setxattr(upper / name, attribute, b"y")
     found = index(upper, PREFIX)
     assert found["./gone"] == WHITEOUT
-    assert [found[f"./{name}"].cut_off for name in ("opaque", "moved", "other")] == [(b"y",), (b"y",), ()]
+    assert [found[f"./{name}"].overlay_marks for name in ("opaque", "moved", "other")] == [(b"y",), (b"y",), ()]
 
 
 def test_reading_changes_nothing(upper, mount):
     before = index(write_files(upper, {"a/file": "text"}), PREFIX)
     (upper / "a/file").read_text()
-    assert changes_since(before, upper, mount) == Changes()
+    assert changes_since(before, upper, mount) == FileChanges()
 
 
 def test_new_and_edited_files_are_written_with_their_parents_and_without_their_neighbours(upper, mount):
@@ -84,7 +84,7 @@ def test_a_whiteout_is_a_removal_once(upper, mount):
     white_out(upper / "etc/issue")
     changes = changes_since(before, upper, mount)
     assert (changes.removed, changes.written) == (["./etc/issue"], {".", "./etc"})
-    assert changes_since(index(upper, PREFIX), upper, mount) == Changes()
+    assert changes_since(index(upper, PREFIX), upper, mount) == FileChanges()
 
 
 def test_what_leaves_the_upper_directory_is_removed_by_its_topmost_path(upper, mount):

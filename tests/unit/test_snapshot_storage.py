@@ -14,7 +14,7 @@ from llenvs_ray.restore.machine import Machine
 from llenvs_ray.restore.pruning import Pruner
 from llenvs_ray.restore.store import Snapshot, SnapshotStore
 from llenvs_ray.runtimes.base import Capture
-from llenvs_ray.runtimes.overlay.cache import Cache
+from llenvs_ray.runtimes.rootfs.cache import DirectoryCache
 
 
 def test_writers_that_race_do_not_pass_the_quota(tmp_path):
@@ -48,7 +48,7 @@ def test_pruning_spares_what_another_trajectory_holds_or_has_just_written(tmp_pa
 
 def test_the_cache_evicts_the_longest_unused_and_nothing_that_is_held(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    cache = Cache(25)
+    cache = DirectoryCache(25)
 
     def hold(holder, key):
         return cache.hold(holder, key, lambda folder: (Path(folder), 10))

@@ -13,10 +13,10 @@ from typing import IO
 from filelock import AsyncFileLock
 
 from llenvs_ray.core.errors import MachineError
-from llenvs_ray.runtimes.base import NamespaceTarget
-from llenvs_ray.runtimes.gvisor.runtime import GvisorContainer
+from llenvs_ray.runtimes.base import Container, NamespaceTarget
 from llenvs_ray.runtimes.isolation.client import IsolatedView, isolated_view
 from llenvs_ray.runtimes.isolation.settings import LOGS, TESTS
+from llenvs_ray.runtimes.launchers.gvisor.launcher import isolated_in_gvisor
 from llenvs_ray.runtimes.podman.limits import unenforced
 from llenvs_ray.sandbox.channel import Channel, ChannelClosedError
 from llenvs_ray.sandbox.original_tests import OWN_RECORD, shared_record
@@ -69,8 +69,8 @@ async def verifier_view(sandbox: Sandbox) -> AsyncIterator[VerifierView]:
     opener: AbstractAsyncContextManager[VerifierView]
     if namespace_target := await sandbox.container.namespace_target():
         opener = _isolated_from_host(sandbox, namespace_target)
-    elif isinstance(sandbox.container, GvisorContainer):
-        opener = _isolated_in_gvisor(sandbox.container, sandbox.prepared.shows_tests)
+    elif handle := isolated_in_gvisor(sandbox.container, sandbox.prepared.shows_tests):
+        opener = _through_own_channel(handle)
     else:
         opener = _not_isolated(sandbox.channel)
     async with opener as view:
@@ -92,9 +92,9 @@ def _isolated_from_host(
 
 
 @asynccontextmanager
-async def _isolated_in_gvisor(container: GvisorContainer, shows_tests: bool) -> AsyncIterator[VerifierView]:
+async def _through_own_channel(isolated: Container) -> AsyncIterator[VerifierView]:
     try:
-        channel = await Channel.open(container.isolated(shows_tests))
+        channel = await Channel.open(isolated)
     except ChannelClosedError:
         raise OSError("under gVisor it takes the container's mount, umount, unshare, mkdir and ln") from None
     with closing(channel):

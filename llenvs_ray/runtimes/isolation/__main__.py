@@ -14,8 +14,8 @@ from llenvs_ray.runtimes.isolation.helper import serve
 
 def main(listener: socket.socket) -> None:
     # The mount namespace that this process started in was only for its executable.
-    with open(f"/proc/{os.getppid()}/ns/mnt", "rb") as keepers:
-        os.setns(keepers)
+    with open(f"/proc/{os.getppid()}/ns/mnt", "rb") as daemons:
+        os.setns(daemons)
     os.umask(0o22)
     kernel.leave_session_keyring()
     inotify = kernel.open_inotify()  # All helpers share it, because a user may have only 128.

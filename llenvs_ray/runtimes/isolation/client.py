@@ -9,8 +9,9 @@ from typing import IO
 
 from llenvs_ray.core.errors import RuntimeCallError
 from llenvs_ray.runtimes.base import NamespaceTarget
+from llenvs_ray.runtimes.daemon.client import call_daemon
+from llenvs_ray.runtimes.daemon.node_daemon import NodeDaemon
 from llenvs_ray.runtimes.isolation.service import SOCKET
-from llenvs_ray.runtimes.keeper.client import ask_keeper
 from llenvs_ray.runtimes.sessions import SOCKETS
 
 _REQUEST_SECONDS = 600
@@ -76,8 +77,8 @@ async def isolated_view(
 ) -> AsyncIterator[IsolatedView]:
     """On leaving, the verifier's processes and private files are gone from the container."""
     session = namespace_target.session
-    folder, confinement = await ask_keeper(
-        session, "isolate", name=namespace_target.name, spec_file=namespace_target.spec_file
+    folder, confinement = await call_daemon(
+        session, NodeDaemon.prepare_isolation, namespace_target.name, namespace_target.spec_file
     )
     try:
         reader, writer = await asyncio.open_unix_connection(SOCKETS / session / SOCKET)

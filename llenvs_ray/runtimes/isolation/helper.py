@@ -17,18 +17,18 @@ from contextlib import suppress
 from io import BufferedRWPair
 from typing import Any
 
-from llenvs_ray.runtimes.isolation.launcher import Launcher, open_regular
 from llenvs_ray.runtimes.isolation.mounts import PrivateMounts
-from llenvs_ray.runtimes.isolation.settings import Settings
+from llenvs_ray.runtimes.isolation.settings import IsolationSettings
+from llenvs_ray.runtimes.isolation.spawner import ProcessSpawner, open_regular
 
-type Reply = tuple[int | None, bytes]
+type HelperReply = tuple[int | None, bytes]
 _CHUNK = 2**16
 
 
 def serve(connection: socket.socket, inotify: int) -> None:
     stream = connection.makefile("rwb")
     try:
-        helper = Helper(json.loads(stream.readline()), connection, stream, inotify)
+        helper = GradingHelper(json.loads(stream.readline()), connection, stream, inotify)
     except OSError as error:
         _send(stream, {"error": str(error), "is_outside": True})
         return
@@ -38,14 +38,16 @@ def serve(connection: socket.socket, inotify: int) -> None:
         _answer(stream, getattr(helper, method), arguments)
 
 
-class Helper:
+class GradingHelper:
     """Each public method is a request."""
 
-    def __init__(self, settings: Settings, connection: socket.socket, stream: BufferedRWPair, inotify: int) -> None:
+    def __init__(
+        self, settings: IsolationSettings, connection: socket.socket, stream: BufferedRWPair, inotify: int
+    ) -> None:
         self._connection, self._stream = connection, stream
         self._mounts = PrivateMounts(settings["folder"], settings["shows_tests"], inotify)
-        self._launcher = Launcher(settings)
-        self._launcher.enter_container()
+        self._spawner = ProcessSpawner(settings)
+        self._spawner.enter_container()
         self._output, self._output_end = os.pipe()
         os.set_blocking(self._output, False)
         os.fchmod(self._output_end, 0o666)  # A program of any user must be able to open its own /dev/stdout.
@@ -53,19 +55,21 @@ class Helper:
         signal.signal(signal.SIGCHLD, lambda *_: None)
         signal.set_wakeup_fd(wakeup)
 
-    def open(self) -> Reply:
+    def open(self) -> HelperReply:
         try:
             self._mounts.pin()
             self._mounts.enter()
         except OSError:
-            self._launcher.enter_container()
+            self._spawner.enter_container()
             self._mounts.unpin()
             raise
         return 0, b""
 
-    def execute(self, argv: list[str], user: str, cwd: str, env: dict[str, str], timeout: float, limit: int) -> Reply:
+    def execute(
+        self, argv: list[str], user: str, cwd: str, env: dict[str, str], timeout: float, limit: int
+    ) -> HelperReply:
         """Its status, or None at the timeout, and the first `limit` bytes of both its streams."""
-        pid, output = self._launcher.start(argv, user, cwd, env, self._output_end), bytearray()
+        pid, output = self._spawner.start(argv, user, cwd, env, self._output_end), bytearray()
         connection, deadline = self._connection.fileno(), time.monotonic() + timeout
         while not (ended := os.waitpid(pid, os.WNOHANG))[0]:
             left = deadline - time.monotonic()
@@ -82,11 +86,11 @@ class Helper:
         status = os.waitstatus_to_exitcode(ended[1])
         return status if status >= 0 else 128 - status, bytes(output)
 
-    def unpack(self, target: str, size: int) -> Reply:
+    def unpack(self, target: str, size: int) -> HelperReply:
         """Extract the tar archive of `size` bytes that follows the request."""
         content: Any = _Limited(self._stream, size)
         try:
-            with self._launcher.as_container_root(), tarfile.open(fileobj=content, mode="r|") as archive:
+            with self._spawner.as_container_root(), tarfile.open(fileobj=content, mode="r|") as archive:
                 os.makedirs(target, exist_ok=True)
                 archive.extractall(target, numeric_owner=True, filter=_making_way)
         finally:
@@ -94,23 +98,23 @@ class Helper:
                 pass
         return 0, b""
 
-    def read(self, path: str, count: int) -> Reply:
+    def read(self, path: str, count: int) -> HelperReply:
         """The start of a regular file, or with a negative count its end. The status is 1 if there is no such file."""
-        with suppress(OSError), self._launcher.as_container_root(), open_regular(path) as file:
+        with suppress(OSError), self._spawner.as_container_root(), open_regular(path) as file:
             if count < 0:
                 file.seek(max(os.fstat(file.fileno()).st_size + count, 0))
             return 0, file.read(abs(count))
         return 1, b""
 
-    def make_executable(self, path: str) -> Reply:
-        with self._launcher.as_container_root():
+    def make_executable(self, path: str) -> HelperReply:
+        with self._spawner.as_container_root():
             os.chmod(path, os.stat(path).st_mode | 0o111)
         return 0, b""
 
-    def close(self) -> Reply:
+    def close(self) -> HelperReply:
         """Ends the verifier's processes and undoes the mounts. The status is 1 if those were moved meanwhile."""
-        stayed, ended = self._mounts.stayed_in_place(), self._launcher.end_processes()
-        self._launcher.enter_container()
+        stayed, ended = self._mounts.stayed_in_place(), self._spawner.end_processes()
+        self._spawner.enter_container()
         self._mounts.unpin()
         if not ended:
             raise OSError("a process of the tests does not end")
@@ -145,7 +149,7 @@ def _read_available(pipe: int) -> bytes:
         return b""
 
 
-def _answer(stream: BufferedRWPair, method: Callable[..., Reply], arguments: dict[str, Any]) -> None:
+def _answer(stream: BufferedRWPair, method: Callable[..., HelperReply], arguments: dict[str, Any]) -> None:
     try:
         status, content = method(**arguments)
     except (OSError, tarfile.TarError) as error:

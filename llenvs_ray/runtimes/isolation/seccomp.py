@@ -4,7 +4,7 @@ import ctypes
 import errno
 import json
 import tempfile
-from functools import cache
+from functools import lru_cache
 from typing import Any
 
 from llenvs_ray.core.errors import MachineError
@@ -26,7 +26,7 @@ class _Comparison(ctypes.Structure):
     _fields_ = (("index", ctypes.c_uint), ("op", ctypes.c_int), ("a", ctypes.c_uint64), ("b", ctypes.c_uint64))
 
 
-@cache
+@lru_cache(16)
 def compile_filter(section: str) -> bytes:
     """The BPF program for a section, which is given as JSON so that equal ones are compiled once."""
     try:

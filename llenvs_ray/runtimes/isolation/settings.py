@@ -16,7 +16,7 @@ class Confinement(TypedDict):
     no_new_privileges: bool
 
 
-class Settings(Confinement):
+class IsolationSettings(Confinement):
     pid: int
     """The container's first process, as the node numbers it."""
     folder: str

@@ -10,7 +10,7 @@ TASK_IMAGES = "localhost/llenvs-ray-task"
 
 
 @dataclass(frozen=True)
-class Podman:
+class PodmanCommand:
     program: Sequence[str] = ("podman",)
     options: Sequence[str] = ()
 
@@ -21,7 +21,7 @@ class Podman:
         return [*self.program, command, "--log-level=error", *runtime, *self.options, *arguments]
 
 
-podman = Podman()
+podman = PodmanCommand()
 
 
 def ulimit_options() -> list[str]:

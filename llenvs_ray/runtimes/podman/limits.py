@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Collection
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -42,11 +43,11 @@ def resource_limits(spec: ContainerSpec) -> dict[str, dict[str, int]]:
     return {name: limit for name, limit in limits.items() if name not in unenforced()}
 
 
-def has_hit_limits(pid: int, spec: ContainerSpec) -> bool:
+def has_hit_limits(pid: int, limited: Collection[str]) -> bool:
     """Whether a running container has been refused a process, or has lost one for want of memory."""
     for controller, name, counter in _REFUSALS:
         with suppress(OSError):
             counts = Path(f"/proc/{pid}/root/sys/fs/cgroup", name).read_text()
-            if controller in resource_limits(spec) and re.search(rf"^{counter} [1-9]", counts, re.MULTILINE):
+            if controller in limited and re.search(rf"^{counter} [1-9]", counts, re.MULTILINE):
                 return True
     return False

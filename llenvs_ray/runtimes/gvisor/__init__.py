@@ -1,1 +1,0 @@
-"""gVisor: Podman's images under `runsc`, whose checkpoints need no root."""

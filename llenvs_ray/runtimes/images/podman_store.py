@@ -1,0 +1,147 @@
+"""Images in Podman's store on this node. One that is there is never pulled or built again."""
+
+import asyncio
+import os
+import signal
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from urllib.parse import quote
+
+from filelock import AsyncFileLock
+
+from llenvs_ray.core.errors import BuildError, MachineError, RuntimeCallError
+from llenvs_ray.core.files import publish, staged
+from llenvs_ray.runtimes.deadlines import LONG_SECONDS, in_thread, kill_tree
+from llenvs_ray.runtimes.images.store import ImageRecord
+from llenvs_ray.runtimes.network_settings import NetworkSettings
+from llenvs_ray.runtimes.podman.api import NotFoundError, podman_api
+from llenvs_ray.runtimes.podman.command import TASK_IMAGES, PodmanCommand, ulimit_options
+from llenvs_ray.runtimes.programs import ENV, output_of, run
+from llenvs_ray.runtimes.quotas import raise_if_at_a_limit
+from llenvs_ray.runtimes.sessions import SOCKETS
+from llenvs_ray.tasks.images import ImageSource
+
+_LOG_TAIL_BYTES = 2000
+_ENDING_SECONDS = 10
+"""How long a build that was told to stop gets to remove its working container."""
+
+
+def name_of(source: ImageSource) -> str:
+    return source.reference or f"{TASK_IMAGES}:{source.identity}"
+
+
+def qualified(name: str) -> str:
+    """Tasks are written for Docker, where a name without a registry means Docker Hub."""
+    first, slash, _ = name.partition("/")
+    return name if slash and (first == "localhost" or "." in first or ":" in first) else f"docker.io/{name}"
+
+
+@dataclass(frozen=True)
+class PodmanStore:
+    session: str
+    podman: PodmanCommand
+
+    async def find(self, name: str) -> ImageRecord | None:
+        try:
+            found: ImageRecord = await podman_api(self.session).request("get", f"/images/{quote(name, safe='')}/json")
+        except NotFoundError:
+            return None
+        return found
+
+    async def has_layers(self, name: str) -> bool:
+        """Under podman-hpc, `find` also sees the squashed images."""
+        with suppress(RuntimeCallError):
+            await in_thread(output_of, self.podman("image", "exists", name))
+            return True
+        return False
+
+    async def ensure(self, source: ImageSource, network: NetworkSettings) -> ImageRecord:
+        name = name_of(source)
+        if found := await self.find(name):
+            return found
+        if source.reference and name.startswith("localhost/"):
+            raise BuildError(
+                f"The image {name} is not in Podman's store. Build it there; `make setup` builds the base."
+            )
+        lock = SOCKETS / f"llenvs-ray.{os.geteuid()}.{source.identity}.lock"
+        async with AsyncFileLock(lock):
+            try:
+                if not await self.find(name):
+                    await self._make(source, name, network)
+            finally:
+                lock.unlink(missing_ok=True)
+        if found := await self.find(name):
+            return found
+        raise BuildError(f"Podman made the image {name}, but does not list it.")
+
+    async def export(self, image_id: str, archive: Path) -> None:
+        """In the image's own format, because a conversion would give it another id."""
+        is_oci = "oci" in (await podman_api(self.session).request("get", f"/images/{image_id}/json"))["ManifestType"]
+        command = self.podman("save", "--quiet", f"--format={'oci' if is_oci else 'docker'}-archive", image_id)
+        with staged(archive.parent) as file:
+            with file.open("wb") as to:
+                done = await in_thread(run, command, LONG_SECONDS, stdout=to)
+            if done.returncode:
+                raise MachineError(f"Cannot write {archive}: {done.stderr.strip()[-300:]}")
+            publish(file, archive)
+
+    async def load(self, image_id: str, archive: Path, name: str | None = None) -> ImageRecord | None:
+        """The image with that id, from the archive unless it is here."""
+        if not await self.find(image_id) and archive.exists():
+            with suppress(RuntimeCallError):  # A damaged archive loads nothing, or an image with another id.
+                await in_thread(output_of, self.podman("load", f"--input={archive}"))
+                await in_thread(output_of, self.podman("tag", image_id, name or f"{TASK_IMAGES}:{image_id[:32]}"))
+        return await self.find(image_id)
+
+    async def _make(self, source: ImageSource, name: str, network: NetworkSettings) -> None:
+        """By `image` commands, because podman-hpc's own `pull` migrates under no lock, and its `build` adds an ENV."""
+        if not source.context:
+            await _run(self.podman("image", "pull", qualified(name)), source)
+            return
+        # Most sites' Podman cannot resolve a short name without asking. It does find one in its store.
+        for base in source.bases():
+            if qualified(base) != base and not await self.has_layers(base):
+                with suppress(BuildError):  # The site's own rules for short names may still find it.
+                    await _run(self.podman("image", "pull", qualified(base)), source)
+        options = ["--format=docker", "--layers=false", "--force-rm", "--pull=missing", f"--tag={name}"]
+        if os.geteuid():
+            options.append("--network=host")  # A private network needs /dev/net/tun, which a user may not have.
+        with network.build_options(source.context / source.dockerfile) as more:
+            await _run(self.podman("image", "build", *options, *ulimit_options(), *more, str(source.context)), source)
+
+
+def remove_task_images(podman: PodmanCommand) -> int:
+    listing = podman("images", "--format={{.Repository}}:{{.Tag}}", f"--filter=reference={TASK_IMAGES}")
+    found = run(listing, LONG_SECONDS).stdout.split()
+    names = {name for name in found if name.startswith(f"{TASK_IMAGES}:")}
+    return sum(run(podman("rmi", name), LONG_SECONDS).returncode == 0 for name in names)
+
+
+async def _run(command: list[str], source: ImageSource) -> None:
+    what = f"{'build' if source.context else 'pull'} {source.name}"
+    pipes = asyncio.subprocess
+    process = await asyncio.create_subprocess_exec(
+        *command, env=ENV, stdin=pipes.DEVNULL, stdout=pipes.PIPE, stderr=pipes.STDOUT, process_group=0
+    )
+    assert process.stdout is not None
+    tail = b""
+    try:
+        async with asyncio.timeout(source.timeout):
+            while chunk := await process.stdout.read(2**16):
+                tail = (tail + chunk)[-_LOG_TAIL_BYTES:]
+            await process.wait()
+    except TimeoutError:
+        raise BuildError(f"Cannot {what} in {source.timeout:g} s. Raise `build_timeout_sec` in task.toml.") from None
+    finally:
+        if process.returncode is None:
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGTERM)
+            try:
+                await asyncio.wait_for(process.wait(), _ENDING_SECONDS)
+            except TimeoutError:
+                kill_tree(process.pid)
+    if process.returncode:
+        lines = tail.decode(errors="replace").strip().splitlines()[-6:]
+        raise_if_at_a_limit("\n".join(lines))
+        raise BuildError("\n  ".join([f"Cannot {what}. Fix the task and run the job again. Podman said:", *lines]))

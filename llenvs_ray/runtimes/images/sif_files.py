@@ -1,0 +1,66 @@
+"""Making and unpacking SIF files. This runs in a keeper, as root of its namespace, so that files keep their owners."""
+
+import json
+import re
+from functools import cache
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from llenvs_ray.core.files import script_text
+from llenvs_ray.runtimes.programs import output_of
+
+if TYPE_CHECKING:
+    from llenvs_ray.runtimes.daemon.node_daemon import NodeDaemon
+
+CPUS = "/sys/devices/system/cpu"
+"""All that a container gets of the host's /sys."""
+
+
+@cache
+def apptainer_version() -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", output_of(["apptainer", "version"]))[:3]))
+
+
+def private_folders() -> dict[str, str]:
+    """In the keeper's scratch folder, and not in a home that all nodes share."""
+    (folder := Path("apptainer").absolute()).mkdir(exist_ok=True)
+    return {"APPTAINER_TMPDIR": str(folder), "APPTAINER_CACHEDIR": str(folder), "APPTAINER_MESSAGELEVEL": "-1"}
+
+
+def convert_image(daemon: "NodeDaemon", image_id: str, target: Path) -> None:
+    """Write one of Podman's images as a SIF file. This is a request to a daemon that has Podman."""
+    _build_sif(daemon.image_folder("", image_id), target)
+
+
+def pull_image(_: "NodeDaemon", address: str, target: Path) -> dict[str, Any]:
+    """Pull an image from a registry into a SIF file, and return its OCI configuration. This is a daemon request."""
+    _build_sif(address, target)
+    return _read_config(target)
+
+
+def _build_sif(source: Path | str, target: Path) -> None:
+    """From a directory, or from an image's address."""
+    origin = source.absolute() if isinstance(source, Path) else source
+    quick = (
+        ["--mksquashfs-args=-comp lz4"] if apptainer_version() >= (1, 4) else []
+    )  # Its default, gzip, takes far longer.
+    build = ["apptainer", "build", "--disable-cache", *quick, str(target), str(origin)]
+    output_of(["bash", "-c", script_text(__package__, "as_root.sh"), "bash", *build], **private_folders())
+
+
+def _read_config(sif: Path) -> dict[str, Any]:
+    """The OCI configuration, which Apptainer keeps in a file that it made from an OCI image."""
+    for number in re.findall(r"^(\d+) .*JSON", output_of(["apptainer", "sif", "list", str(sif)]), re.MULTILINE):
+        if "oci-config.json" in output_of(["apptainer", "sif", "info", number, str(sif)]):
+            return dict(json.loads(output_of(["apptainer", "sif", "dump", number, str(sif)])))
+    return {}
+
+
+def unpack_sif(sif: Path, folder: Path) -> tuple[Path, int]:
+    """Mounting one would need FUSE. With about the bytes that it takes."""
+    root = folder / "root"
+    output_of(["apptainer", "build", "--sandbox", str(root.absolute()), str(sif)], **private_folders())
+    if not (root / "sys").is_symlink():
+        output_of(["rm", "-rf", f"{root}/sys"])
+        (root / CPUS[1:]).mkdir(0o755, parents=True)
+    return root, 3 * sif.stat().st_size

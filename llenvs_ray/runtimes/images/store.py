@@ -1,0 +1,101 @@
+"""Images on shared storage: each is made once, and every node then runs the very same one.
+
+An image is a file named by its id, in its runtime's own form. A small record of it is kept under the id, and under the
+identity of each source that gave it.
+"""
+
+import json
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from filelock import AsyncFileLock
+
+from llenvs_ray.core.errors import JobError, MachineError
+from llenvs_ray.core.files import publish, staged
+from llenvs_ray.runtimes.base import Image
+from llenvs_ray.runtimes.daemon.settings import DaemonSettings, ImageFormat
+from llenvs_ray.tasks.images import Healthcheck, ImageSource, health_argv
+
+FORMAT_VERSION = 1
+type ImageRecord = dict[str, Any]
+"""An image's `Id`, `Config` and `Healthcheck`, as Podman gives them."""
+
+
+@dataclass(frozen=True)
+class ImageStore:
+    folder: Path
+    format: ImageFormat
+
+    @classmethod
+    def of(cls, settings: DaemonSettings) -> Self:
+        return cls(Path(settings.image_store), settings.image_format)
+
+    def file(self, image_id: str) -> Path:
+        return self.folder / f"{image_id}.{self.format}"
+
+    def find(self, key: str) -> ImageRecord | None:
+        """By an id, or a source's identity. Clusters purge old files, so a record alone does not count."""
+        record = self._record(key)
+        try:
+            found: ImageRecord = json.loads(record.read_bytes())
+        except (FileNotFoundError, ValueError):
+            return None
+        except OSError as error:
+            raise MachineError(f"Cannot read {record}: {error.strerror}. Check `image_store`.") from None
+        if found["format_version"] > FORMAT_VERSION:
+            raise JobError(f"{record} has format {found['format_version']}. Upgrade llenvs-ray to read it.")
+        return found if self.file(found["Id"]).exists() else None
+
+    def put(self, found: ImageRecord, source: ImageSource | None = None) -> None:
+        content = {"format_version": FORMAT_VERSION} | {key: found.get(key) for key in ("Id", "Config", "Healthcheck")}
+        for key in [found["Id"], source.identity] if source else [found["Id"]]:
+            with self._writing(), staged(self.folder) as file:
+                file.write_text(json.dumps(content))
+                publish(file, self._record(key))
+
+    @asynccontextmanager
+    async def locked(self, key: str) -> AsyncIterator[None]:
+        """Against every process on every node."""
+        lock = AsyncFileLock(self.folder / f".{key}.lock")
+        with self._writing():
+            self.folder.mkdir(parents=True, exist_ok=True)
+            await lock.acquire()
+        try:
+            with self._writing():
+                yield
+        finally:
+            await lock.release()
+
+    def _record(self, key: str) -> Path:
+        return self.folder / f"{key}.{self.format}.json"
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise MachineError(
+                f"Cannot write to {self.folder}: {error.strerror}. Choose another `image_store`."
+            ) from None
+
+
+def image_from(found: ImageRecord, workdir: str = "/") -> Image:
+    config, health = found.get("Config") or {}, found.get("Healthcheck") or {}
+    return Image(
+        id=found["Id"],
+        env={name: value for name, _, value in (item.partition("=") for item in config.get("Env") or ())},
+        user=config.get("User") or "",
+        workdir=config.get("WorkingDir") or workdir,
+        entrypoint=tuple(config.get("Entrypoint") or ()),
+        command=tuple(config.get("Cmd") or ()),
+        healthcheck=Healthcheck(
+            health_argv(health.get("Test")),
+            interval=health.get("Interval", 0) / 1e9 or 30,
+            timeout=health.get("Timeout", 0) / 1e9 or 30,
+            start_period=health.get("StartPeriod", 0) / 1e9,
+            retries=health.get("Retries") or 3,
+        ),
+    )

@@ -1,0 +1,1 @@
+"""Starts containers with `apptainer exec`, as an ordinary user."""

@@ -1,0 +1,1 @@
+"""Starts containers as gVisor sandboxes with `runsc`, whose checkpoints need no root."""

@@ -1,0 +1,157 @@
+"""A compose task's containers, which look like its `main` container from outside."""
+
+import asyncio
+from collections.abc import Awaitable, Iterable, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from llenvs_ray.core.blame import ContainerStatus
+from llenvs_ray.core.blobs import BlobStore
+from llenvs_ray.core.errors import RuntimeCallError, SnapshotError, StartError
+from llenvs_ray.runtimes.base import (
+    SEVERAL_CONTAINERS,
+    Capture,
+    ContainerSpec,
+    FilesDigest,
+    HostHandle,
+    NamespaceTarget,
+    Pipe,
+)
+from llenvs_ray.runtimes.daemon.client import DaemonClient
+from llenvs_ray.runtimes.daemon.node_daemon import NodeDaemon
+from llenvs_ray.runtimes.health import await_health
+from llenvs_ray.runtimes.launchers.podman.bind_mounts import copy_bind_sources
+from llenvs_ray.runtimes.launchers.podman.container import PodmanContainer
+from llenvs_ray.runtimes.launchers.podman.service_network import connect_services
+from llenvs_ray.runtimes.podman.api import podman_api
+from llenvs_ray.runtimes.sessions import LABEL
+from llenvs_ray.tasks.services import MAIN, ComposeService, Mount
+from llenvs_ray.tasks.task import Task
+
+_LOG_BYTES = 2**20
+
+
+class ComposeProject:
+    def __init__(self, daemon: DaemonClient, spec: ContainerSpec, task: Task) -> None:
+        name = daemon.new_container_name()
+        self._daemon, self._api, self._name, self._task = daemon, podman_api(daemon.session), name, task
+        self._members = {
+            service: PodmanContainer(daemon, f"{name}-{number}", service_spec)
+            for number, (service, service_spec) in enumerate({MAIN: spec, **spec.sidecars}.items())
+        }
+        self._mounts = [mount for service in task.services.values() for mount in service.mounts]
+        self._volumes = {mount.source: f"{name}-{mount.source}" for mount in self._mounts if mount.kind == "volume"}
+        self._waits: dict[tuple[str, str], asyncio.Task[None]] = {}
+        self.image = spec.image
+
+    async def start(self) -> None:
+        for volume in self._volumes.values():
+            await self._api.request("post", "/volumes/create", {"Name": volume, "Label": {LABEL: self._daemon.session}})
+        binds, services = await self._bind_folder(), self._task.services
+        await _gather_all(
+            member.create(self._settings(services[name], binds)) for name, member in self._members.items()
+        )
+        # One at a time, because the first to use a volume fills it from its image.
+        pids = {name: await self._members[name].initialise() for name in services}
+        await self._daemon.call(connect_services, {MAIN: pids[MAIN]} | pids)
+        try:
+            await asyncio.gather(*(self._until(name, "service_healthy") for name in services))
+        finally:
+            for waiting in self._waits.values():
+                waiting.cancel()
+            await asyncio.gather(*self._waits.values(), return_exceptions=True)
+        for name in services:
+            await self._raise_if_failed(name)
+
+    @property
+    def host_handle(self) -> HostHandle:
+        return HostHandle(self._name, self._members[MAIN].host_handle.pid)
+
+    async def attach(self, argv: Sequence[str]) -> Pipe:
+        return await self._members[MAIN].attach(argv)
+
+    def terminal(self, argv: Sequence[str], *, tty: bool) -> list[str]:
+        return self._members[MAIN].terminal(argv, tty=tty)
+
+    async def namespace_target(self) -> NamespaceTarget:
+        return await self._members[MAIN].namespace_target()
+
+    async def digest_files(self, *, idle: bool, listing: bool = False) -> FilesDigest | None:
+        return await self._members[MAIN].digest_files(idle=idle, listing=listing)
+
+    async def capture(self, blobs: BlobStore, *, memory: bool, idle: bool) -> Capture:
+        raise SnapshotError(SEVERAL_CONTAINERS)
+
+    async def status(self) -> ContainerStatus:
+        return await self._members[MAIN].status()
+
+    async def remove(self) -> None:
+        await _gather_all(member.remove() for member in self._members.values())
+        for volume in self._volumes.values():
+            with suppress(RuntimeCallError):  # What Podman fails to remove now is removed with the session.
+                await self._api.request("delete", f"/volumes/{volume}", force=True)
+        await self._daemon.call(NodeDaemon.release, self._name)
+
+    def _until(self, name: str, condition: str) -> asyncio.Task[None]:
+        if (name, condition) not in self._waits:
+            self._waits[name, condition] = asyncio.create_task(self._reach(name, condition))
+        return self._waits[name, condition]
+
+    async def _reach(self, name: str, condition: str) -> None:
+        member = self._members[name]
+        if condition == "service_started":
+            await asyncio.gather(*(self._until(*needed) for needed in self._task.services[name].after.items()))
+            await member.start()
+            return
+        await self._until(name, "service_started")
+        if condition == "service_healthy":
+            try:
+                await await_health(f"Service {name}", member.image.healthcheck, member.run_healthcheck)
+            except RuntimeCallError:  # Podman takes no exec for a container that has ended.
+                await self._raise_if_failed(name)
+                raise
+            return
+        timeout = self._task.harbor.config.environment.build_timeout_sec
+        try:
+            async with asyncio.timeout(timeout):
+                while await member.exit_status() is None:
+                    await asyncio.sleep(0.1)
+        except TimeoutError:
+            raise StartError(f"Service {name} did not end in {timeout:g} s, the task's `build_timeout_sec`.") from None
+        await self._raise_if_failed(name)
+
+    async def _raise_if_failed(self, name: str) -> None:
+        if (exit_status := await self._members[name].exit_status()) and exit_status[0]:
+            raise StartError(f"Service {name} exited with status {exit_status[0]}. {exit_status[1]}")
+
+    async def _bind_folder(self) -> Path:
+        """Where a service can write, the rollout gets a copy: the task and the other rollouts must not see it."""
+        folder, binds = self._task.harbor.paths.environment_dir, [m for m in self._mounts if m.kind == "bind"]
+        if all(mount.read_only for mount in binds):
+            return folder
+        paths = sorted({mount.source for mount in binds})
+        return await self._daemon.call(copy_bind_sources, self._name, folder, paths)
+
+    def _settings(self, service: ComposeService, binds: Path) -> dict[str, Any]:
+        def options(mount: Mount) -> list[str]:
+            return ["ro"] if mount.read_only else []
+
+        volumes = [m for m in service.mounts if m.kind == "volume"]
+        return {
+            "volumes": [{"Name": self._volumes[m.source], "Dest": m.target, "Options": options(m)} for m in volumes],
+            "mounts": [
+                {"type": m.kind, "destination": m.target, "source": "tmpfs", "options": options(m)}
+                | ({"source": str(binds / m.source), "options": ["rbind", *options(m)]} if m.kind == "bind" else {})
+                for m in service.mounts
+                if m not in volumes
+            ],
+            "log_configuration": {"driver": "k8s-file", "size": _LOG_BYTES},
+        } | ({} if service.name == MAIN else {"hostname": service.name})
+
+
+async def _gather_all(calls: Iterable[Awaitable[None]]) -> None:
+    """Unlike `gather`, lets the others finish before it raises, so that none goes on behind a removal."""
+    for result in await asyncio.gather(*calls, return_exceptions=True):
+        if result:
+            raise result

@@ -1,0 +1,163 @@
+"""A container whose whole life is Podman's: a service of a compose task, or one that runc cannot start directly."""
+
+import asyncio
+import os
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager, closing, nullcontext, suppress
+from pathlib import Path
+from typing import Any
+
+from llenvs_ray.core.blame import ContainerStatus
+from llenvs_ray.core.blobs import BlobStore
+from llenvs_ray.core.errors import RuntimeCallError, SnapshotError
+from llenvs_ray.runtimes.base import Capture, ContainerSpec, FilesDigest, HostHandle, NamespaceTarget, Origin, Pipe
+from llenvs_ray.runtimes.daemon.client import DaemonClient
+from llenvs_ray.runtimes.daemon.node_daemon import NodeDaemon, RootSpec
+from llenvs_ray.runtimes.fifos import start_with_pipe
+from llenvs_ray.runtimes.launchers import spec_templates
+from llenvs_ray.runtimes.launchers.podman.create_request import create_request
+from llenvs_ray.runtimes.podman.api import NotFoundError, podman_api
+from llenvs_ray.runtimes.podman.limits import has_hit_limits, resource_limits
+from llenvs_ray.tasks.images import Healthcheck
+
+NO_DUMPS = "Podman started this container, and only those that runc starts directly are dumped"
+_KILLED = 137
+_ATTACH_SECONDS = 120
+_TAKE_FIFOS = 'exec 3>&1 <"$0/0" >"$0/1" 2>"$0/2" && echo llenvs-ray >&3 && exec "$@" 3>&-'
+
+
+class PodmanContainer:
+    def __init__(self, daemon: DaemonClient, name: str, spec: ContainerSpec) -> None:
+        self.name, self.image = name, spec.image
+        self._daemon, self._api, self._spec = daemon, podman_api(daemon.session), spec
+        self._path = f"/containers/{name}"
+        self.host_handle = HostHandle(name)
+
+    async def create(self, settings: dict[str, Any], origin: Origin | None = None) -> None:
+        """Make the root filesystem, and have Podman create the container. `settings` go into Podman's request."""
+        image_id, root = self._spec.image.id, None
+        if self._daemon.why_no_layers:
+            await self._daemon.call(NodeDaemon.load_image, self.name, image_id)
+        else:
+            files = RootSpec(image_id, origin[0].layers, origin[1]) if origin else RootSpec(image_id)
+            root = await self._daemon.call(NodeDaemon.create_root, self.name, files)
+        request = {"name": self.name} | create_request(self._daemon.session, self._spec, root) | settings
+        if origin:  # Podman would bring back a working directory, or a line of /etc/passwd, that a command removed.
+            request |= {"work_dir": "/", "create_working_dir": False, "manage_password": False}
+        await self._api.request("post", "/containers/create", request)
+
+    async def initialise(self) -> int:
+        """Make its namespaces and start nothing yet. Returns the id of the process that waits in them."""
+        await self._api.request("post", f"{self._path}/init")
+        return await self._pid()
+
+    async def save_as_template(self, template: Path) -> None:
+        await self._api.request("post", f"{self._path}/init")
+        details = await self._inspect()
+        await self._daemon.call(spec_templates.save, self.name, template, Path(details["OCIConfigPath"]), details["Id"])
+
+    async def start(self) -> None:
+        await self._api.request("post", f"{self._path}/start")
+
+    async def attach(self, argv: Sequence[str]) -> Pipe:
+        """An exec's own streams pass through two more processes, so it only says when it has opened ours."""
+        said = b""
+
+        async def start(ends: str) -> None:
+            nonlocal said
+            command = ["bash", "-c", _TAKE_FIFOS, f"/dev/{Path(ends).name}", *argv]
+            request = {"Cmd": command, "User": "0:0", "WorkingDir": "/", "AttachStdout": True, "AttachStderr": True}
+            exec_id = (await self._api.request("post", f"{self._path}/exec", request))["Id"]
+            with closing(await self._api.start_exec(exec_id)) as own:
+                async with asyncio.timeout(_ATTACH_SECONDS):
+                    while not said.endswith(b"llenvs-ray\n"):
+                        said = (said + (await own.read())[1])[-300:]
+
+        try:
+            return await start_with_pipe(Path(f"/proc/{await self._pid()}/root/dev"), start)
+        except (EOFError, TimeoutError):
+            raise RuntimeCallError(f"bash does not start in it. {said.decode(errors='replace')}") from None
+        except OSError as error:
+            raise RuntimeCallError(f"The container's /dev cannot be reached: {error.strerror}.") from error
+
+    async def run_healthcheck(self, check: Healthcheck) -> tuple[int | None, str]:
+        """By an exec of its own, because a sidecar's image need not have bash."""
+        request = {"Cmd": list(check.argv), "AttachStdout": True, "AttachStderr": True}
+        exec_id = (await self._api.request("post", f"{self._path}/exec", request))["Id"]
+        tail = b""
+        try:
+            with closing(await self._api.start_exec(exec_id)) as pipe, suppress(EOFError):
+                async with asyncio.timeout(check.timeout):
+                    while True:
+                        tail = (tail + (await pipe.read())[1])[-500:]
+            while (found := await self._api.request("get", f"/exec/{exec_id}/json"))["Running"]:
+                await asyncio.sleep(0.02)
+        except (TimeoutError, RuntimeCallError) as error:
+            return None, str(error) or "It timed out."
+        return found["ExitCode"], tail.decode(errors="replace").strip()
+
+    async def exit_status(self) -> tuple[int, str] | None:
+        """Once it has ended: its exit code, and the end of its log."""
+        details = await self._inspect()
+        if details["State"]["Status"] not in ("exited", "stopped"):
+            return None
+        log = Path(details["HostConfig"]["LogConfig"]["Path"])
+        lines = log.read_text(errors="replace").splitlines()[-5:] if log.is_file() else []
+        return details["State"]["ExitCode"], " ".join(line.split(" ", 3)[-1] for line in lines)[-500:]
+
+    def terminal(self, argv: Sequence[str], *, tty: bool) -> list[str]:
+        podman = self._daemon.settings.podman
+        assert podman
+        return podman("exec", "--interactive", *["--tty"] * tty, "--user=0:0", "--workdir=/", self.name, *argv)
+
+    async def namespace_target(self) -> NamespaceTarget:
+        details = await self._inspect()
+        return NamespaceTarget(self._daemon.session, self.name, details["State"]["Pid"], details["OCIConfigPath"])
+
+    async def digest_files(self, *, idle: bool, listing: bool = False) -> FilesDigest | None:
+        if self._daemon.why_no_layers:
+            return None
+        pid = None if idle else await self._pid()
+        return await self._daemon.call(NodeDaemon.digest_files, self.name, pid, listing)
+
+    async def capture(self, blobs: BlobStore, *, memory: bool, idle: bool) -> Capture:
+        if memory:
+            raise SnapshotError(NO_DUMPS)
+        pid = None if idle else await self._pid()
+        try:
+            async with self._paused() if pid and os.geteuid() == 0 else nullcontext():  # A user has no freezer.
+                return await self._daemon.call(NodeDaemon.capture_files, self.name, blobs, pid)
+        except RuntimeCallError as error:
+            raise SnapshotError(str(error)) from error
+
+    async def status(self) -> ContainerStatus:
+        try:
+            state = (await self._inspect())["State"]
+        except NotFoundError:
+            return "lost"
+        if state["Status"] == "running":
+            return "broken" if has_hit_limits(state["Pid"], resource_limits(self._spec)) else "running"
+        # Nothing inside a container can send its first process SIGKILL, except by using up the memory.
+        from_within = state["OOMKilled"] or state["ExitCode"] != _KILLED
+        return "exited" if state["Status"] in ("exited", "stopped") and from_within else "lost"
+
+    async def remove(self) -> None:
+        # What Podman fails to remove now is removed with the session.
+        with suppress(RuntimeCallError):
+            await self._api.request("delete", self._path, force=True, ignore=True, timeout=0)
+        await self._daemon.call(NodeDaemon.release, self.name)
+
+    async def _inspect(self) -> Any:
+        return await self._api.request("get", f"{self._path}/json")
+
+    async def _pid(self) -> int:
+        self.host_handle = HostHandle(self.name, int((await self._inspect())["State"]["Pid"]))
+        return self.host_handle.pid
+
+    @asynccontextmanager
+    async def _paused(self) -> AsyncIterator[None]:
+        await self._api.request("post", f"{self._path}/pause")
+        try:
+            yield
+        finally:
+            await self._api.request("post", f"{self._path}/unpause")

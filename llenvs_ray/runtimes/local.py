@@ -1,0 +1,101 @@
+"""The runtime that runs containers on this node: an image provider and a launcher, around one node daemon."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import ClassVar, Self
+
+from llenvs_ray.core.errors import SnapshotError
+from llenvs_ray.core.params import EnvParams
+from llenvs_ray.runtimes.base import Container, ContainerSpec, Image, Origin
+from llenvs_ray.runtimes.daemon.client import DaemonClient
+from llenvs_ray.runtimes.daemon.node_daemon import NodeDaemon
+from llenvs_ray.runtimes.daemon.session import open_session
+from llenvs_ray.runtimes.images.base import ImageProvider
+from llenvs_ray.runtimes.launchers.base import Launcher
+from llenvs_ray.runtimes.network_settings import NetworkSettings
+from llenvs_ray.tasks.images import ImageSource
+
+
+@dataclass(frozen=True)
+class LocalRuntime:
+    """Implements `Runtime`. The daemon holds the root filesystems and the processes, so this handle has no state."""
+
+    daemon: DaemonClient
+    images: ImageProvider
+    launcher: Launcher
+    updates_image_store: bool = False
+
+    builds_images: ClassVar[bool] = True
+
+    @property
+    def session(self) -> str:
+        return self.daemon.session
+
+    @property
+    def why_no_layers(self) -> str | None:
+        return self.launcher.why_no_layers() or self.daemon.why_no_layers
+
+    @property
+    def why_no_memory(self) -> str | None:
+        return self.launcher.why_no_memory() or self.daemon.why_no_layers
+
+    @property
+    def short_folder(self) -> Path:
+        return self.daemon.folder
+
+    @property
+    def scratch(self) -> Path:
+        return self.daemon.scratch
+
+    async def image(self, source: ImageSource) -> Image:
+        return await self.images.get(source, update_store=self.updates_image_store)
+
+    def shelving(self) -> Self:
+        return replace(self, updates_image_store=True)
+
+    async def share(self, image_id: str) -> None:
+        await self.images.share(image_id)
+
+    async def export_image(self, image: Image, archive: Path) -> None:
+        await self.images.export(image.id, archive)
+
+    async def earlier_image(self, image_id: str, archive: Path) -> Image | None:
+        return await self.images.find_by_id(image_id, archive)
+
+    async def start(self, spec: ContainerSpec, origin: Origin | None = None) -> Container:
+        if origin and (why := self.why_no_memory if origin[0].memory else self.why_no_layers):
+            raise SnapshotError(why)
+        return await self.launcher.start(self.daemon, spec, origin)
+
+    async def disk_usage(self) -> dict[str, tuple[int, int]]:
+        return await self.daemon.call(NodeDaemon.disk_usage)
+
+    def owned_by(self, owner: str) -> Self:
+        return replace(self, daemon=replace(self.daemon, owner=owner))
+
+    async def reap(self, owner: str) -> None:
+        await self.daemon.call(NodeDaemon.reap, self.daemon.name_prefix(owner))
+
+
+@dataclass(frozen=True)
+class LocalRuntimeType:
+    """The parts that one `environment_type` is made of."""
+
+    images: type[ImageProvider]
+    launcher: Launcher
+    honours_rootfs_mode: bool = False
+    """Whether the job's `rootfs_mode` chooses the root filesystem. If not, it is always an overlay."""
+
+    def why_no_dump(self) -> str | None:
+        return self.launcher.why_no_memory()
+
+    @contextmanager
+    def open(self, params: EnvParams, cache_bytes: int) -> Iterator[LocalRuntime]:
+        rootfs_mode = params.rootfs_mode if self.honours_rootfs_mode else "overlay"
+        settings = self.images.daemon_settings(params.shared_images)
+        network = NetworkSettings.of(params)
+        with open_session(replace(settings, rootfs_mode=rootfs_mode, cache_bytes=cache_bytes)) as daemon:
+            self.launcher.check(daemon)
+            yield LocalRuntime(daemon, self.images(daemon, network), self.launcher)

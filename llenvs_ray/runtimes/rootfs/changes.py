@@ -1,0 +1,142 @@
+"""What changed in a mounted overlay between two moments.
+
+The upper directory only says where to look. Content is always read through the mount, so a layer holds plain files
+and none of one kernel's or one user's overlay markings.
+"""
+
+import os
+import stat
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import PurePath
+from typing import NamedTuple
+
+
+class UpperEntry(NamedTuple):
+    kind: int
+    inode: int
+    changed_ns: int
+    overlay_marks: tuple[bytes, ...] = ()
+    """A directory's marks of being replaced or renamed, and so cut off from the lower one at its path."""
+
+
+WHITEOUT = UpperEntry(-1, 0, 0)
+type UpperIndex = dict[str, UpperEntry]
+"""An upper directory by path, parents first. Paths start with `.`."""
+
+
+@dataclass
+class FileChanges:
+    written: set[str] = field(default_factory=set)
+    """Paths to store, with all their parents."""
+    removed: list[str] = field(default_factory=list)
+    replaced: list[str] = field(default_factory=list)
+    """Directories that hide what earlier layers have at their path."""
+    inodes: dict[str, int] = field(default_factory=dict)
+    """Of written paths, in the upper directory. Without root, the mount gives one file's names different inodes."""
+
+
+def overlay_xattr_prefix(rootless: bool) -> str:
+    return "user.overlay." if rootless else "trusted.overlay."
+
+
+def index(upper: PurePath, xattr_prefix: str) -> UpperIndex:
+    """This runs after every step, so it spends as little on a file as it can."""
+    marks = (f"{xattr_prefix}opaque", f"{xattr_prefix}redirect")
+    entries, pending, new = {}, ["."], tuple.__new__
+    while pending:
+        folder = pending.pop()
+        try:
+            descriptor = os.open(f"{upper}/{folder}", os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+        except (FileNotFoundError, NotADirectoryError):  # Only where a running process got there first.
+            continue
+        try:
+            overlay_marks = tuple(
+                os.getxattr(descriptor, name) for name in sorted(os.listxattr(descriptor)) if name in marks
+            )
+            status = os.fstat(descriptor)
+            entries[folder] = UpperEntry(stat.S_IFDIR, status.st_ino, status.st_ctime_ns, overlay_marks)
+            for name in os.listdir(descriptor):
+                try:
+                    status = os.lstat(name, dir_fd=descriptor)
+                except FileNotFoundError:
+                    continue
+                if (kind := stat.S_IFMT(status.st_mode)) == stat.S_IFDIR:
+                    pending.append(f"{folder}/{name}")
+                elif kind == stat.S_IFCHR and status.st_rdev == 0:
+                    entries[f"{folder}/{name}"] = WHITEOUT
+                else:
+                    entries[f"{folder}/{name}"] = new(UpperEntry, (kind, status.st_ino, status.st_ctime_ns, ()))
+        finally:
+            os.close(descriptor)
+    return entries
+
+
+def compare(before: UpperIndex, after: UpperIndex, mount: PurePath) -> FileChanges:
+    changes = FileChanges()
+    whole: set[str] = set()
+    for path, entry in after.items():
+        old = before.get(path)
+        if os.path.dirname(path) in whole:
+            whole.add(path)
+        elif entry == old:
+            continue
+        elif entry == WHITEOUT:
+            changes.removed.append(path)
+        elif entry.kind == stat.S_IFDIR and _is_another_directory(old, entry):
+            whole.add(path)
+            changes.replaced.append(path)
+            changes.written.update(_walk(mount, path))
+        else:
+            changes.written.add(path)
+    for path in before.keys() - after.keys():
+        parent = os.path.dirname(path)
+        if parent in after and after[parent].kind == stat.S_IFDIR and parent not in whole:
+            changes.removed.append(path)
+
+    # Hard links only stay linked within one layer.
+    inodes = {after[path].inode for path in changes.written if path in after}
+    changes.inodes = {path: entry.inode for path, entry in after.items() if entry.inode in inodes}
+    changes.written.update(changes.inodes)
+    for path in [*changes.written, *changes.removed]:
+        while (path := os.path.dirname(path)) and path not in changes.written:
+            changes.written.add(path)
+    return changes
+
+
+def merged(present: Collection[str], upper: UpperIndex, mount: PurePath, bases: Sequence[PurePath]) -> FileChanges:
+    """All that a root has changed in `bases`, its lowest directories, as one layer.
+
+    `present` are the paths that a layer or a step wrote, and that still exist.
+    """
+    changes = FileChanges(set(present), inodes={path: upper[path].inode for path in present if path in upper})
+    pending = [(".", list(bases))]
+    while pending:
+        folder, beneath = pending.pop()
+        names = set(os.listdir(mount / folder))
+        for name in {name for base in beneath for name in os.listdir(base / folder)}:
+            if name not in names:
+                changes.removed.append(f"{folder}/{name}")
+            elif (path := f"{folder}/{name}") in changes.written and _is_directory(mount / path):
+                pending.append((path, [base for base in beneath if _is_directory(base / path)]))
+    return changes
+
+
+def _is_directory(path: PurePath) -> bool:
+    return not os.path.islink(path) and os.path.isdir(path)
+
+
+def _is_another_directory(old: UpperEntry | None, new: UpperEntry) -> bool:
+    return bool(new.overlay_marks) if old is None else old._replace(changed_ns=new.changed_ns) != new
+
+
+def _walk(root: PurePath, top: str) -> Iterator[str]:
+    pending = [top]
+    while pending:
+        path = pending.pop()
+        with suppress(FileNotFoundError, NotADirectoryError):  # Only where a running process got there first.
+            status = os.lstat(f"{root}/{path}")
+            yield path
+            if stat.S_ISDIR(status.st_mode):
+                pending += [f"{path}/{name}" for name in os.listdir(f"{root}/{path}")]
