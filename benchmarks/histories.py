@@ -12,10 +12,11 @@ from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import ClassVar
 
+from llenvs_ray.restore.forking import fork
+
 from benchmarks.common import Result, open_episode, write_task
 from llenvs_ray.core.params import EnvParams
-from llenvs_ray.core.records import Restore
-from llenvs_ray.restore.forking import fork
+from llenvs_ray.core.states import Restore
 from llenvs_ray.restore.restoring import restore
 from llenvs_ray.restore.saving import save
 from llenvs_ray.restore.store import SnapshotStore

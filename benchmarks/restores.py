@@ -7,7 +7,7 @@ from pathlib import Path
 from statistics import median
 
 from benchmarks.common import Result, open_episode, write_task
-from llenvs_ray.core.records import RestoreMethod
+from llenvs_ray.core.states import RestoreMethod
 from llenvs_ray.restore.restoring import restore
 from llenvs_ray.restore.saving import save
 from llenvs_ray.restore.store import SnapshotStore

@@ -15,10 +15,10 @@ from support.waiting import wait_for
 from benchmarks.common import Result, run_job, write_task
 from llenvs_ray.core.ids import digest
 from llenvs_ray.core.jobfile import load_job
-from llenvs_ray.core.records import Rollout
-from llenvs_ray.dataset.writer import open_dataset
-from llenvs_ray.scheduler.job import runnable_tasks
-from llenvs_ray.scheduler.plan import Plan
+from llenvs_ray.core.rollouts import Rollout
+from llenvs_ray.jobs.output import open_output
+from llenvs_ray.jobs.setup import runnable_tasks
+from llenvs_ray.sampling.job_sampler import JobSampler
 
 STEPS, PER_STATE, TRAJECTORIES, ROWS_PER_FILE = 12, 8, 953, 100
 
@@ -65,11 +65,11 @@ def fill(file: Path) -> int:
     """
     job = load_job(file, [f"collect.trajectories_per_task={TRAJECTORIES}", f"branch.rollouts_per_state={PER_STATE}"])
     catalog = asyncio.run(runnable_tasks(job))
-    with open_dataset(job, catalog) as dataset:
+    with open_output(job, catalog) as dataset:
         real = dataset.earlier_states[0].rollout_id
         states = sorted((state for state in dataset.earlier_states if state.rollout_id == real), key=lambda s: s.step)
         turns = dataset.prefixes([real])[real]
-        plan = Plan(job, [task := states[0].task], dataset)
+        plan = JobSampler(job, [task := states[0].task], dataset)
         plan.open(task)
         while taken := plan.take(1):
             spec, start = taken[0].spec, taken[0].start

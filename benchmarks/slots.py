@@ -14,7 +14,7 @@ import pyarrow.dataset
 from support.model_server import ModelServer, steps_taken
 
 from benchmarks.common import Result, open_episode, run_job, seconds, write_task
-from llenvs_ray.api.holding import shared_runtime
+from llenvs_ray.api.sharing import shared_runtime
 from llenvs_ray.core.params import EnvParams
 from llenvs_ray.core.policy_config import OpenAIConfig
 from llenvs_ray.env.episode import Episode

@@ -22,7 +22,7 @@ from support.restore_lab import Lab
 from support.tasks import APT, BASE, write_task
 
 from llenvs_ray import HarborAdapter
-from llenvs_ray.api.holding import shared_runtime
+from llenvs_ray.api.sharing import shared_runtime
 from llenvs_ray.core.params import EnvParams
 from llenvs_ray.runtimes.programs import ENV, ulimits
 

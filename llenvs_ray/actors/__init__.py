@@ -1,1 +1,1 @@
-"""Ray: the cluster, and the actors that own containers and play rollouts in them."""
+"""Everything that uses Ray: starting or joining it, following its nodes, and the actors that run requests."""

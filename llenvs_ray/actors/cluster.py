@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from llenvs_ray.actors.lean import lean
+from llenvs_ray.actors import ray_internals
 from llenvs_ray.core.config import ClusterConfig
 from llenvs_ray.core.errors import JobError, MachineError
 
@@ -20,25 +20,35 @@ OBJECT_STORE_BYTES = 256 * 2**20
 ADDRESS, TOKEN = "address", "token"
 """The files of a cluster's folder."""
 LOOPBACK_ONLY = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
-"""On every system, this means 127.0.0.1."""
-NO_CALLS = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_USAGE_STATS_REPORT_URL": "", "no_grpc_proxy": "127.0.0.1,localhost"}
-"""With usage reports off, a head still sends one that says so. And metrics would go to a site's proxy."""
-_EAGER = {"RAY_raylet_client_connect_timeout_milliseconds": "20", "RAY_raylet_client_num_connect_attempts": "1000"}
+"""Despite its name, this variable makes Ray use 127.0.0.1 on Linux too."""
+NO_USAGE_REPORTS = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_USAGE_STATS_REPORT_URL": "",
+    "no_grpc_proxy": "127.0.0.1,localhost",
+}
+"""With usage reports off, a head still sends one that says so, unless the URL is empty. The last variable keeps
+metrics from going to a site's proxy."""
+_QUICK_RECONNECT = {
+    "RAY_raylet_client_connect_timeout_milliseconds": "20",
+    "RAY_raylet_client_num_connect_attempts": "1000",
+}
 """A raylet that asks for its object store too early would sleep for a second."""
 NO_MEMORY_MONITOR = {"RAY_memory_monitor_refresh_ms": "0"}
 """When memory runs low, Ray would kill an actor with all its rollouts, and not the process that took the memory."""
 _TOKEN = secrets.token_hex(32)
-"""One for the process, because Ray reads it once."""
+"""Every embedded Ray of this process has the same token, because Ray reads it only once."""
 _HEAD_SECONDS, _CONNECT_SECONDS = 120, 5
+_embedded_address: str | None = None
+"""The address of the last Ray that this process started."""
 
 
 def connect(config: ClusterConfig, scratch: Path) -> bool:
-    """False if this process is on a Ray already, which is then used as it is."""
-    if (imported := sys.modules.get("ray")) and imported.is_initialized():
+    """Start or join Ray. Returns False if this process is on a Ray already, which is then used as it is."""
+    if is_connected():
         return False
-    os.environ.update(NO_CALLS)
-    os.environ["RAY_DISABLE_FAILURE_SIGNAL_HANDLER"] = "1"  # It would take SIGTERM from the engine's own clean stop.
-    os.environ["RAY_ENABLE_UV_RUN_RUNTIME_ENV"] = "0"  # Under `uv run`, it would copy the user's folder for each actor.
+    os.environ.update(NO_USAGE_REPORTS)
+    os.environ["RAY_DISABLE_FAILURE_SIGNAL_HANDLER"] = "1"  # Ray's handler would take SIGTERM from the engine.
+    os.environ["RAY_ENABLE_UV_RUN_RUNTIME_ENV"] = "0"  # Under `uv run`, Ray would copy the folder for each actor.
     if config.folder:
         address = await_head(config.folder)
         os.environ.pop("RAY_AUTH_TOKEN", None)
@@ -55,17 +65,32 @@ def connect(config: ClusterConfig, scratch: Path) -> bool:
     return True
 
 
+def is_connected() -> bool:
+    return bool((ray := sys.modules.get("ray")) and ray.is_initialized())
+
+
+def head_address() -> str:
+    import ray
+
+    return str(ray.get_runtime_context().gcs_address)
+
+
+def is_embedded() -> bool:
+    """Whether the engine started the Ray that this process is on, which then has only this node."""
+    return head_address() == _embedded_address
+
+
 def disconnect() -> None:
     import ray
 
-    if ray.is_initialized() and why_unreachable(ray.get_runtime_context().gcs_address):
-        return  # It would wait for the head.
+    if is_connected() and why_unreachable(head_address()):
+        return  # A shutdown would wait for the head for ever.
     ray.shutdown()
 
 
 def leave_if_stranded(status: int) -> None:
-    """Python's orderly exit hangs or crashes in a Ray that could not be shut down."""
-    if (ray := sys.modules.get("ray")) and ray.is_initialized():
+    """Exit at once if Ray could not be shut down, because Python's orderly exit would then hang or crash."""
+    if is_connected():
         sys.stdout.flush()
         os._exit(status)
 
@@ -75,7 +100,7 @@ def has_token() -> bool:
 
 
 def await_head(folder: Path) -> str:
-    """Its address. Nodes and jobs may be started before it."""
+    """Return the head's address once it answers. Nodes and jobs may be started before the head."""
     deadline, why = time.monotonic() + _HEAD_SECONDS, "no head has written its address"
     while time.monotonic() < deadline and folder.is_dir():
         with suppress(FileNotFoundError):
@@ -94,13 +119,13 @@ def is_loopback(address: str) -> bool:
 
 
 def private_home(folder: Path) -> dict[str, str]:
-    """Variables for Ray's own processes. Unless they find this file, they ask the clouds' metadata addresses."""
+    """Return variables that give Ray a home folder, in which a file stops it from asking cloud metadata servers."""
     (folder / "ray_bootstrap_config.yaml").write_text("{}\n")
     return {"PYTHONUSERBASE": site.getuserbase(), "HOME": str(folder)}
 
 
 def why_unreachable(address: str) -> str | None:
-    """Ray itself would keep trying for minutes."""
+    """Try to connect once. Ray itself would keep trying for minutes."""
     host, _, port = address.rpartition(":")
     try:
         socket.create_connection((host.strip("[]"), int(port)), _CONNECT_SECONDS).close()
@@ -122,13 +147,14 @@ def _join(address: str) -> None:
 
 
 def _start(scratch: Path) -> None:
+    global _embedded_address
     _stay_on_loopback()
     os.environ.update(RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=_TOKEN)  # Every user of a shared node can reach loopback.
-    os.environ.update(_EAGER | NO_MEMORY_MONITOR)
+    os.environ.update(_QUICK_RECONNECT | NO_MEMORY_MONITOR)
     import ray
 
     try:
-        with _at_home(scratch), lean():
+        with _at_home(scratch), ray_internals.without_cluster_services():
             ray.init(
                 "local",
                 num_cpus=1,  # Ray starts this many workers ahead. Actors ask for none.
@@ -141,12 +167,13 @@ def _start(scratch: Path) -> None:
             )
     except Exception as error:
         raise MachineError(f"Ray does not start: {error}") from error
+    _embedded_address = head_address()
 
 
 def _stay_on_loopback() -> None:
     os.environ.update(LOOPBACK_ONLY)
-    if imported := sys.modules.get("ray"):  # It has read that variable already.
-        imported._private.ray_constants.ENABLE_RAY_CLUSTER = False
+    if "ray" in sys.modules:
+        ray_internals.stay_on_loopback()
 
 
 @contextmanager

@@ -2,8 +2,11 @@
 
 from collections.abc import Sequence
 
-from llenvs_ray.actors.messages import Event, Finished, Saved
+from llenvs_ray.actors.events import AttemptFinished, AttemptLost, Event, StateSaved
 from llenvs_ray.core.records import Turn
+from llenvs_ray.core.rollouts import Rollout
+from llenvs_ray.core.states import SavedState
+from llenvs_ray.env.request import AttemptResult
 
 _SECONDS = [0.003, 0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30, 100, 300, 1000, 3000, 10000]
 
@@ -21,9 +24,11 @@ class Metrics:
     def count(self, events: Sequence[Event]) -> None:
         for event in events:
             match event:
-                case Saved(_, Turn() as turn):
+                case StateSaved(_, SavedState(turn=Turn() as turn)):
                     self._step(turn)
-                case Finished(rollout):
+                case AttemptLost(_, error):
+                    self._attempts.inc(tags={"outcome": error.code})
+                case AttemptFinished(_, AttemptResult(Rollout() as rollout)):
                     self._attempts.inc(tags={"outcome": rollout.error or "ok"})
                     self._rollouts.observe(rollout.seconds)
                     for turn in rollout.turns:

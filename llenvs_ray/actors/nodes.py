@@ -1,13 +1,13 @@
-"""The nodes of a Ray cluster, and whether they are alike."""
+"""The nodes of a Ray cluster, and whether they have the same packages as the driver."""
 
 import asyncio
 import math
 from dataclasses import dataclass
 from typing import Any
 
-from llenvs_ray.actors.agent import versions
-from llenvs_ray.actors.calls import aside
-from llenvs_ray.core.allocation import Resources
+from llenvs_ray.actors.calls import in_daemon_thread, require_connection
+from llenvs_ray.actors.node_manager import versions
+from llenvs_ray.core.allocation import Resources, node_name, own_resources
 
 _ANSWER_SECONDS = 120
 NO_TOKEN = (
@@ -17,20 +17,27 @@ NO_TOKEN = (
 
 
 @dataclass(frozen=True)
-class Node:
+class RayNode:
     id: str
     name: str
     resources: Resources
     is_own: bool
 
 
-def live_nodes() -> list[Node]:
-    """Those without CPUs take no containers."""
+def own_node() -> RayNode:
     import ray
 
+    return RayNode(ray.get_runtime_context().get_node_id(), node_name(), own_resources(), is_own=True)
+
+
+def live_nodes() -> list[RayNode]:
+    """Return the nodes that take containers, which are those with CPUs."""
+    import ray
+
+    require_connection()
     own = ray.get_runtime_context().get_node_id()
     return [
-        Node(
+        RayNode(
             found["NodeID"],
             found["NodeManagerHostname"] if found["NodeName"] == found["NodeManagerAddress"] else found["NodeName"],
             Resources(found["Resources"]["CPU"], found["Resources"].get("memory", math.inf) / 2**20),
@@ -41,14 +48,14 @@ def live_nodes() -> list[Node]:
     ]
 
 
-async def why_unfit(node: Node, agent: Any) -> str | None:
-    """How its packages differ from the driver's."""
+async def why_incompatible(node: RayNode, manager: Any) -> str | None:
+    """Say how the node's packages differ from the driver's, if they do."""
     import ray
 
     try:
-        theirs = await asyncio.wait_for(agent.versions.remote(), _ANSWER_SECONDS)
+        theirs = await asyncio.wait_for(manager.versions.remote(), _ANSWER_SECONDS)
     except (ray.exceptions.RayError, TimeoutError) as error:
-        if node not in await aside(live_nodes):
+        if node not in await in_daemon_thread(live_nodes):
             return None
         return f"Node {node.name} cannot run the engine: {(str(error).strip().splitlines() or ['no answer'])[-1]}"
     differences = [

@@ -1,13 +1,12 @@
-"""`ray start`, on loopback. Ray's own switch for that refuses a second node, so only its children get it."""
+"""Runs `ray start` on loopback. Ray's own switch for that refuses a second node, so only the child processes get it."""
 
 import os
 
-from ray._private import services
-from ray.scripts.scripts import main
+import ray  # noqa: F401  It must be imported before the switch is set.
 
 from llenvs_ray.actors.cluster import LOOPBACK_ONLY
+from llenvs_ray.actors.ray_internals import run_cli_on_loopback
 
 if __name__ == "__main__":
-    services.get_node_ip_address = lambda address=None: "127.0.0.1"
     os.environ.update(LOOPBACK_ONLY)
-    main()  # type: ignore[no-untyped-call]
+    run_cli_on_loopback()

@@ -1,77 +1,116 @@
-"""The actor: long-lived and async, playing several rollouts at once, each in a container that it owns."""
+"""The worker: a long-lived, async Ray actor that runs several requests at once, each in containers that it owns."""
 
 import asyncio
 import gc
+import pickle
 import time
+from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
-from llenvs_ray.actors.agent import Setting
-from llenvs_ray.actors.messages import Event, Fatal, Work
-from llenvs_ray.actors.parcels import unpack
-from llenvs_ray.actors.rollout import Attempt
-from llenvs_ray.core.errors import LlenvsError
+from llenvs_ray.actors.events import (
+    Assignment,
+    AttemptCancelled,
+    AttemptFinished,
+    Event,
+    Notice,
+    RequestFailed,
+    StateSaved,
+    TokensUsed,
+)
+from llenvs_ray.actors.node_manager import WorkerEnv
+from llenvs_ray.actors.transport import Unpacker
+from llenvs_ray.core.errors import LlenvsError, MachineError
+from llenvs_ray.env.request import AttemptContext, AttemptResult
 from llenvs_ray.policies.registry import PolicyCache
 
-_RETRY_PAUSE = 1.0
+_RETRY_PAUSE_SECONDS = 1.0
 _OBJECTS_PER_COLLECTION = 10_000
-_IDLE_TURN, _MOST_LINGERING = 50e-6, 0.05
-"""Seconds. A turn of the event loop that takes less had nothing to do."""
+_IDLE_TURN_SECONDS = 50e-6
+"""A turn of the event loop that takes less than this had nothing to do."""
+_MAX_REPORT_DELAY_SECONDS = 0.05
 
 
 class Worker:
-    def __init__(self, name: str, node: str, setting: Setting) -> None:
-        setting.adopt()
+    def __init__(self, name: str, node_name: str, worker_env: WorkerEnv, pickled_runtimes: bytes) -> None:
+        """The runtimes can hold the user's code, which can only be unpickled once `worker_env` is applied."""
+        worker_env.apply()
         # Ray offers its workers to the OOM killer first. The rollout that took the memory would then go unscored.
         with suppress(OSError):
             Path("/proc/self/oom_score_adj").write_text("0")
-        gc.freeze()  # Its imports stay for good, and need not be searched for garbage.
+        gc.freeze()  # The imported modules stay for good, so the collector need not search them.
         gc.set_threshold(_OBJECTS_PER_COLLECTION)
-        self._name, self._node = name, node
-        self._policies = PolicyCache()
-        self._events: asyncio.Queue[Event | Exception] = asyncio.Queue()
-        self._running: set[asyncio.Task[None]] = set()
+        self._node_name, self._policies = node_name, PolicyCache()
+        self._unpacker = Unpacker({kind: each.owned_by(name) for kind, each in pickle.loads(pickled_runtimes).items()})
+        self._events: asyncio.Queue[Event] = asyncio.Queue()
+        self._running: dict[int, asyncio.Task[AttemptResult[object]]] = {}
+        self._cancelled: set[int] = set()
 
-    async def submit(self, place: tuple[int, int], *pieces: bytes) -> None:
-        """`place` is its number among the actors, and how many there are."""
-        self._policies.set_rank(*place)
-        for work in unpack(pieces, self._name):
-            task = asyncio.create_task(self._run(work))
-            self._running.add(task)
-            task.add_done_callback(self._running.discard)
+    async def submit(self, rank: tuple[int, int], cancel: Sequence[int], *pieces: bytes) -> None:
+        """Start the attempts in a packed message, and cancel others. `rank` is this worker's number and the total."""
+        self._policies.set_rank(*rank)
+        for unpacked in self._unpacker.unpack(pieces):
+            if isinstance(unpacked, RequestFailed):
+                self._events.put_nowait(unpacked)
+            else:
+                self._running[unpacked.ticket] = task = asyncio.create_task(self._run(unpacked))
+                task.add_done_callback(partial(self._report_end, unpacked.ticket))
+        self._cancel(cancel)
 
     async def poll(self) -> list[Event]:
         """Wait for an event, and return all that there are, in order."""
-        taken = [await self._events.get()]
+        first = await self._events.get()
         await _until_idle()
-        taken += [self._events.get_nowait() for _ in range(self._events.qsize())]
-        if faults := [each for each in taken if isinstance(each, Exception)]:
-            raise faults[0]
-        return [each for each in taken if not isinstance(each, Exception)]
+        return [first, *(self._events.get_nowait() for _ in range(self._events.qsize()))]
 
     async def stop(self) -> None:
-        """End the rollouts, each of which then removes its container."""
-        for task in self._running:
-            task.cancel()
-        await asyncio.gather(*self._running, return_exceptions=True)
+        """Cancel every attempt, and wait until each has removed its containers."""
+        self._cancel(list(self._running))
+        await asyncio.gather(*self._running.values(), return_exceptions=True)
 
-    async def _run(self, work: Work) -> None:
-        if work.attempt > 1:
-            await asyncio.sleep(_RETRY_PAUSE * min(work.attempt - 1, 2))
-        try:
-            attempt = Attempt(work, self._policies.for_rollout(work.policy), self._node, self._events.put_nowait)
-            self._events.put_nowait(await attempt.run())
-        except LlenvsError as error:
-            self._events.put_nowait(Fatal(error))
-        except Exception as error:  # A fault of the engine. Unreported, it would leave the job waiting for ever.
-            self._events.put_nowait(error)
+    async def _run(self, assignment: Assignment) -> AttemptResult[object]:
+        ticket, attempt, request = assignment
+        if attempt > 1:
+            await asyncio.sleep(_RETRY_PAUSE_SECONDS * min(attempt - 1, 2))
+        report = self._events.put_nowait
+        context = AttemptContext(
+            attempt,
+            self._node_name,
+            self._policies.for_rollout,
+            on_state=lambda state: report(StateSaved(ticket, replace(state, parent=None))),
+            on_tokens=lambda tokens: report(TokensUsed(ticket, tokens)),
+            notify=lambda message: report(Notice(message)),
+        )
+        return await request.run(context)
+
+    def _report_end(self, ticket: int, task: asyncio.Task[AttemptResult[object]]) -> None:
+        del self._running[ticket]
+        was_cancelled = ticket in self._cancelled
+        self._cancelled.discard(ticket)
+        error = asyncio.CancelledError() if task.cancelled() else task.exception()
+        if was_cancelled:
+            self._events.put_nowait(AttemptCancelled(ticket))
+        elif error is None:
+            self._events.put_nowait(AttemptFinished(ticket, task.result()))
+        else:
+            known = error if isinstance(error, LlenvsError) else MachineError(f"An actor failed: {error!r}")
+            self._events.put_nowait(RequestFailed(ticket, known))
+
+    def _cancel(self, tickets: Sequence[int]) -> None:
+        """Cancel each at most once, because a second time would interrupt the removal of its containers."""
+        for ticket in tickets:
+            if ticket in self._running and ticket not in self._cancelled:
+                self._cancelled.add(ticket)
+                self._running[ticket].cancel()
 
 
 async def _until_idle() -> None:
-    """An actor that computes all the time has no use for more work yet, and a later report saves calls to Ray."""
-    deadline = time.monotonic() + _MOST_LINGERING
+    """Delay a report while the worker is busy. It has no use for more work yet, and fewer reports save calls to Ray."""
+    deadline = time.monotonic() + _MAX_REPORT_DELAY_SECONDS
     while (began := time.monotonic()) < deadline:
         await asyncio.sleep(0)
-        await asyncio.sleep(0)  # One to hand a reply over, and one to act on it.
-        if time.monotonic() - began < 2 * _IDLE_TURN:
+        await asyncio.sleep(0)  # It takes one turn to hand a reply to a coroutine, and another to act on it.
+        if time.monotonic() - began < 2 * _IDLE_TURN_SECONDS:
             return

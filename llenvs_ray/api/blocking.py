@@ -1,4 +1,4 @@
-"""The way into the async core: one event loop on a thread, so that it works in a notebook too."""
+"""Calls the async engine from synchronous code. Its event loop has a thread of its own, so this works in a notebook."""
 
 import asyncio
 import threading
@@ -18,7 +18,7 @@ def _loop() -> asyncio.AbstractEventLoop:
 
 
 def wait[T](work: Coroutine[Any, Any, T], loop: asyncio.AbstractEventLoop | None = None) -> T:
-    """After Ctrl-C, the work has cleared up by the time that this raises."""
+    """Run a coroutine and return its result. After Ctrl-C, it has cleared up by the time that this raises."""
     ended = threading.Event()
 
     async def run() -> T:

@@ -1,19 +1,19 @@
-"""`reset`, `step` and `fork` over one episode at a time. Needs no Ray."""
+"""The environment of the Python API: `reset`, `step` and `fork` over one episode at a time. It needs no Ray."""
 
-import asyncio
 import operator
+import threading
 import warnings
 from collections.abc import Mapping
-from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
 from llenvs_ray.api.blocking import wait
-from llenvs_ray.api.holding import close_with, shared_runtime
+from llenvs_ray.api.resources import EnvironmentResources, KeptSnapshot
 from llenvs_ray.api.rewards import extra_rewards, step_result
-from llenvs_ray.api.saved import snapshot_of, store_for_captures, task_of
+from llenvs_ray.api.sharing import close_with, shared_runtime
 from llenvs_ray.api.state import Action, State, StepResult
+from llenvs_ray.api.state_checks import save_options_for, snapshot_of, task_of
 from llenvs_ray.api.transitions import (
     action_as_text,
     checkpoint_of,
@@ -24,16 +24,17 @@ from llenvs_ray.api.transitions import (
 )
 from llenvs_ray.core.errors import HookError, JobError, UnfaithfulRestoreError
 from llenvs_ray.core.params import EnvironmentConfig
+from llenvs_ray.core.states import Checkpoint, SavedState
 from llenvs_ray.env.episode import Episode
+from llenvs_ray.env.forking import fork, snapshot_episode
+from llenvs_ray.env.policy import Decision
 from llenvs_ray.env.signals import tool_signals
-from llenvs_ray.restore.forking import fork
-from llenvs_ray.restore.restoring import refusal, restore
-from llenvs_ray.restore.saving import last_look, save
+from llenvs_ray.restore.restoring import unfaithful_error
+from llenvs_ray.restore.store import SnapshotStore
 from llenvs_ray.runtimes.base import Runtime
 from llenvs_ray.runtimes.launchers.apptainer.checkpoints import CheckpointFiles
 from llenvs_ray.runtimes.registry import is_own
 from llenvs_ray.sandbox.prepared_task import IDLE, PreparedTask, prepare_task
-from llenvs_ray.sandbox.sandbox import Sandbox
 from llenvs_ray.tasks.task import Task
 
 MAX_FORKS = 1000
@@ -41,26 +42,6 @@ _NO_REWARD = (
     'So its episode gets no reward. Save states with state_capture_mode="auto", under gVisor if they have running '
     "processes and CRIU cannot dump here, or pass count_unfaithful=True to get_environment()."
 )
-
-
-class Held:
-    """What an environment must give back. Apart from it, so that this can happen once the environment is dropped."""
-
-    def __init__(self, runtime: Runtime | None = None, loop: asyncio.AbstractEventLoop | None = None) -> None:
-        """An actor lends its runtime and its loop."""
-        self.runtime, self.loop = runtime, loop
-        self.resources = ExitStack()
-        self.episode: Episode | None = None
-
-    def end_episode(self) -> None:
-        episode, self.episode = self.episode, None
-        if episode:
-            wait(episode.sandbox.close(), self.loop)
-
-    def close(self) -> None:
-        with self.resources:
-            self.runtime = None
-            self.end_episode()
 
 
 class HarborEnvironment:
@@ -72,19 +53,18 @@ class HarborEnvironment:
         self,
         tasks: Mapping[int, Task],
         config: EnvironmentConfig,
-        held: Held | None = None,
+        resources: EnvironmentResources | None = None,
         *,
         count_unfaithful: bool = False,
     ) -> None:
         self._tasks, self._config, self._params = tasks, config, config.params
         self._count_unfaithful = count_unfaithful
-        self._refusal: UnfaithfulRestoreError | None = None
-        """Why the running episode can get no reward."""
-        self._store = store_for_captures(config.params)
+        self._save_options = save_options_for(config.params)
+        self._lock = threading.RLock()
         self._state: State | None = None
-        self._held = held or Held()
-        if held is None:
-            close_with(self, self._held.close)
+        self._resources = resources or EnvironmentResources()
+        if resources is None:
+            close_with(self, self._resources.close)
 
     def __len__(self) -> int:
         return len(self._tasks)
@@ -110,65 +90,63 @@ class HarborEnvironment:
         is_index = hasattr(index, "__index__") and not isinstance(index, bool) and operator.index(index) in self._tasks
         if not is_index or set(options or ()) - {"task_index"}:
             raise JobError(f"The only option is `task_index`, from 0 to {len(self) - 1}, but got {options}.")
-        prepared = self._clear_for(self._tasks[operator.index(index)])
-        self._held.episode = episode = Episode(wait(Sandbox.start(prepared), self._held.loop))
-        self._state = self._captured(episode, first_state(prepared.task, self._params))
-        return self._state, self._state.metadata.info
+        with self._lock:
+            prepared = self._prepare(self._tasks[operator.index(index)])
+            episode = self._hold(wait(Episode.start(prepared), self._resources.loop))
+            wait(episode.save_state(), self._resources.loop)
+            self._state = self._with_saved_checkpoint(first_state(prepared.task, self._params), episode)
+            return self._state, self._state.metadata.info
 
     def step(self, state: State, action: Action) -> StepResult:
         """Act in the newest state. The last step grades, and raises `LlenvsError` if there can be no reward."""
-        episode, current, loop = self._live(state), self.state, self._held.loop
-        text, reply = action_as_text(action, self._params)
-        self._state = None  # Where the step fails, nobody knows what state the container is in.
-        try:
-            turn = wait(episode.step(text, reply), loop)
-        except HookError:  # The extractor's, before anything ran.
-            self._state = current
-            raise
-        if episode.stop_reason:
+        with self._lock:
+            episode, current = self._live(state), self.state
+            decision = Decision(*action_as_text(action, self._params))
+            self._state = None  # If the step fails, nobody knows what state the container is in.
             try:
-                if self._refusal and self._params.verify:
-                    raise self._refusal
-                checkpoint = wait(last_look(episode), loop)
-                grade = wait(episode.grade(), loop)
+                wait(episode.advance(decision), self._resources.loop)
+            except HookError:  # The extractor failed, before anything ran.
+                self._state = current
+                raise
             finally:
-                self._held.end_episode()
-            ended = next_state_of(current, turn, (episode.stop_reason, grade))
-            self._state = with_checkpoint(ended, checkpoint, self._params) if checkpoint else ended
-        else:
-            self._state = self._captured(episode, next_state_of(current, turn))
+                if episode.stop_reason:
+                    self._resources.end_episode()
+            ending = (episode.stop_reason, episode.outcome) if episode.stop_reason and episode.outcome else None
+            self._state = new = self._with_saved_checkpoint(next_state_of(current, episode.turns[-1], ending), episode)
         with episode.clock.paused():
             signals = tool_signals(episode.turns, len(episode.turns) - 1) if self._params.tool_mode else []
-            return step_result(self._state, signals + extra_rewards(self._params, current, action, self._state))
+            return step_result(new, signals + extra_rewards(self._params, current, action, new))
 
     def fork(self, n: int = 1) -> list["HarborEnvironment"]:
-        """Independent live copies of the newest state, with the steps and the time that it has left."""
+        """Return independent live copies of the newest state, with the steps and the time that it has left."""
         if isinstance(n, bool) or not isinstance(n, int) or not 0 <= n <= MAX_FORKS:
             raise JobError(f"fork() takes a number of copies from 0 to {MAX_FORKS}, but got {n!r}.")
-        episodes = wait(fork(self._live(self._state), n, self._store), self._held.loop)
+        with self._lock:
+            original = self._live(self._state)
+            episodes = wait(fork(original, *self._snapshot(original), n), self._resources.loop) if n else []
         copies = [
             HarborEnvironment(self._tasks, self._config, count_unfaithful=self._count_unfaithful) for _ in episodes
         ]
         for copy, episode in zip(copies, episodes, strict=True):
             copy._runtime()
-            copy._take_up(episode, self.state)
+            copy._adopt_restored(episode, self.state)
         return copies
 
     def export_checkpoint(self, path: Path | str) -> None:
         """Under Apptainer, write all of the container's files to a tar archive."""
-        wait(self._apptainer().export_checkpoint(Path(path).resolve()), self._held.loop)
+        wait(self._apptainer().export_checkpoint(Path(path).resolve()), self._resources.loop)
 
     def restore_checkpoint(self, path: Path | str) -> None:
         """Restart the container on such an archive. Its processes and its shell end, and the episode goes on."""
         start = partial(self._apptainer().restore_checkpoint, Path(path).resolve(), IDLE)
-        wait(self._live(self._state).sandbox.restart(start), self._held.loop)
+        wait(self._live(self._state).sandbox.restart(start), self._resources.loop)
 
     def close(self) -> None:
         self._state = None
-        self._held.close()
+        self._resources.close()
 
     def _live(self, state: State | None) -> Episode:
-        if self._held.episode is None or self._state is None:
+        if self._resources.episode is None or self._state is None:
             raise JobError(
                 "No episode is running: it has ended, failed or not begun. Call reset(), or restore a state."
             )
@@ -176,7 +154,7 @@ class HarborEnvironment:
             raise JobError(
                 "This state is stale, and a container only moves forward. Step the newest state, or restore."
             )
-        return self._held.episode
+        return self._resources.episode
 
     def _apptainer(self) -> CheckpointFiles:
         if not (files := CheckpointFiles.of(self._live(self._state).sandbox.container)):
@@ -184,58 +162,87 @@ class HarborEnvironment:
         return files
 
     def _runtime(self) -> Runtime:
-        held = self._held
-        held.runtime = held.runtime or held.resources.enter_context(shared_runtime(self._params))
-        return held.runtime
+        resources = self._resources
+        resources.runtime = resources.runtime or resources.exit_stack.enter_context(shared_runtime(self._params))
+        return resources.runtime
 
-    def _clear_for(self, task: Task) -> PreparedTask:
-        """The running episode only ends once it is sure that the task can start."""
+    def _prepare(self, task: Task) -> PreparedTask:
+        """Prepare the task, and end the running episode only once it is sure that the task can start."""
         if unfit := task.refusal(own_runtime=is_own(self._params)):
             raise unfit
-        prepared = wait(prepare_task(self._runtime(), task, self._params, self._config.reward_key), self._held.loop)
+        prepared = wait(
+            prepare_task(self._runtime(), task, self._params, self._config.reward_key), self._resources.loop
+        )
         mode = self._params.state_capture_mode
         if mode.startswith("snapshot") and (why := prepared.why_no_snapshot(memory=mode == "snapshot_exact")):
             raise JobError(f"`state_capture_mode` {mode} cannot work for {task.key.name} here: {why}. Use auto.")
-        self._state = self._refusal = None
-        self._held.end_episode()
+        self._state = None
+        self._resources.end_episode()
         return prepared
 
-    def _captured(self, episode: Episode, state: State) -> State:
-        if not (self._store or self._params.runtime_probing):
-            return state
-        checkpoint = wait(save(episode, self._store, self._params.state_capture_mode), self._held.loop)
-        return with_checkpoint(state, checkpoint, self._params)
+    def _hold(self, episode: Episode) -> Episode:
+        self._resources.episode, episode.save_options = episode, self._save_options
+        return episode
 
-    def _take_up(self, episode: Episode, state: State) -> State:
-        way = episode.restored
-        assert way is not None
-        self._held.episode = episode
+    def _with_saved_checkpoint(self, state: State, episode: Episode) -> State:
+        saved = episode.last_state
+        checkpoint = saved.checkpoint if saved and saved.step == len(episode.turns) else episode.final_checkpoint
+        return with_checkpoint(state, checkpoint, self._params) if checkpoint else state
+
+    def _snapshot(self, episode: Episode) -> tuple[SavedState, SnapshotStore]:
+        """Take a snapshot of the newest state. If the environment saves no states, it keeps this one for runners."""
+        durable = self._save_options.store if self._save_options else None
+        saved, store = wait(snapshot_episode(episode, durable), self._resources.loop)
+        if not durable:
+            self._resources.kept = KeptSnapshot(self.state.hidden, saved, store, self._runtime().scratch)
+        return saved, store
+
+    def _snapshot_for_runner(self, state: State) -> KeptSnapshot | None:
+        """Return a snapshot of a state that has no `snapshot_ref`, if it is the newest one or was forked last."""
+        if not self._lock.acquire(blocking=False):  # Another thread is moving the episode on.
+            return None
+        try:
+            is_live = self._resources.episode and self._state and self._state.hidden == state.hidden
+            if is_live and not (self._resources.kept and self._resources.kept.hidden == state.hidden):
+                self._snapshot(self._live(state))
+            return kept if (kept := self._resources.kept) and kept.hidden == state.hidden else None
+        finally:
+            self._lock.release()
+
+    def _restore(self, state: State, checkpoint: Checkpoint, store: SnapshotStore | None) -> State:
+        with self._lock:
+            task = self._tasks[state.hidden.task_index]
+            saved = SavedState.after_turns(task.key, state.hidden.turns, checkpoint)
+            episode = wait(Episode.restore(self._prepare(task), saved, store), self._resources.loop)
+            if store and episode.restored and episode.restored.method != checkpoint.restore.method:
+                message = f"The snapshot cannot be used, so the state was replayed: {episode.restored.reason}."
+                warnings.warn(message, stacklevel=3)
+            episode.renew_budget()
+            return self._adopt_restored(episode, state, stacklevel=4)
+
+    def _adopt_restored(self, episode: Episode, state: State, stacklevel: int = 3) -> State:
+        restored = self._hold(episode).restored
+        assert restored is not None
         self._state = with_info(
-            state, restore_method=way.method, restore_faithful=way.faithful, restore_reason=way.reason
+            state, restore_method=restored.method, restore_faithful=restored.faithful, restore_reason=restored.reason
         )
-        if not way.faithful:
-            doubt = refusal(state.hidden.task_name, len(episode.turns), way)
+        if not restored.faithful:
+            error = unfaithful_error(state.hidden.task_name, len(episode.turns), restored)
             if not self._count_unfaithful:
-                self._refusal = doubt = UnfaithfulRestoreError(f"{doubt} {_NO_REWARD}")
+                error = UnfaithfulRestoreError(f"{error} {_NO_REWARD}")
+                episode.refusal = error if self._params.verify else None
                 episode.trial.takes_process_rewards = False
-            warnings.warn(str(doubt), stacklevel=3)
+            warnings.warn(str(error), stacklevel=stacklevel)
         return self._state
 
 
 def harbor_restore(env: HarborEnvironment, state: State) -> State:
     """Bring `env` to `state` by replay, with a fresh time budget."""
-    prepared = env._clear_for(task_of(state, env._tasks, env._params))
-    episode = wait(restore(prepared, checkpoint_of(state).by_replay(), state.hidden.turns, None), env._held.loop)
-    episode.renew_budget()
-    return env._take_up(episode, state)
+    task_of(state, env._tasks, env._params)
+    return env._restore(state, checkpoint_of(state).by_replay(), None)
 
 
 def harbor_snapshot_restore(env: HarborEnvironment, state: State, artifact_root: Path | str | None = None) -> State:
     """Bring `env` to `state` from its snapshot, with a fresh time budget. A damaged snapshot falls back to replay."""
-    task = task_of(state, env._tasks, env._params)
-    checkpoint, store = snapshot_of(state, artifact_root or env._params.snapshot_artifact_root)
-    episode = wait(restore(env._clear_for(task), checkpoint, state.hidden.turns, store), env._held.loop)
-    if (way := episode.restored) and way.method != checkpoint.restore.method:
-        warnings.warn(f"The snapshot cannot be used, so the state was replayed: {way.reason}.", stacklevel=2)
-    episode.renew_budget()
-    return env._take_up(episode, state)
+    task_of(state, env._tasks, env._params)
+    return env._restore(state, *snapshot_of(state, artifact_root or env._params.snapshot_artifact_root))

@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 
 from harbor.environments.capabilities import EnvironmentResourceCapabilities
 
-from llenvs_ray.api.holding import shared_runtime
+from llenvs_ray.api.sharing import shared_runtime
 from llenvs_ray.core.params import EnvParams
 from llenvs_ray.env.harbor.channel_access import ChannelAccess
 from llenvs_ray.env.harbor.environment import SandboxEnvironment

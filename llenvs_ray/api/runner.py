@@ -1,49 +1,73 @@
-"""Batches of rollouts from saved states, on the scheduler and the actors that jobs use."""
+"""Batches of rollouts from saved states, on the same pool that jobs use, with the results in memory."""
 
-import asyncio
 import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
-from functools import partial
+import threading
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 from pydantic import Field
 
-from llenvs_ray.actors import cluster
-from llenvs_ray.actors.messages import Work
 from llenvs_ray.api.blocking import wait
 from llenvs_ray.api.environment import HarborEnvironment, harbor_restore, harbor_snapshot_restore
-from llenvs_ray.api.holding import close_with, shared, shared_runtime
-from llenvs_ray.api.restore_fn import RestoreFn, Restorer
-from llenvs_ray.api.saved import snapshot_of, task_of
+from llenvs_ray.api.resources import KeptSnapshot
+from llenvs_ray.api.restore_fn import RestoreFn, UserRestore
+from llenvs_ray.api.runner_pool import RunnerPool
+from llenvs_ray.api.sharing import close_with
 from llenvs_ray.api.state import Action, State
+from llenvs_ray.api.state_checks import snapshot_of, store_at, task_of
 from llenvs_ray.api.trajectory import Trajectory, trajectory
 from llenvs_ray.api.transitions import action_as_text, checkpoint_of
+from llenvs_ray.core.concurrency import gather_or_cancel
 from llenvs_ray.core.config import ClusterConfig
-from llenvs_ray.core.errors import JobError
+from llenvs_ray.core.errors import JobError, RolloutError
 from llenvs_ray.core.ids import digest
 from llenvs_ray.core.jobfile import validated
-from llenvs_ray.core.params import EnvParams
 from llenvs_ray.core.policy_config import PolicyConfig
-from llenvs_ray.core.records import Rollout, RolloutSpec, SavedState
+from llenvs_ray.core.rollouts import Rollout, RolloutSpec
 from llenvs_ray.core.sections import Count, Section
+from llenvs_ray.core.states import SavedState
 from llenvs_ray.env.policy import Decision
+from llenvs_ray.env.rollout import RolloutRequest, RolloutSettings
+from llenvs_ray.policies.registry import check_policy
+from llenvs_ray.runtimes.base import CACHE_BYTES
 from llenvs_ray.runtimes.registry import is_own
-from llenvs_ray.scheduler.batch import Batch, Request
-from llenvs_ray.scheduler.driver import Driver
+from llenvs_ray.sandbox.prepared_task import PreparedTask
+from llenvs_ray.scheduler.pool import RolloutPool
+from llenvs_ray.scheduler.preparation import TaskPreparer
+from llenvs_ray.tasks.task import Task
 
 _SAMPLING = ("temperature", "top_p", "max_tokens")
-"""A policy without a model takes these, and has no use for them."""
+"""A policy without a model accepts these, and ignores them."""
 
 
 class _Arguments(Section):
     backend: PolicyConfig
     seed: int = Field(strict=True)
+    cluster: ClusterConfig
     batch_size: Count | None = None
 
 
+@dataclass(frozen=True)
+class _Start:
+    """How the rollouts from one of a batch's states begin."""
+
+    task: Task
+    state: SavedState
+    settings: RolloutSettings
+    kept: KeptSnapshot | None
+    """The snapshot that an environment lends. Holding it keeps its files in place."""
+
+
+@dataclass
+class _Result:
+    rollout: Rollout
+    saved: list[SavedState] = field(default_factory=list)
+
+
 class TrajectoryRunner:
-    """Starts an embedded Ray with its first batch, unless the program is on one, and keeps it until it is closed."""
+    """Starts its workers with the first batch, and keeps them until it is closed."""
 
     def __init__(
         self,
@@ -54,8 +78,12 @@ class TrajectoryRunner:
         env_factory: Callable[[], HarborEnvironment] | None = None,
         restore_fn: RestoreFn | None = None,
         seed: int = 0,
+        cluster: Mapping[str, Any] | None = None,
     ) -> None:
-        """`backend` is a job file's `policy`. `env_factory` is called once, for the tasks and settings of rollouts."""
+        """`backend` is a job file's `policy`, and `cluster` its `cluster`.
+
+        `env_factory` is called once, for the tasks and settings of the rollouts.
+        """
         env = env_factory() if env_factory else environment
         if not isinstance(env, HarborEnvironment) or not (restore_fn is None or callable(restore_fn)):
             raise JobError("A runner takes an environment from get_environment(), and a function as `restore_fn`.")
@@ -63,15 +91,19 @@ class TrajectoryRunner:
             raise JobError('`backend` looks like {"type": "oracle"}, and `sampling_params` like {"temperature": 0.7}.')
         unused = () if backend.get("type") in ("openai", "terminus-2") else _SAMPLING
         sampling = {key: value for key, value in (sampling_params or {}).items() if key not in unused}
-        self._arguments = {"backend": {**backend, **sampling}, "seed": seed}
-        self._policy = validated(_Arguments, self._arguments, "The call to TrajectoryRunner()").backend
-        self._tasks, self._config, self._store = env._tasks, env._config, env._store
-        self._count_unfaithful = env._count_unfaithful
-        if why := self._policy.why_unfit(self._config.params):
+        self._arguments = {"backend": {**backend, **sampling}, "seed": seed, "cluster": cluster or {}}
+        arguments = validated(_Arguments, self._arguments, "The call to TrajectoryRunner()")
+        self._policy, self._default_size = arguments.backend, arguments.cluster.max_containers
+        self._tasks, self._params = env._tasks, env._config.params
+        if why := self._policy.why_unfit(self._params):
             raise JobError(f"The backend does not fit the environment: {why}.")
-        self._restore_fn, self._seed, self._batches = restore_fn, seed, itertools.count()
-        self._resources = ExitStack()
-        close_with(self, self._resources.close)
+        self._settings = RolloutSettings(
+            policy=self._policy, save=env._save_options, count_unfaithful=env._count_unfaithful, fresh_budget=True
+        )
+        self._environment = weakref.ref(environment if isinstance(environment, HarborEnvironment) else env)
+        self._restore_fn, self._seed, self._batch_numbers = restore_fn, seed, itertools.count()
+        self._pool = RunnerPool(env._config, env._tasks.values(), self._policy, arguments.cluster)
+        self._lock, self._has_run = threading.Lock(), False
 
     def __enter__(self) -> Self:
         return self
@@ -80,92 +112,116 @@ class TrajectoryRunner:
         self.close()
 
     def run_batch_from_states(self, states: Sequence[State], batch_size: int | None = None) -> list[Trajectory]:
-        """One rollout from each state, in order. `batch_size` caps the live containers."""
-        return self._run([(state, None) for state in states], batch_size)
+        """Play one rollout from each state, and return them in order. `batch_size` caps the live containers."""
+        states = list(states)
+        return self._run(states, [None] * len(states), batch_size)
 
     def run_batch_from_state_actions(
         self, states: Sequence[State], actions: Sequence[Action], batch_size: int | None = None
     ) -> list[Trajectory]:
-        """The like, with each rollout's first action given."""
+        """Like `run_batch_from_states`, but each rollout begins with its given action."""
         if len(states) != len(actions):
             raise JobError(f"Each state needs one action, but there are {len(states)} and {len(actions)}.")
-        forced = [action_as_text(action, self._config.params) for action in actions]
-        return self._run(list(zip(states, forced, strict=True)), batch_size)
+        return self._run(states, [Decision(*action_as_text(action, self._params)) for action in actions], batch_size)
 
     def close(self) -> None:
-        self._resources.close()
+        self._pool.close()
 
-    def _run(self, inputs: list[tuple[State, tuple[str, str | None] | None]], size: int | None) -> list[Trajectory]:
+    def _run(self, states: Sequence[State], forced: Sequence[Decision | None], size: int | None) -> list[Trajectory]:
         size = validated(_Arguments, self._arguments | {"batch_size": size}, "The batch").batch_size
-        params, number = self._config.params, next(self._batches)
-        requests = [self._request(state, forced, number, index) for index, (state, forced) in enumerate(inputs)]
-        if not requests:
+        number, starts = next(self._batch_numbers), self._starts(states)
+        if not states:
             return []
-        batch = Batch(requests, self._policy)
-        tasks = [self._tasks[index] for index in {state.hidden.task_index for state, _ in inputs}]
-        for task in tasks:
-            if refusal := task.refusal(own_runtime=is_own(params)):
-                batch.give_up(task.key, refusal)
-        # Taken before the last batch's hold is let go, so that Ray stays up.
-        with self._resources.pop_all():
-            runtime = self._resources.enter_context(shared_runtime(params))
-            self._resources.enter_context(shared("ray", partial(_ray, params)))
-        wait(
-            Driver(batch, {params.environment_type: runtime}, self._config, tasks).run(
-                ClusterConfig(max_containers=size)
-            )
-        )
-        states, rollouts = [state for state, _ in inputs], [batch.results[index] for index in range(len(inputs))]
-        rollouts = rollouts if self._count_unfaithful else _with_disputes_spread(states, rollouts)
-        return [trajectory(state, rollout, params) for state, rollout in zip(states, rollouts, strict=True)]
+        specs = [self._spec(number, index, state, starts[index]) for index, state in enumerate(states)]
+        with self._lock:
+            pool, preparer = self._pool.get()
+            if not self._has_run:  # At exit this then runs before Ray's own handler, which is registered by now.
+                close_with(self, self._pool.close)
+                self._has_run = True
+            results = wait(self._play(pool, preparer, size or self._default_size, specs, starts, forced))
+        if not self._settings.count_unfaithful:
+            results = _with_disputes_spread(starts, results)
+        return [trajectory(state, r.saved, r.rollout, self._params) for state, r in zip(states, results, strict=True)]
 
-    def _request(self, state: State, forced: tuple[str, str | None] | None, batch: int, index: int) -> Request:
-        params, function, policy_id = self._config.params, self._restore_fn, self._policy.policy_id
-        task, root = task_of(state, self._tasks, params), params.snapshot_artifact_root
-        checkpoint, store = checkpoint_of(state).by_replay(), self._store
+    def _starts(self, states: Sequence[State]) -> list[_Start]:
+        """Check the states, and choose the way back to each. A state that is given many times is looked at once."""
+        distinct = {id(state): state for state in states}
+        tasks = {key: task_of(state, self._tasks, self._params) for key, state in distinct.items()}
+        # All states share these few objects, because each object is pickled and sent to the workers.
+        root = self._params.snapshot_artifact_root
+        cached = replace(self._settings, store=store_at(root) if root else None, replay_cache_bytes=CACHE_BYTES)
+        settings = replace(self._settings) if self._restore_fn is harbor_restore else cached
+        starts = {key: self._start(state, tasks[key], settings) for key, state in distinct.items()}
+        return [starts[id(state)] for state in states]
+
+    def _start(self, state: State, task: Task, settings: RolloutSettings) -> _Start:
+        function, root = self._restore_fn, self._params.snapshot_artifact_root
+        checkpoint = checkpoint_of(state).by_replay()
         if function is harbor_snapshot_restore or (function is None and state.hidden.snapshot_ref and root):
-            checkpoint, store = snapshot_of(state, root)
-        state_id = digest("state", task.key, state.hidden.trajectory)
-        start = SavedState(state_id, task.key, "", len(state.hidden.turns), None, checkpoint)
-        spec = RolloutSpec(
-            digest("runner", self._seed, batch, index, state_id, policy_id), task.key, policy_id, index, start
-        )
-        is_users = function not in (None, harbor_restore, harbor_snapshot_restore)
-        work = partial(
-            Work,
-            spec=spec,
-            policy=self._policy,
-            store=store,
-            start=start,
-            prefix=state.hidden.turns,
-            save_by=params.state_capture_mode,
-            probes=params.runtime_probing,
-            fresh_budget=not is_users,
-            count_unfaithful=self._count_unfaithful,
-            forced=forced and Decision(*forced),
-            restorer=Restorer(function, state) if function and is_users else None,
-        )
-        return Request(spec, work)
+            checkpoint, _ = snapshot_of(state, root)
+        elif function is None and (env := self._environment()) and (kept := env._snapshot_for_runner(state)):
+            return _Start(task, kept.state, replace(settings, store=kept.store), kept)
+        elif function and function is not harbor_restore:
+            settings = replace(settings, restore_fn=UserRestore(function, state), fresh_budget=False)
+        return _Start(task, SavedState.after_turns(task.key, state.hidden.turns, checkpoint), settings, None)
 
+    def _spec(self, batch_number: int, index: int, state: State, start: _Start) -> RolloutSpec:
+        """The id gives the rollout its seeds, so it covers the state's actions and nothing that depends on timing."""
+        actions, policy_id = digest("state", start.task.key, state.hidden.trajectory), self._policy.policy_id
+        rollout_id = digest("runner", self._seed, batch_number, index, actions, policy_id)
+        return RolloutSpec(rollout_id, start.task.key, policy_id, index, start.state.key)
 
-def _with_disputes_spread(states: Sequence[State], rollouts: Sequence[Rollout]) -> list[Rollout]:
-    """Replays of a state without a fingerprint can agree by chance. So if one of them differs, none of them counts."""
-    keys = [digest(s.hidden.task_index, [(turn.action, turn.observation) for turn in s.hidden.turns]) for s in states]
-    disputes = {
-        key: rollout
-        for key, state, rollout in zip(keys, states, rollouts, strict=True)
-        if not state.hidden.fingerprint and rollout.restore and rollout.restore.faithful is False
-    }
-    return [disputes.get(key, rollout) for key, rollout in zip(keys, rollouts, strict=True)]
+    async def _play(
+        self,
+        pool: RolloutPool,
+        preparer: TaskPreparer,
+        max_containers: int | None,
+        specs: Sequence[RolloutSpec],
+        starts: Sequence[_Start],
+        forced: Sequence[Decision | None],
+    ) -> list[_Result]:
+        fresh: dict[int, PreparedTask] = {}
 
+        async def play(spec: RolloutSpec, start: _Start, first_action: Decision | None) -> _Result:
+            prepared = start.task.refusal(own_runtime=is_own(self._params)) or await preparer.prepare(start.task)
+            if isinstance(prepared, RolloutError):
+                return _Result(Rollout.failed(spec, prepared))
+            saved: list[SavedState] = []
+            request = RolloutRequest(
+                # A new object is sent to the workers again, so they see the user's hooks as they are now.
+                prepared=fresh.setdefault(id(prepared), replace(prepared)),
+                start=start.state,
+                on_own_node=bool(start.kept),
+                spec=spec,
+                settings=start.settings,
+                forced=first_action,
+            )
+            rollout = await pool.submit(request, saved.append)
+            return _Result(rollout, saved[-1].path[spec.first_step + 1 : rollout.first_step + 1] if saved else [])
 
-@contextmanager
-def _ray(params: EnvParams) -> Iterator[None]:
-    """Ray's files are in a runtime's folder, and its processes end with the thread that started them."""
-    with shared_runtime(params) as runtime:
-        started = wait(asyncio.to_thread(cluster.connect, ClusterConfig(), runtime.short_folder))
+        preparer.forget_failures()
+        pool.set_max_containers(max_containers)
+        pool.start()
         try:
-            yield
+            _, results = await gather_or_cancel(
+                [check_policy(self._policy), gather_or_cancel(map(play, specs, starts, forced))]
+            )
         finally:
-            if started:
-                cluster.disconnect()
+            await pool.cancelled_work_ended()
+        return results or []
+
+
+def _with_disputes_spread(starts: Sequence[_Start], results: Sequence[_Result]) -> list[_Result]:
+    """Replays of a state without a fingerprint can agree by chance. So if one of them differs, none of them counts."""
+    keys = [
+        None
+        if start.state.checkpoint.fingerprint
+        else digest(start.task.key, [(t.action, t.observation) for t in start.state.prefix])
+        for start in starts
+    ]
+    disputes = {
+        key: result
+        for key, result in zip(keys, results, strict=True)
+        if key and result.rollout.restore and result.rollout.restore.faithful is False
+    }
+    return [disputes.get(key, result) if key else result for key, result in zip(keys, results, strict=True)]

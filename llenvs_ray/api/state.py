@@ -1,4 +1,4 @@
-"""What the Python API takes and returns."""
+"""llenvs' classes, which the Python API takes and returns. The engine itself knows only turns and saved states."""
 
 import json
 from dataclasses import dataclass, field
@@ -8,19 +8,11 @@ from typing import Any
 from pydantic import TypeAdapter
 
 from llenvs_ray.core.errors import JobError
-from llenvs_ray.core.records import (
-    Fingerprint,
-    RestoreMethod,
-    RewardType,
-    Signal,
-    ToolCall,
-    ToolDefinition,
-    ToolResult,
-    Turn,
-)
+from llenvs_ray.core.records import RewardType, Signal, ToolCall, ToolDefinition, ToolResult, Turn
+from llenvs_ray.core.states import Fingerprint, RestoreMethod
 
 FORMAT_VERSION = 1
-"""Of a state as JSON."""
+"""The version of a state's JSON form."""
 
 
 @dataclass(frozen=True)
@@ -56,7 +48,7 @@ class HarborSnapshotRef:
     faithful: bool | None
     reason: str | None = None
     step: int | None = None
-    """Where it was taken: an earlier step for a method that ends in a replay."""
+    """The step at which it was taken. That is an earlier step if the method ends in a replay."""
 
 
 @dataclass(frozen=True, kw_only=True)

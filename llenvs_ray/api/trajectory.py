@@ -1,6 +1,7 @@
 """A runner's result for one input."""
 
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -8,7 +9,9 @@ from llenvs_ray.api.rewards import step_result
 from llenvs_ray.api.state import Action, State, StepResult
 from llenvs_ray.api.transitions import action_of, next_state_of, with_checkpoint
 from llenvs_ray.core.params import EnvParams
-from llenvs_ray.core.records import Grade, RestoreMethod, Rollout, StopReason
+from llenvs_ray.core.records import Grade, StopReason
+from llenvs_ray.core.rollouts import Rollout
+from llenvs_ray.core.states import Checkpoint, RestoreMethod, SavedState
 
 
 @dataclass(frozen=True)
@@ -38,7 +41,8 @@ class Trajectory:
         return self.transitions[-1].next_state if self.transitions else self.initial_state
 
 
-def trajectory(start: State, rollout: Rollout, params: EnvParams) -> Trajectory:
+def trajectory(start: State, saved: Sequence[SavedState], rollout: Rollout, params: EnvParams) -> Trajectory:
+    """`saved` has the states that the rollout saved after `start`. Its own turns follow the last of them."""
     signals = defaultdict(list)
     for step, signal in rollout.signals:
         signals[step].append(signal)
@@ -46,13 +50,16 @@ def trajectory(start: State, rollout: Rollout, params: EnvParams) -> Trajectory:
     if not rollout.error:
         ending = rollout.stop_reason, Grade(rollout.reward, rollout.rewards, output=rollout.verifier_output)
     state, transitions = start, []
-    for number, turn in enumerate(rollout.turns):
-        before, state = state, next_state_of(state, turn, ending if number == len(rollout.turns) - 1 else None)
-        if number < len(rollout.checkpoints):
-            state = with_checkpoint(state, rollout.checkpoints[number], params)
+    turns = [*(each.turn for each in saved if each.turn), *rollout.turns]
+    checkpoints: dict[int, Checkpoint | None] = {len(turns) - 1: rollout.final_checkpoint}
+    checkpoints |= {number: each.checkpoint for number, each in enumerate(saved)}
+    for number, turn in enumerate(turns):
+        before, state = state, next_state_of(state, turn, ending if number == len(turns) - 1 else None)
+        if checkpoint := checkpoints.get(number):
+            state = with_checkpoint(state, checkpoint, params)
         result = step_result(state, signals[before.hidden.episode_step])
         transitions.append(Transition(**vars(result), state=before, action=action_of(turn, params)))
-    way = rollout.restore
+    restored = rollout.restore
     return Trajectory(
         initial_state=start,
         transitions=tuple(transitions),
@@ -62,7 +69,7 @@ def trajectory(start: State, rollout: Rollout, params: EnvParams) -> Trajectory:
         error=rollout.error,
         error_message=rollout.error_message,
         attempts=rollout.attempts,
-        restore_method=way.method if way else None,
-        restore_faithful=way.faithful if way else None,
-        restore_reason=way.reason if way else None,
+        restore_method=restored.method if restored else None,
+        restore_faithful=restored.faithful if restored else None,
+        restore_reason=restored.reason if restored else None,
     )

@@ -15,7 +15,8 @@ from llenvs_ray.api.state import (
 )
 from llenvs_ray.core.errors import JobError
 from llenvs_ray.core.params import EnvParams
-from llenvs_ray.core.records import Checkpoint, Restore, Risk, Turn
+from llenvs_ray.core.records import Turn
+from llenvs_ray.core.states import Checkpoint, Restore, Risk
 from llenvs_ray.env.history import Ending, messages_of
 from llenvs_ray.sandbox.actions.tool_calls import calls_in, calls_to_text, tool_definitions
 from llenvs_ray.tasks.task import Task
@@ -77,8 +78,8 @@ def next_state_of(state: State, turn: Turn, ending: Ending | None = None) -> Sta
 
 
 def with_checkpoint(state: State, checkpoint: Checkpoint, params: EnvParams) -> State:
-    """With its fingerprint, its risks where they were asked for, and its snapshot or the reason why it has none."""
-    way, hidden = checkpoint.restore, replace(state.hidden, fingerprint=checkpoint.fingerprint)
+    """Add the fingerprint, the risks if they were asked for, and the snapshot or the reason why there is none."""
+    restored, hidden = checkpoint.restore, replace(state.hidden, fingerprint=checkpoint.fingerprint)
     if params.runtime_probing and (risk := checkpoint.risk):
         hidden = replace(
             hidden,
@@ -88,10 +89,10 @@ def with_checkpoint(state: State, checkpoint: Checkpoint, params: EnvParams) -> 
             probe_baseline=risk.baseline,
         )
     if checkpoint.snapshot_id:
-        ref = HarborSnapshotRef(snapshot_id=checkpoint.snapshot_id, step=checkpoint.snapshot_step, **asdict(way))
+        ref = HarborSnapshotRef(snapshot_id=checkpoint.snapshot_id, step=checkpoint.snapshot_step, **asdict(restored))
         hidden = replace(hidden, snapshot_ref=ref)
     state = replace(state, hidden=hidden)
-    return with_info(state, snapshot_error=way.reason) if way.reason and not checkpoint.is_snapshot else state
+    return with_info(state, snapshot_error=restored.reason) if restored.reason and not checkpoint.is_snapshot else state
 
 
 def checkpoint_of(state: State) -> Checkpoint:
@@ -110,7 +111,7 @@ def with_info(state: State, **info: object) -> State:
 
 
 def action_as_text(action: Action, params: EnvParams) -> tuple[str, str | None]:
-    """The action and the reply that an episode takes."""
+    """Return the action as the text that an episode takes, and the model's reply beside it."""
     if isinstance(action, Action) and isinstance(action.text, str | None):
         if params.tool_mode:
             return calls_to_text(action.tool_calls), action.text

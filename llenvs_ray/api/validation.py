@@ -1,4 +1,4 @@
-"""Whether a list of commands gives the same state every time that it is played."""
+"""Finds out whether a list of commands gives the same state every time that it is played."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -13,6 +13,7 @@ from llenvs_ray.core.jobfile import validated
 from llenvs_ray.core.records import Turn
 from llenvs_ray.core.sections import Count, Section
 from llenvs_ray.env.episode import Episode
+from llenvs_ray.sandbox.actions.modes import action_mode
 from llenvs_ray.sandbox.output import MAX_CHARS
 
 DEFAULT_PROBES = (
@@ -54,7 +55,7 @@ def validate_replay_consistency(
             raise JobError("`env_factory` should return an environment from get_environment().")
         with env:
             state, _ = env.reset(options={"task_index": task_index})
-            outputs.append(wait(_trial(env._live(state), given.trajectory, probes)))
+            outputs.append(wait(_play_and_probe(env._live(state), given.trajectory, probes)))
     among_trials = _differences(outputs, outputs[0], "trial 0")
     from_reference = _differences(outputs, reference, "the reference") if reference else []
     return {
@@ -65,12 +66,12 @@ def validate_replay_consistency(
     }
 
 
-async def _trial(episode: Episode, trajectory: list[str], probes: list[str]) -> dict[str, str]:
+async def _play_and_probe(episode: Episode, trajectory: list[str], probes: list[str]) -> dict[str, str]:
     sandbox, outputs = episode.sandbox, {}
     exec_context, timeout = sandbox.exec_context, sandbox.prepared.params.exec_timeout
     try:
         for action in trajectory:
-            await episode.mode.play(Turn(action, "", None), math.inf)
+            await action_mode(sandbox).play(Turn(action, "", None), math.inf)
         if sandbox.channel.closed:
             await sandbox.reconnect()
         for probe in probes:

@@ -233,7 +233,7 @@ def node(
     metrics_port: Annotated[int | None, typer.Option(min=1, max=65535, help="The port for Prometheus metrics.")] = None,
 ) -> None:
     """Run this machine as a node of a Ray cluster until stopped. A job joins the cluster through cluster.folder."""
-    from llenvs_ray.actors.raylet import serve
+    from llenvs_ray.actors.node_process import serve
     from llenvs_ray.core.allocation import Resources, node_name, own_resources
 
     resources = own_resources() if cpus is None else Resources(cpus, own_resources().memory_mb)

@@ -9,15 +9,15 @@ from pathlib import Path
 import typer
 from rich.filesize import decimal
 
-from llenvs_ray.actors.survey import problems_by_node
+from llenvs_ray.actors.node_check import problems_by_node
 from llenvs_ray.cli.doctor import show
 from llenvs_ray.cli.doctor_models import NotStartedError, policies_to_try, why_unusable
 from llenvs_ray.core.config import Job
 from llenvs_ray.core.errors import LlenvsError
+from llenvs_ray.jobs.setup import runnable_tasks
 from llenvs_ray.runtimes.base import Runtime
 from llenvs_ray.runtimes.registry import open_runtime
-from llenvs_ray.scheduler.driver import order_for
-from llenvs_ray.scheduler.job import runnable_tasks
+from llenvs_ray.scheduler.ray_pool import node_config_for
 
 _LEAST_BYTES = 64 * 2**20
 
@@ -31,10 +31,10 @@ def examine_job(job: Job) -> bool:
             passed.append(show(key, asyncio.run(why_unusable(job, policy))))
         except NotStartedError:
             typer.echo(f"{key:<15} not tried: no server answers yet, and `slurm.model_server` starts one with the job.")
-    order = order_for(job.environment, catalog.tasks, job.snapshots.cache_bytes, [_existing(job.output)])
+    node_config = node_config_for(job.environment, catalog.tasks, job.snapshots.cache_bytes, [_existing(job.output)])
     with ExitStack() as stack:
         runtimes: list[Runtime] = []
-        for kind, params in order.params.items():
+        for kind, params in node_config.params.items():
             try:
                 runtimes.append(stack.enter_context(open_runtime(params)))
             except LlenvsError as error:
@@ -43,7 +43,7 @@ def examine_job(job: Job) -> bool:
                 passed += [show(kind, None), show("scratch", _why_unwritable(runtimes[-1].scratch.resolve().parent))]
         if job.cluster.is_external:
             try:
-                problems = asyncio.run(problems_by_node(job.cluster, order))
+                problems = asyncio.run(problems_by_node(job.cluster, node_config))
             except LlenvsError as error:
                 problems = [("cluster", str(error))]
             passed += [show(name, problem) for name, problem in problems]

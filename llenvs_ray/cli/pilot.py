@@ -9,8 +9,9 @@ from llenvs_ray.cli.progress import Display
 from llenvs_ray.cli.run import STOPPED, until_stopped
 from llenvs_ray.cli.text import duration, plain_console
 from llenvs_ray.core.config import Job
-from llenvs_ray.scheduler import pilot
-from llenvs_ray.scheduler.job import run_job, runnable_tasks
+from llenvs_ray.jobs import pilot
+from llenvs_ray.jobs.run import run_job
+from llenvs_ray.jobs.setup import runnable_tasks
 
 
 def pilot_and_show(job: Job, trajectories: int) -> int:

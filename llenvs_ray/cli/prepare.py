@@ -5,8 +5,8 @@ import typer
 from llenvs_ray.cli.text import printable
 from llenvs_ray.core.config import Job
 from llenvs_ray.core.errors import RolloutError
+from llenvs_ray.jobs.setup import open_runtimes, runnable_tasks
 from llenvs_ray.sandbox.prepared_task import prepare_task
-from llenvs_ray.scheduler.job import open_runtimes, runnable_tasks
 from llenvs_ray.tasks.registry import prepare_dataset
 
 

@@ -8,8 +8,8 @@ from rich.progress import BarColumn, SpinnerColumn, TextColumn, TimeElapsedColum
 from rich.progress import Progress as Bar
 
 from llenvs_ray.cli.text import building_text, printable
-from llenvs_ray.core.records import Rollout
-from llenvs_ray.scheduler.progress import Progress
+from llenvs_ray.core.rollouts import Rollout
+from llenvs_ray.jobs.progress import Progress
 
 _LINE_SECONDS = (2.0, 60.0)
 """Plain lines come a tenth of the run so far apart, within these bounds."""

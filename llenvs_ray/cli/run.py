@@ -9,9 +9,9 @@ from llenvs_ray.cli.progress import Display
 from llenvs_ray.cli.summary import show_summary
 from llenvs_ray.cli.text import plain_console
 from llenvs_ray.core.config import Job
+from llenvs_ray.jobs.run import run_job
 from llenvs_ray.report.health import health_of
 from llenvs_ray.runtimes import deadlines
-from llenvs_ray.scheduler.job import run_job
 
 STOPPED = 130
 

@@ -12,16 +12,16 @@ from pathlib import Path
 from llenvs_ray.cli.health import health_lines
 from llenvs_ray.cli.text import building_text, duration, printable
 from llenvs_ray.core.errors import JobError
-from llenvs_ray.dataset.folder import STATUS, Folder
+from llenvs_ray.dataset.folder import STATUS, DatasetFolder
+from llenvs_ray.jobs.progress import Progress
 from llenvs_ray.report.health import health_of
-from llenvs_ray.scheduler.progress import Progress
 
 _SILENT_SECONDS = 60
 """A running job that has not updated its status file for this long is reported as silent."""
 
 
 def status_text(output: Path, as_json: bool) -> str:
-    if not (folder := Folder(output)).has_manifest:
+    if not (folder := DatasetFolder(output)).has_manifest:
         raise JobError(f"{output} holds no dataset. Name a job's `output`; a job that waits in a queue has none yet.")
     status = folder.read_json(STATUS)
     age, host = time.time() - status.pop("updated", time.time()), status.pop("host", None)

@@ -7,8 +7,8 @@ from pydantic import ConfigDict, Field, StrictBool, model_validator
 
 from llenvs_ray.core.params import MAX_STEPS, EnvParams
 from llenvs_ray.core.policy_config import PolicyConfig, ScriptedCall
-from llenvs_ray.core.records import RestoreChoice
 from llenvs_ray.core.sections import Count, NonNegativeInt, ResolvedPath, Section
+from llenvs_ray.core.states import RestoreChoice
 
 MAX_ROLLOUTS = 1_000_000
 """The most trajectories per task, and the most rollouts per state, that a job may ask for."""

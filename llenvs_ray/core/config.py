@@ -9,8 +9,8 @@ from pydantic import AfterValidator, Field, StrictBool, StrictInt, model_validat
 from llenvs_ray.core.branching import MAX_ROLLOUTS, BranchConfig
 from llenvs_ray.core.params import EnvironmentConfig
 from llenvs_ray.core.policy_config import PolicyConfig
-from llenvs_ray.core.records import RestoreChoice
 from llenvs_ray.core.sections import Count, NonNegativeFloat, NonNegativeInt, OneOrMore, ResolvedPath, Section
+from llenvs_ray.core.states import RestoreChoice
 
 
 class CollectConfig(Section):
@@ -126,6 +126,12 @@ class Job(Section):
     @property
     def branch_policy(self) -> PolicyConfig:
         return self.branch.policy if self.branch and self.branch.policy else self.policy
+
+    @property
+    def policies(self) -> list[PolicyConfig]:
+        """The distinct policies that the job plays."""
+        played = [self.branch_policy] if self.source else [self.policy, self.branch_policy]
+        return list({policy.model_dump_json(): policy for policy in played}.values())
 
     @property
     def restore(self) -> RestoreChoice:

@@ -18,8 +18,8 @@ from pydantic import (
 )
 
 from llenvs_ray.core.hooks import Hook, load_hook
-from llenvs_ray.core.records import RestoreChoice
 from llenvs_ray.core.sections import Count, OneOrMore, ResolvedPath, Seconds, Section, Url, resolve_path
+from llenvs_ray.core.states import RestoreChoice
 
 MAX_STEPS = 1_000_000
 """The default of `max_steps` when `agent_timeout` is set. In effect, it means no limit."""

@@ -1,17 +1,14 @@
-"""What a job produces: turns, saved states and finished rollouts.
+"""What happens in an episode: its turns, with their tool calls, model calls and grades.
 
-They travel with every rollout, so they have no `slots`, with which a dataclass is pickled several times slower.
+Saved states hold turns as JSON under these field names, so the fields cannot be renamed. The records travel with every
+rollout, and have no `slots` because a dataclass with slots is pickled several times slower.
 """
 
-from dataclasses import dataclass, field, replace
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from enum import StrEnum
-from typing import Any, Literal, NamedTuple, cast
+from typing import Any, Literal, NamedTuple
 
-from llenvs_ray.core.blame import Blame
-
-type SnapshotMethod = Literal["snapshot_fs", "snapshot_exact"]
-type RestoreMethod = Literal["replay", "snapshot_fs", "snapshot_exact", "snapshot_fs+replay", "snapshot_exact+replay"]
-type RestoreChoice = Literal["auto", "replay", "snapshot_fs", "snapshot_exact"]
 type StopReason = Literal[
     "submitted",
     "max_steps",
@@ -28,9 +25,6 @@ type ActionType = Literal["text", "tool_calls", "keystrokes", "agent"]
 type Sequel = Literal["same_conversation", "fresh_conversation", "next_task_step"]
 type GradedOn = Literal["copy", "frozen", "separate"]
 type Forfeit = Literal["container_destroyed", "grading_broken"]
-
-TAKEN, GIVEN, SAMPLED, CONFIRM, CONFIRM_TAKEN = "taken", "given-", "sampled-", "confirm", "confirm-taken"
-"""The names of arms. Two of them end in a number."""
 
 
 class TaskKey(NamedTuple):
@@ -52,7 +46,7 @@ class ToolDefinition:
     name: str
     description: str
     parameters: dict[str, Any]
-    """A JSON Schema."""
+    """The JSON Schema of the arguments."""
     is_terminal: bool = False
 
 
@@ -69,27 +63,27 @@ class ToolResult:
 
 @dataclass(frozen=True, kw_only=True)
 class ModelCall:
-    """What the server said of one reply. Token ids are its own, and are None where it gave none."""
+    """One request to a model. Token ids are the server's own, and are None where it gave none."""
 
     purpose: str = "action"
     prompt_reused: int | None = None
     """The prompt starts with this many ids of the last action's prompt and completion, which are not stored again."""
     prompt_token_ids: tuple[int, ...] | None = None
-    """The rest of the prompt."""
+    """The ids that follow the reused ones."""
     prompt_extends: bool | None = None
-    """Whether it starts with all of those. None where there are no ids to compare."""
+    """Whether the prompt starts with the whole of the last prompt and completion. None without ids to compare."""
     completion_token_ids: tuple[int, ...] | None = None
     logprobs: tuple[float, ...] | None = None
     prompt_tokens: int | None = None
     completion_tokens: int | None = None
     usage: str | None = None
-    """As JSON."""
+    """The server's `usage` object, as JSON."""
     finish_reason: str | None = None
     reasoning: str | None = None
     failures: tuple[str, ...] = ()
     """Why earlier tries of this request gave no reply."""
     text: str | None = None
-    """The reply of a call that is no action."""
+    """The reply to a request that chose no action, such as a request for a summary."""
 
 
 @dataclass(frozen=True)
@@ -129,7 +123,7 @@ class Turn:
     """One action and what came of it."""
 
     action: str
-    """A command, or JSON for the other types."""
+    """A shell command, or JSON where `action_type` is not `text`."""
     observation: str
     exit_code: int | None
     """None when no command ran to its end: a plain submit, or a timeout."""
@@ -138,7 +132,7 @@ class Turn:
     reply: str | None = None
     """The model's whole reply, where the action is only a part of it."""
     wait_seconds: float = 0.0
-    """Time since the step before, without the engine's own. It counts too under `wall_clock`."""
+    """Time that the policy took to choose the action. It counts against the budget under `wall_clock`."""
     invalid_action: bool = False
     """The reply held no action, and `action` is what stands for it in the history."""
     extraction: str | None = None
@@ -148,18 +142,19 @@ class Turn:
     late: bool = False
     """The time was up, and nothing was run."""
     calls: tuple[ModelCall, ...] = ()
-    """The last one chose the action."""
+    """The requests to a model behind this turn. The last one chose the action."""
     memory: str | None = None
     """What the policy keeps for itself, as JSON."""
     check: Grade | None = None
+    """The grading in mid-episode that followed this turn."""
     sequel: Sequel | None = None
-    """How the episode went on from what would have been its end."""
+    """How the episode went on after a submission that did not end it."""
     notice: str | None = None
-    """What the policy was then told. For a new conversation, its whole instruction."""
+    """What the policy was told about the sequel. For a new conversation, this is its whole instruction."""
     forced: bool = False
-    """The policy did not choose it."""
+    """The job gave this action, and the policy did not choose it."""
     imported: bool = False
-    """It was played elsewhere. Its exit code is not known, and its observation is all that the policy was told."""
+    """Another program played this turn. Its exit code is unknown, and `observation` is all that its policy saw."""
 
     @property
     def restarts(self) -> bool:
@@ -168,12 +163,19 @@ class Turn:
 
     @property
     def shown(self) -> str:
+        """The environment's side of this turn, as the history shows it."""
         return "\n\n".join(filter(None, [self.observation, self.notice]))
 
     @property
     def said(self) -> str:
         """The policy's side of this turn, as the history shows it."""
         return self.action if self.invalid_action else self.reply or self.action
+
+
+def task_step_at(turns: Sequence[Turn]) -> tuple[int, int]:
+    """Return the number of the task step that follows these turns, and the episode step at which it began."""
+    starts = [step for step, turn in enumerate(turns, 1) if turn.sequel == "next_task_step"]
+    return len(starts), max(starts, default=0)
 
 
 class RewardType(StrEnum):
@@ -190,140 +192,3 @@ class Signal:
     reward_type: RewardType = RewardType.STEP
     weight: float = 1.0
     feedback: str | None = None
-
-
-@dataclass(frozen=True)
-class Restore:
-    """A way back to a state: the one planned when it was saved, or the one that a rollout took."""
-
-    method: RestoreMethod
-    faithful: bool | None
-    """None where it cannot be told. Only True counts."""
-    reason: str | None = None
-    """Why no cheaper method served, or what this one loses."""
-
-
-def then_replay(method: RestoreMethod) -> RestoreMethod:
-    return method if method.endswith("replay") else cast(RestoreMethod, f"{method}+replay")
-
-
-@dataclass(frozen=True)
-class Fingerprint:
-    """What a replay of a state must give again."""
-
-    image_id: str
-    files: str | None
-    shell: str | None
-    unseen: str | None
-    """What else the state has, beside the files of its root filesystem and its shell."""
-    tmpfs: tuple[str, ...] | None = None
-    """Where all that is files in memory, their listing. Otherwise `unseen` cannot be compared."""
-    sketch: str | None = field(default=None, compare=False, repr=False)
-    """Of the files, to name those in which a replay differs."""
-
-    @staticmethod
-    def from_dict(fields: dict[str, Any]) -> "Fingerprint":
-        """As JSON gives it back, with a list for the tuple."""
-        found = Fingerprint(**fields)
-        return found if found.tmpfs is None else replace(found, tmpfs=tuple(found.tmpfs))
-
-
-@dataclass(frozen=True)
-class Risk:
-    """What the probe found in a state and not after the trajectory's reset."""
-
-    reasons: tuple[str, ...]
-    ever: bool
-    baseline: tuple[str, ...]
-
-
-@dataclass(frozen=True)
-class Checkpoint:
-    """What saving a state leaves."""
-
-    restore: Restore
-    snapshot_id: str | None = None
-    snapshot_step: int | None = None
-    """The state's own, or for a method that ends in a replay an earlier one."""
-    fingerprint: Fingerprint | None = None
-    risk: Risk | None = None
-
-    @property
-    def is_snapshot(self) -> bool:
-        return not self.restore.method.endswith("replay")
-
-    @property
-    def is_safe_start(self) -> bool:
-        """Whether a replay can go on from its snapshot. One that already does so was given a faithful one."""
-        return bool(self.snapshot_id and (self.restore.faithful or not self.is_snapshot))
-
-    def by_replay(self) -> "Checkpoint":
-        return Checkpoint(Restore("replay", None), fingerprint=self.fingerprint, risk=self.risk)
-
-
-@dataclass(frozen=True)
-class SavedState:
-    """One non-terminal point of a collected trajectory."""
-
-    state_id: str
-    task: TaskKey
-    rollout_id: str
-    step: int
-    parent_state_id: str | None
-    checkpoint: Checkpoint
-    check: Grade | None = None
-
-
-@dataclass(frozen=True)
-class RolloutSpec:
-    """The identity of one rollout, fixed by the job before it runs."""
-
-    rollout_id: str
-    task: TaskKey
-    policy_id: str
-    index: int
-    """Its number among the task's trajectories, or among its state's branches."""
-    state: SavedState | None = None
-    """Where a branch starts. None for a collection."""
-    arm: str | None = None
-    """Which of its state's groups of rollouts it is in. None for those of the state's value."""
-
-    @property
-    def first_step(self) -> int:
-        return self.state.step if self.state else 0
-
-
-@dataclass(frozen=True)
-class Rollout:
-    """A finished attempt at a rollout. It never has both a reward and an error."""
-
-    spec: RolloutSpec
-    stop_reason: StopReason
-    attempts: int = 1
-    reward: float | None = None
-    rewards: dict[str, float] | None = None
-    verifier_output: str | None = None
-    error: str | None = None
-    error_message: str | None = None
-    blame: Blame | None = None
-    """For an error, whether the policy may have caused it."""
-    restore: Restore | None = None
-    """How a branch reached its start, or how an interrupted collection was taken up again."""
-    first_step: int = 0
-    turns: tuple[Turn, ...] = ()
-    """The turns from `first_step` on. Earlier ones were reported with saved states."""
-    seconds: float = 0.0
-    start_seconds: float = 0.0
-    grade_seconds: float = 0.0
-    signals: tuple[tuple[int, Signal], ...] = ()
-    """Those of `extra_rewards` and tool monitoring, each with its step."""
-    task_step_rewards: dict[str, dict[str, float] | None] | None = None
-    graded_in_place: bool = False
-    """Somewhere in its history, the tests ran in the container that the policy went on in."""
-    diagnostic_feedback: bool = False
-    prompt_tokens: int | None = None
-    completion_tokens: int | None = None
-    shared_network: bool = False
-    node: str | None = None
-    checkpoints: tuple[Checkpoint, ...] = ()
-    """For a runner that captures or probes states: one for each of `turns`, as far as there was a container."""

@@ -1,1 +1,1 @@
-"""The output folder: its manifest, its Parquet tables, and the values derived from them."""
+"""Storage: the Parquet tables, the order in which they are written, the manifest, and reading them back."""

@@ -20,19 +20,21 @@ from filelock import FileLock, Timeout
 from llenvs_ray.core.errors import JobError, MachineError
 from llenvs_ray.core.files import publish, staged
 from llenvs_ray.core.records import Turn
+from llenvs_ray.core.rows import Row
+from llenvs_ray.core.states import Checkpoint, SavedState, StateKey
 from llenvs_ray.dataset import manifest, parquet
-from llenvs_ray.dataset.tables import FORMAT_VERSION, SCHEMAS, Row, Rows, arrow, turn_from
+from llenvs_ray.dataset.tables import FORMAT_VERSION, SCHEMAS, Rows, arrow, checkpoint_from, state_key_from, turn_from
 
 UNSTARTED = "unstarted.parquet"
 """Error rows for tasks that did not load or build, or kept failing. They stand for no work, and last for one run."""
 _SCHEMA_ONLY = "schema.parquet"
 USAGE, STATUS, SCREENING = "usage.json", "status.json", "screening.json"
 IMPORTS, REPLAYS = "imports.json", "replays.json"
-"""The first names an import's ATIF files, and the second the imports that a `branch.from` job has left out."""
+"""`IMPORTS` names the ATIF files of an import. `REPLAYS` lists the imports that a `branch.from` job has left out."""
 _LOCK, _STAGING = ".lock", ".staging"
 
 
-class Folder:
+class DatasetFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.snapshots, self.artifacts = path / "snapshots", path / "artifacts"
@@ -94,7 +96,7 @@ class Folder:
                 to.write_table(arrow(table, rows))
 
     def read_json(self, name: str) -> dict[str, Any]:
-        """One of the small files beside the tables. Empty if there is none."""
+        """Read one of the small files beside the tables. A missing one gives an empty dictionary."""
         try:
             content = dict(json.loads((self.path / name).read_bytes()))
             if content.pop("format_version") > FORMAT_VERSION:
@@ -109,7 +111,7 @@ class Folder:
         with self._replacing(self.path / name) as file:
             file.write_text(json.dumps({"format_version": FORMAT_VERSION, **content}, indent=2) + "\n")
 
-    def take_back(self, is_doomed: Callable[[Row], bool]) -> int:
+    def retract(self, is_doomed: Callable[[Row], bool]) -> int:
         """Move such rollouts and their steps to `retried/`, and count them. A crash leaves no step twice in a table."""
         count, columns = 0, ("rollout_id", "parent_rollout_id", "kind", "error")
         for file in self._files("rollouts"):
@@ -120,12 +122,12 @@ class Folder:
                         self._split(table, path, doomed, self.path / "retried" / table / name)
         return count
 
-    def take_back_history(self, trajectory: str) -> None:
+    def retract_trajectory(self, trajectory: str) -> None:
         """Move a trajectory's branches, states and steps to `retried/`, so that it can be played from its start.
 
         The newest states go first, so after a crash the states that are left are still a whole prefix.
         """
-        self.take_back(lambda row: row["parent_rollout_id"] == trajectory)
+        self.retract(lambda row: row["parent_rollout_id"] == trajectory)
         for table in ("states", "steps"):
             rows = ((file, row) for file in self._files(table) for row in parquet.rows([file], ("step",), {trajectory}))
             for file in dict.fromkeys(file for file, _ in sorted(rows, key=lambda each: -each[1]["step"])):
@@ -155,7 +157,7 @@ class Folder:
         derived: bool = False,
         only: Collection[str] | None = None,
     ) -> Iterator[Row]:
-        """The committed batches, and with `derived` also those that every run writes anew. `only` has rollout ids."""
+        """Yield the committed rows, of the rollouts in `only` if given. `derived` adds files that each run rewrites."""
         return parquet.rows(self.committed(table, derived=derived), columns, only)
 
     def committed(self, table: str, *, derived: bool = False) -> list[Path]:
@@ -163,23 +165,37 @@ class Folder:
             return self._steps_of("states", "rollouts", pattern="*" if derived else "part-*")
         return self._files(table, "*" if derived else "part-*")
 
-    def read_prefixes(self, rollout_ids: Collection[str]) -> dict[str, list[Turn]]:
-        """Each trajectory's turns up to its last stored state."""
-        turns = defaultdict(list)
-        rows = parquet.rows(self._steps_of("states") if rollout_ids else (), None, rollout_ids)
-        for row in sorted(rows, key=lambda row: row["step"]):
-            turns[row["rollout_id"]].append(turn_from(row))
-        return turns
+    def read_checkpoints(self) -> dict[StateKey, Checkpoint]:
+        """Return the checkpoint of every stored state, parents first. This reads no steps."""
+        found = {state_key_from(row): checkpoint_from(row) for row in self.read("states")}
+        return dict(sorted(found.items(), key=lambda item: item[0].step))
+
+    def read_trajectories(self, rollout_ids: Collection[str]) -> dict[str, list[SavedState]]:
+        """Return the stored states of these trajectories, each linked to its parent and to the turn that led to it."""
+        if not rollout_ids:
+            return {}
+        # A running job stores a state's step before the state, so the states are read first.
+        rows = sorted(self.read("states", only=rollout_ids), key=lambda row: row["step"])
+        steps = parquet.rows(self._steps_of("states"), None, rollout_ids)
+        turns = {(row["rollout_id"], row["step"] + 1): turn_from(row) for row in steps}
+        trajectories = defaultdict[str, list[SavedState]](list)
+        for row in rows:
+            key = state_key_from(row)
+            states, turn = trajectories[key.rollout_id], turns.get((key.rollout_id, key.step))
+            if key.step != len(states) or (key.step and not turn):
+                raise JobError(f"{self.path} lacks states or steps of rollout {key.rollout_id}. Put back a good copy.")
+            states.append(SavedState(key, states[-1] if states else None, turn, checkpoint_from(row)))
+        return dict(trajectories)
 
     def read_first_turns(self, rollout_ids: Collection[str]) -> dict[str, Turn]:
-        """Of a branch, and for a finished trajectory the one from its last state."""
+        """Return the first turn of each branch. For a finished trajectory, return the turn taken in its last state."""
         firsts: dict[str, Row] = {}
         for row in parquet.rows(self._steps_of("rollouts") if rollout_ids else (), None, rollout_ids):
             firsts.setdefault(row["rollout_id"], row)
         return {rollout_id: turn_from(row) for rollout_id, row in firsts.items()}
 
     def _steps_of(self, *tables: str, pattern: str = "part-*") -> list[Path]:
-        """The files of steps that these tables have committed."""
+        """Return the files of steps that these tables have committed."""
         commits = {file.name for table in tables for file in self._files(table, pattern)}
         return [file for file in self._files("steps", pattern) if file.name in commits]
 

@@ -13,7 +13,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from llenvs_ray.core.errors import JobError
-from llenvs_ray.dataset.tables import SCHEMAS, Row
+from llenvs_ray.core.rows import Row
+from llenvs_ray.dataset.tables import SCHEMAS
 
 _BATCH_ROWS = 1024
 _THREADS, _FILES_IN_MEMORY = 4, 8

@@ -15,10 +15,11 @@ import pyarrow as pa
 
 from llenvs_ray.core.errors import JobError, MachineError
 from llenvs_ray.core.records import TaskKey, Turn
-from llenvs_ray.dataset.folder import STATUS, Folder
+from llenvs_ray.core.rows import Row
+from llenvs_ray.dataset.folder import STATUS, DatasetFolder
 from llenvs_ray.dataset.manifest import read_manifest
 from llenvs_ray.dataset.parquet import batches
-from llenvs_ray.dataset.tables import SCHEMAS, Row, turn_from
+from llenvs_ray.dataset.tables import SCHEMAS, turn_from
 from llenvs_ray.policies.conversation import Exchange, PromptFormat, exchanges
 from llenvs_ray.policies.model.transport import Json
 
@@ -57,7 +58,7 @@ class Reader:
     """A view of the files that a dataset had committed when the reader was created."""
 
     def __init__(self, path: Path) -> None:
-        self._folder = Folder(path)
+        self._folder = DatasetFolder(path)
         # A running job writes steps before the states and rollouts that refer to them. Listing the tables in the
         # opposite order ensures that no listed row refers to an unlisted one.
         order = sorted(SCHEMAS, key=lambda table: {"rollouts": 1, "states": 2, "steps": 3}.get(table, 0))

@@ -7,7 +7,7 @@ import json
 
 from llenvs_ray.core.errors import VerifierError, blame_for
 from llenvs_ray.core.records import reward_under
-from llenvs_ray.dataset.tables import Row
+from llenvs_ray.core.rows import Row
 
 
 def rekeyed_rollout(row: Row, key: str | None) -> Row:

@@ -8,28 +8,14 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from llenvs_ray.core.blame import Blame
-from llenvs_ray.core.errors import blame_for
-from llenvs_ray.core.records import (
-    CONFIRM,
-    SAMPLED,
-    Checkpoint,
-    Fingerprint,
-    Grade,
-    ModelCall,
-    Restore,
-    Risk,
-    Rollout,
-    SavedState,
-    TaskKey,
-    ToolResult,
-    Turn,
-)
+from llenvs_ray.core.records import Grade, ModelCall, TaskKey, ToolResult, Turn
+from llenvs_ray.core.rollouts import Rollout
+from llenvs_ray.core.rows import Row, state_columns
+from llenvs_ray.core.states import Checkpoint, Fingerprint, Restore, Risk, SavedState, StateKey
 
 FORMAT_VERSION = 2
 """Format 2 added columns, which are null when a file of format 1 is read."""
 _CHUNK_ROWS = 512
-type Row = dict[str, Any]
 type Rows = Sequence[Row] | pa.Table
 
 
@@ -176,18 +162,18 @@ SCHEMAS = {
     "bisections": _schema(**_PLACE, result=_TEXT, value=_REAL, next_value=_REAL, n_rollouts=_INT),
 }
 DERIVED = ("values", "q_values", "advantages", "bisections")
-"""Each is one file, which follows from the other tables."""
+"""These tables are worked out from the others. Each is one file, which is written anew whenever it changes."""
 
 
 def arrow(table: str, rows: Rows) -> Any:
-    """A column that a row lacks is null."""
+    """Convert rows to an Arrow table. A column that a row lacks is null."""
     if isinstance(rows, pa.Table):
         return rows
     return pa.Table.from_arrays(pa.array(rows, pa.struct(SCHEMAS[table])).flatten(), schema=SCHEMAS[table])
 
 
-class Gathered:
-    """Rows for one file. They turn into Arrow as they come, which takes far less memory."""
+class RowBuffer:
+    """Collects the rows of one file. They are converted to Arrow as they come, which takes far less memory."""
 
     def __init__(self, table: str) -> None:
         self._table, self._rows, self._chunks = table, list[Row](), list[Any]()
@@ -202,12 +188,12 @@ class Gathered:
                 self._chunks.append(arrow(self._table, self._rows))
                 self._rows = []
 
-    def whole(self) -> Any:
+    def to_arrow(self) -> Any:
         return pa.concat_tables([*self._chunks, arrow(self._table, self._rows)])
 
 
 def stored_bytes(table: str, rows: list[Row]) -> int:
-    """What the rows take in a file, without what any file takes."""
+    """Return the bytes that the rows take in a Parquet file, without the overhead that every file has."""
 
     def size(rows: list[Row]) -> int:
         sink = pa.BufferOutputStream()
@@ -217,15 +203,14 @@ def stored_bytes(table: str, rows: list[Row]) -> int:
     return max(size(rows) - size([{}]), 0) if rows else 0
 
 
-def place_columns(state: SavedState) -> Row:
-    return {"state_id": state.state_id, **_task_columns(state.task), "rollout_id": state.rollout_id, "step": state.step}
-
-
 def state_row(state: SavedState) -> Row:
-    checkpoint = state.checkpoint
-    row = place_columns(state) | _restore_columns(checkpoint.restore) | _check_columns(state.check)
-    row |= {
-        "parent_state_id": state.parent_state_id,
+    row = state_columns(state.key) | checkpoint_columns(state.checkpoint)
+    parent_state_id = state.parent.key.state_id if state.parent else None
+    return row | _check_columns(state.turn.check if state.turn else None) | {"parent_state_id": parent_state_id}
+
+
+def checkpoint_columns(checkpoint: Checkpoint) -> Row:
+    row = _restore_columns(checkpoint.restore) | {
         "snapshot_id": checkpoint.snapshot_id,
         "snapshot_step": checkpoint.snapshot_step,
         "fingerprint": checkpoint.fingerprint and json.dumps(asdict(checkpoint.fingerprint)),
@@ -240,16 +225,16 @@ def state_row(state: SavedState) -> Row:
     return row
 
 
-def state_from(row: Row) -> SavedState:
+def state_key_from(row: Row) -> StateKey:
+    return StateKey(row["state_id"], TaskKey(row["task_name"], row["task_checksum"]), row["rollout_id"], row["step"])
+
+
+def checkpoint_from(row: Row) -> Checkpoint:
     restore, risk = Restore(row["restore_method"], row["restore_faithful"], row["restore_reason"]), None
     if row["probe_baseline"] is not None:
         risk = Risk(tuple(row["fs_restore_risk_reasons"]), row["fs_restore_risk_ever"], tuple(row["probe_baseline"]))
     fingerprint = row["fingerprint"] and Fingerprint.from_dict(json.loads(row["fingerprint"]))
-    checkpoint = Checkpoint(restore, row["snapshot_id"], row["snapshot_step"], fingerprint, risk)
-    task = TaskKey(row["task_name"], row["task_checksum"])
-    return SavedState(
-        row["state_id"], task, row["rollout_id"], row["step"], row["parent_state_id"], checkpoint, _check_from(row)
-    )
+    return Checkpoint(restore, row["snapshot_id"], row["snapshot_step"], fingerprint, risk)
 
 
 def step_row(rollout_id: str, step: int, turn: Turn) -> Row:
@@ -312,22 +297,6 @@ def rollout_row(rollout: Rollout) -> Row:
     return row | ({"resume_method": restore.method, "resume_faithful": restore.faithful} if restore else {})
 
 
-def blame_of(row: Row) -> Blame | None:
-    """For a row of `rollouts`. None unless it is an error."""
-    return row["error"] and (row["blame"] or blame_for(row["error"]))
-
-
-def is_unfaithful(row: Row) -> bool:
-    """Whether a row of `rollouts` started from a restore that is not known to be faithful."""
-    return any(row.get(f"{way}_method") and not row[f"{way}_faithful"] for way in ("restore", "resume"))
-
-
-def overflowed_at_once(row: Row) -> bool:
-    """Whether a row of `rollouts` has a reward although its policy's first request did not fit, as in format 1."""
-    forced_steps = bool(row["arm"]) and not row["arm"].startswith(SAMPLED) and row["arm"] != CONFIRM
-    return bool(row["stop_reason"] == "context_overflow" and row["n_steps"] <= forced_steps)
-
-
 def _check_columns(check: Grade | None) -> Row:
     if check is None:
         return {}
@@ -361,5 +330,5 @@ def _restore_columns(restore: Restore) -> Row:
 
 
 def _storable(message: str | None) -> str | None:
-    """A message can quote a file name that is not UTF-8."""
+    """Replace what Parquet cannot store. A message can quote a file name that is not UTF-8."""
     return message and message.encode(errors="replace").decode()

@@ -4,8 +4,7 @@ import math
 from collections.abc import Sequence
 
 from llenvs_ray.core.params import EnvParams
-from llenvs_ray.core.records import Turn
-from llenvs_ray.env.history import task_step_at
+from llenvs_ray.core.records import Turn, task_step_at
 from llenvs_ray.tasks.task import Task
 
 

@@ -1,56 +1,153 @@
-"""One episode in one sandbox: its steps, its budgets and its end. Jobs and the Python API both play this."""
+"""One episode in one sandbox. A rollout's loop and the Python API's `step()` both move it on by `advance()`."""
 
 import math
 import time
-from collections.abc import Sequence
-from dataclasses import replace
-from typing import Protocol
+from collections.abc import Callable, Container
+from dataclasses import dataclass, replace
+from typing import Self
 
-from llenvs_ray.core.errors import ContainerDestroyedError, ContainerUnreachableError, MachineError, RuntimeCallError
-from llenvs_ray.core.records import Checkpoint, Grade, Restore, StopReason, Turn
+from llenvs_ray.core.errors import (
+    ContainerDestroyedError,
+    ContainerUnreachableError,
+    MachineError,
+    RolloutError,
+    RuntimeCallError,
+)
+from llenvs_ray.core.records import Grade, StopReason, Turn
+from llenvs_ray.core.states import Checkpoint, Restore, RestoreChoice, SavedState, state_after
 from llenvs_ray.env.budget import seconds_charged, time_left_after, whole_budget
 from llenvs_ray.env.clock import Clock
 from llenvs_ray.env.grader import SandboxGrader
 from llenvs_ray.env.policy import Decision
 from llenvs_ray.env.trial import Trial
-from llenvs_ray.restore.snapshotter import Snapshotter
+from llenvs_ray.restore.restoring import restore
+from llenvs_ray.restore.saving import Checkpointer
+from llenvs_ray.restore.store import SnapshotStore
 from llenvs_ray.sandbox.actions.extraction import storable
-from llenvs_ray.sandbox.actions.text import TextMode
-from llenvs_ray.sandbox.actions.tools import ToolMode
+from llenvs_ray.sandbox.actions.modes import action_mode
+from llenvs_ray.sandbox.prepared_task import PreparedTask
 from llenvs_ray.sandbox.sandbox import Sandbox
 
 
-class Mode(Protocol):
-    async def read(self, action: str, reply: str | None, literal: bool) -> Turn:
-        """The turn that the policy asks for, with no outcome yet."""
+@dataclass(frozen=True)
+class SaveOptions:
+    """How an episode saves the states that it reaches."""
 
-    async def play(self, turn: Turn, time_left: float) -> tuple[Turn, bool]:
-        """The turn with its outcome, and whether it submits. By itself this spends no step and no time."""
+    store: SnapshotStore | None
+    method: RestoreChoice
+    steps: Container[int] | None = None
+    """The steps whose states will be branched, if not all will. The other states get no dump of their processes."""
+    after_agents: bool = True
+    """Whether to save a state that follows a whole run of one of Harbor's agents, which no replay could reach."""
 
 
 class Episode:
-    def __init__(
-        self,
-        sandbox: Sandbox,
-        prefix: Sequence[Turn] = (),
-        checkpoint: Checkpoint | None = None,
-        restored: Restore | None = None,
-    ) -> None:
-        """`sandbox` is in the state that `prefix` led to, and the prefix's steps and time are already spent."""
-        self.sandbox = sandbox
-        self.turns = list(prefix)
+    def __init__(self, sandbox: Sandbox, start: SavedState | None = None, restored: Restore | None = None) -> None:
+        """`sandbox` is fresh, or was `restored` to `start`, whose steps and time are then already spent."""
+        self.sandbox, self.restored = sandbox, restored
+        self.turns = start.prefix if start else []
         self.stop_reason: StopReason | None = None
-        self.restored = restored
-        """How the sandbox got to the end of the prefix."""
-        self.checkpoint = checkpoint
-        """That of the newest state that was saved."""
-        self.snapshotter = Snapshotter(sandbox)
+        self.outcome: Grade | None = None
+        """The final grade, once the episode has ended and been graded."""
+        self.refusal: RolloutError | None = None
+        """If this is set, the end of the episode raises it in place of grading."""
+        self.grade_seconds = 0.0
+
+        self.save_options: SaveOptions | None = None
+        self.rollout_id = ""
+        """The rollout in whose name states are saved."""
+        self.on_state: Callable[[SavedState], None] = lambda state: None
+        self.last_state = start
+        self.final_checkpoint: Checkpoint | None = None
+        self._checkpointer = Checkpointer(sandbox, start.checkpoint if start else None, restored)
+
+        self._params, self._mode = sandbox.prepared.params, action_mode(sandbox)
         self.grader = SandboxGrader(sandbox)
-        self.trial = Trial(sandbox.prepared, self.grader, prefix)
+        self.trial = Trial(sandbox.prepared, self.grader, self.turns)
         self.clock = Clock()
-        self._params = sandbox.prepared.params
-        self.mode: Mode = ToolMode(sandbox) if self._params.tool_mode else TextMode(sandbox)
-        self.time_left = time_left_after(sandbox.prepared.task, self._params, prefix)
+        self.time_left = time_left_after(sandbox.prepared.task, self._params, self.turns)
+
+    @classmethod
+    async def start(cls, prepared: PreparedTask) -> Self:
+        return cls(await Sandbox.start(prepared))
+
+    @classmethod
+    async def restore(
+        cls, prepared: PreparedTask, state: SavedState, store: SnapshotStore | None, replay_cache_bytes: int = 0
+    ) -> Self:
+        sandbox, restored = await restore(prepared, state, store, replay_cache_bytes)
+        return cls(sandbox, state, restored)
+
+    async def advance(self, decision: Decision) -> None:
+        """Take one step. Then save the state that it led to or, if the episode has ended, grade it."""
+        await self.step(decision)
+        await self.save_or_grade()
+
+    async def save_or_grade(self) -> None:
+        if not self.stop_reason:
+            await self.save_state()
+        if self.stop_reason:  # Saving can find that the container was destroyed.
+            await self.grade()
+
+    async def step(self, decision: Decision) -> Turn:
+        """Run an action and apply the trial's rules. Raises if the node disturbed the step."""
+        if paused := await self.sandbox.watch.forgive_pause():
+            self.clock.refund(min(paused, self.clock.elapsed))
+        turn = await self._read(decision)
+        began = time.monotonic()
+        turn, ending = await self._run(turn, decision, self.time_left - self._cost(turn))
+        self.turns.append(turn := replace(turn, seconds=time.monotonic() - began))
+        time_left = self.time_left - self._cost(turn)
+        if not ending and (time_left <= 0 or len(self.turns) >= self._params.max_steps):
+            ending = "trajectory_timeout" if time_left <= 0 else "max_steps"
+        turn, self.stop_reason = await self.trial.rule(turn, ending, len(self.turns), time_left)
+        self.turns[-1] = turn
+        await self.sandbox.watch.check(kills=turn.exit_code != 0)
+        self.time_left -= self._cost(turn)
+        self.clock.restart()
+        if turn.sequel == "next_task_step":
+            self.renew_budget()
+        return turn
+
+    async def save_state(self) -> None:
+        """Add the present state to the tree, if `save_options` ask for that and it is not there yet."""
+        options, step, turn = self.save_options, len(self.turns), self.turns[-1] if self.turns else None
+        if not options or (self.last_state and self.last_state.step == step):
+            return
+        if turn and turn.action_type == "agent" and not options.after_agents:
+            return
+        if await self.sandbox.watch.keeps_disk_full():  # A snapshot would fill the disk of every branch as well.
+            checkpoint = await self.checkpoint(None, "replay")
+        elif options.steps is None or step in options.steps or options.method == "replay":
+            checkpoint = await self.checkpoint(options.store, options.method)
+        else:  # No branch starts here, but an interrupted rollout may have to resume from here.
+            checkpoint = await self.checkpoint(options.store, "auto", allow_dump=False)
+        await self._end_if_destroyed()
+        await self.sandbox.watch.check()
+        if not self.stop_reason:
+            task = self.sandbox.prepared.task.key
+            self.last_state = state_after(self.last_state, turn, checkpoint, task, self.rollout_id)
+            self.on_state(self.last_state)
+
+    async def checkpoint(
+        self, store: SnapshotStore | None, method: RestoreChoice, *, allow_dump: bool = True
+    ) -> Checkpoint:
+        """Make the present state restorable, at no cost to the policy's time."""
+        with self.clock.paused():
+            return await self._checkpointer.save(len(self.turns), store, method, allow_dump=allow_dump)
+
+    async def grade(self) -> Grade:
+        """Grade the ended episode."""
+        assert self.stop_reason is not None
+        if self.refusal:
+            raise self.refusal
+        if self._params.runtime_probing and self.stop_reason != "container_destroyed":
+            self.final_checkpoint = await self.checkpoint(None, "replay")
+        began = time.monotonic()
+        self.stop_reason, outcome = await self.trial.finish(self.stop_reason)
+        await self.sandbox.watch.check()
+        self.outcome, self.grade_seconds = outcome, time.monotonic() - began
+        return outcome
 
     def renew_budget(self) -> None:
         self.time_left = whole_budget(self.sandbox.prepared.task, self._params, self.trial.task_step)
@@ -65,48 +162,10 @@ class Episode:
         """How long the policy may take over its next action."""
         return self.time_left if self._params.charges_thinking else math.inf
 
-    async def step(self, action: str, reply: str | None = None) -> Turn:
-        return await self.take(Decision(action, reply))
-
-    async def take(self, decision: Decision) -> Turn:
-        """Raises if the node disturbed the step, because its outcome may then not be the action's."""
-        if paused := await self.sandbox.watch.forgive_pause():
-            self.clock.refund(min(paused, self.clock.elapsed))
-        turn = await self._read(decision)
-        began = time.monotonic()
-        turn, ending = await self._play(turn, decision, self.time_left - self._cost(turn))
-        self.turns.append(turn := replace(turn, seconds=time.monotonic() - began))
-        time_left = self.time_left - self._cost(turn)
-        if not ending and (time_left <= 0 or len(self.turns) >= self._params.max_steps):
-            ending = "trajectory_timeout" if time_left <= 0 else "max_steps"
-        turn, self.stop_reason = await self.trial.rule(turn, ending, len(self.turns), time_left)
-        self.turns[-1] = turn
-        await self.sandbox.watch.check(kills=turn.exit_code != 0)
-        self.time_left -= self._cost(turn)
-        self.clock.restart()
-        if turn.sequel == "next_task_step":
-            self.renew_budget()
-        return turn
-
-    async def grade(self) -> Grade:
-        """The outcome of an ended episode."""
-        assert self.stop_reason is not None
-        self.stop_reason, grade = await self.trial.finish(self.stop_reason)
-        await self.sandbox.watch.check()
-        return grade
-
-    async def end_if_destroyed(self) -> None:
-        """A process that the policy left running can destroy the container between two steps."""
-        try:
-            if self.sandbox.channel.closed:
-                with self.clock.paused():
-                    await self.sandbox.reconnect()
-        except ContainerDestroyedError:
-            self.stop_reason = "container_destroyed"
-
     async def _read(self, decision: Decision) -> Turn:
+        """Turn the policy's decision into a turn that has not run yet."""
         action, reply = storable(decision.action), decision.reply and storable(decision.reply)
-        turn = await self.mode.read(action, reply, decision.literal or bool(decision.complaint))
+        turn = await self._mode.read(action, reply, decision.literal or bool(decision.complaint))
         if decision.complaint:
             turn = replace(turn, observation=storable(decision.complaint), invalid_action=True)
         if decision.keystrokes or decision.agent:
@@ -114,13 +173,13 @@ class Episode:
         waited = self.clock.elapsed
         return replace(turn, calls=decision.calls, memory=decision.memory, forced=decision.forced, wait_seconds=waited)
 
-    async def _play(self, turn: Turn, decision: Decision, time_left: float) -> tuple[Turn, StopReason | None]:
+    async def _run(self, turn: Turn, decision: Decision, time_left: float) -> tuple[Turn, StopReason | None]:
         if time_left <= 0:
             return replace(turn, observation="[The time for this task is up. Nothing was run.]", late=True), None
         try:
             if decision.agent:
                 return await decision.agent(turn, time_left)
-            turn, submits = (turn, False) if turn.invalid_action else await self.mode.play(turn, time_left)
+            turn, submits = (turn, False) if turn.invalid_action else await self._mode.play(turn, time_left)
         except ContainerDestroyedError as error:
             return replace(turn, observation=f"[The container is destroyed: {error}]"), "container_destroyed"
         except (ContainerUnreachableError, RuntimeCallError, MachineError):
@@ -128,6 +187,15 @@ class Episode:
                 raise
             return replace(turn, observation="[The container is destroyed: it filled its disk]"), "container_destroyed"
         return turn, "submitted" if submits else None
+
+    async def _end_if_destroyed(self) -> None:
+        """A process that the policy left running can destroy the container between two steps."""
+        try:
+            if self.sandbox.channel.closed:
+                with self.clock.paused():
+                    await self.sandbox.reconnect()
+        except ContainerDestroyedError:
+            self.stop_reason = "container_destroyed"
 
     def _cost(self, turn: Turn) -> float:
         return seconds_charged(self._params, turn)

@@ -1,4 +1,4 @@
-"""What follows from an episode's turns: the task step and the conversation that it is in, and its chat messages."""
+"""What follows from an episode's turns: the conversation that it is in, and its chat messages."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -8,12 +8,6 @@ from llenvs_ray.sandbox.actions.tool_calls import as_openai_calls
 from llenvs_ray.tasks.task import Task
 
 type Ending = tuple[StopReason, Grade]
-
-
-def task_step_at(turns: Sequence[Turn]) -> tuple[int, int]:
-    """Return the number of the task step that follows these turns, and the episode step at which it began."""
-    starts = [step for step, turn in enumerate(turns, 1) if turn.sequel == "next_task_step"]
-    return len(starts), max(starts, default=0)
 
 
 def conversation_at(task: Task, turns: Sequence[Turn]) -> tuple[str, int]:

@@ -6,8 +6,8 @@ from importlib.metadata import version
 from typing import Any
 
 from llenvs_ray.core.records import Turn
+from llenvs_ray.core.rows import Row
 from llenvs_ray.dataset.reader import History
-from llenvs_ray.dataset.tables import Row
 from llenvs_ray.exports.selection import Selection
 from llenvs_ray.policies.conversation import Exchange
 from llenvs_ray.policies.terminus.policy import is_confirming

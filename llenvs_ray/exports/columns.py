@@ -2,7 +2,7 @@
 
 import pyarrow as pa
 
-from llenvs_ray.dataset.tables import Row
+from llenvs_ray.core.rows import Row
 
 ORIGIN_COLUMNS = {"task_name": pa.string(), "rollout_id": pa.string()}
 

@@ -7,9 +7,11 @@ unclear blame. For such a dataset, the values are recomputed in memory from the 
 from collections.abc import Iterator
 
 from llenvs_ray.core.config import Job
+from llenvs_ray.core.rows import Row, overflowed_at_once
+from llenvs_ray.dataset.derived import DerivedTables
 from llenvs_ray.dataset.reader import Reader
-from llenvs_ray.dataset.studies import Studies
-from llenvs_ray.dataset.tables import Row, overflowed_at_once, state_from
+from llenvs_ray.dataset.tables import state_key_from
+from llenvs_ray.sampling.branch_sampler import BranchSampler
 
 _NO_TIME_SECONDS = 0.5
 """If a first action came too late after less thinking than this, the policy had no time to begin with."""
@@ -20,14 +22,14 @@ def estimates(reader: Reader, table: str, *, count_unchecked: bool) -> Iterator[
     if all(row["n_unclear"] is not None for row in reader.rows(table, ("n_unclear",))):
         yield from reader.rows(table)
         return
-    studies, idle = Studies(reader.manifest.job), never_acted(reader)
-    for state in sorted(map(state_from, reader.rows("states")), key=lambda state: state.step):
-        studies.add_state(state)
+    sampler, idle = BranchSampler(reader.manifest.job), never_acted(reader)
+    for state in sorted(map(state_key_from, reader.rows("states")), key=lambda state: state.step):
+        sampler.add_state(state)
     for row in reader.rows("rollouts"):
         if count_unchecked and row["restore_faithful"] is None:
             row["restore_faithful"] = True
-        studies.add_rollout(row | {"n_steps": 0} if row["rollout_id"] in idle else row)
-    for batch in studies.tables()[table].to_batches():
+        sampler.add_rollout(row | {"n_steps": 0} if row["rollout_id"] in idle else row)
+    for batch in DerivedTables().update(sampler.changed_estimates())[table].to_batches():
         yield from batch.to_pylist()
 
 

@@ -14,9 +14,9 @@ import pyarrow as pa
 
 from llenvs_ray.core.branching import ActionsConfig
 from llenvs_ray.core.errors import JobError
-from llenvs_ray.core.records import GIVEN, SAMPLED, TAKEN
+from llenvs_ray.core.rollouts import GIVEN, SAMPLED, TAKEN
+from llenvs_ray.core.rows import Row
 from llenvs_ray.dataset.reader import History, Reader
-from llenvs_ray.dataset.tables import Row
 from llenvs_ray.exports.chat import template_arguments, with_reasoning
 from llenvs_ray.exports.columns import ORIGIN_COLUMNS, origin_of
 from llenvs_ray.exports.reply_formatting import command_as_reply

@@ -5,9 +5,9 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
+from llenvs_ray.core.rows import Row, is_unfaithful
 from llenvs_ray.dataset.reader import History, Reader
 from llenvs_ray.dataset.rekeying import rekeyed_rollout
-from llenvs_ray.dataset.tables import Row, is_unfaithful
 from llenvs_ray.exports.chat import ChatEncoder
 from llenvs_ray.exports.estimates import estimates, never_acted
 

@@ -10,8 +10,8 @@ from typing import Any
 import pyarrow as pa
 
 from llenvs_ray.core.records import Turn
+from llenvs_ray.core.rows import Row
 from llenvs_ray.dataset.reader import History
-from llenvs_ray.dataset.tables import Row
 from llenvs_ray.exports.chat import ChatEncoder, template_arguments, with_reasoning
 from llenvs_ray.exports.columns import ORIGIN_COLUMNS, origin_of
 from llenvs_ray.exports.selection import Selection

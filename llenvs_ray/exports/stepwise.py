@@ -8,11 +8,11 @@ from typing import Any
 import pyarrow as pa
 
 from llenvs_ray.core.records import Turn
-from llenvs_ray.dataset.findings import ends_of
-from llenvs_ray.dataset.tables import Row
+from llenvs_ray.core.rows import Row
 from llenvs_ray.exports.columns import ORIGIN_COLUMNS, origin_of
 from llenvs_ray.exports.selection import Selection
 from llenvs_ray.exports.sft import HARBOR_AGENT_REASON
+from llenvs_ray.sampling.estimates import ends_of
 
 
 def columns(selection: Selection) -> dict[str, Any]:

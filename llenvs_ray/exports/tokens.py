@@ -6,8 +6,8 @@ from typing import Any
 import pyarrow as pa
 
 from llenvs_ray.core.errors import JobError
+from llenvs_ray.core.rows import Row
 from llenvs_ray.dataset.reader import History
-from llenvs_ray.dataset.tables import Row
 from llenvs_ray.exports.columns import ORIGIN_COLUMNS, origin_of
 from llenvs_ray.exports.selection import Selection
 from llenvs_ray.policies.model.replies import UNPARSABLE

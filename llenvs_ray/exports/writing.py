@@ -15,7 +15,7 @@ import pyarrow.parquet as pq
 from llenvs_ray.core.errors import JobError
 from llenvs_ray.core.files import new_output
 from llenvs_ray.core.ids import digest
-from llenvs_ray.dataset.tables import Row
+from llenvs_ray.core.rows import Row
 from llenvs_ray.exports import atif, preference, sft, stepwise, tokens
 from llenvs_ray.exports.selection import Selection
 

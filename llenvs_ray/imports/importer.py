@@ -16,20 +16,12 @@ from llenvs_ray.core.files import new_output
 from llenvs_ray.core.ids import digest
 from llenvs_ray.core.params import MAX_STEPS
 from llenvs_ray.core.policy_config import HarborAgentConfig
-from llenvs_ray.core.records import (
-    Checkpoint,
-    Restore,
-    Rollout,
-    RolloutSpec,
-    SavedState,
-    StopReason,
-    TaskKey,
-    Turn,
-    reward_under,
-)
+from llenvs_ray.core.records import StopReason, TaskKey, Turn, reward_under
+from llenvs_ray.core.rollouts import Rollout, RolloutSpec
+from llenvs_ray.core.rows import Row
+from llenvs_ray.core.states import Checkpoint, Restore, SavedState, StateKey
 from llenvs_ray.dataset import manifest, tables
-from llenvs_ray.dataset.folder import IMPORTS, Folder
-from llenvs_ray.dataset.tables import Row
+from llenvs_ray.dataset.folder import IMPORTS, DatasetFolder
 from llenvs_ray.imports.documents import find_trajectory_files, read_documents, read_trial_result
 from llenvs_ray.imports.matching import TaskMatcher
 from llenvs_ray.imports.turns import Transcript, reply_format_of
@@ -65,7 +57,7 @@ class Importer:
         files = [file for source in sources for file in find_trajectory_files(source)]
         with new_output(output) as path:
             path.mkdir()
-            (folder := Folder(path)).prepare("")
+            (folder := DatasetFolder(path)).prepare("")
             for file in files:
                 try:
                     self._import_file(file)
@@ -102,11 +94,10 @@ class Importer:
         self.counts[task.key] += 1
         self._pending_bytes += file.stat().st_size
         last = len(turns) - (not transcript.cut_reason)
-        ids = [digest("state", rollout_id, step) for step in range(last + 1)]
-        states = [
-            SavedState(ids[n], task.key, rollout_id, n, ids[n - 1] if n else None, _UNCHECKED_REPLAY)
-            for n in range(last + 1)
-        ]
+        states: list[SavedState] = []
+        for step, turn in enumerate([None, *turns[:last]]):
+            key = StateKey(digest("state", rollout_id, step), task.key, rollout_id, step)
+            states.append(SavedState(key, states[-1] if states else None, turn, _UNCHECKED_REPLAY))
         self.n_states += len(states)
         self._pending["states"][0].extend(map(tables.state_row, states))
         for step, turn in enumerate(turns):
@@ -132,7 +123,7 @@ class Importer:
         self.mode = mode
         self._prompt_formats.add(prompt_format)
 
-    def _flush(self, folder: Folder) -> None:
+    def _flush(self, folder: DatasetFolder) -> None:
         for table, (rows, steps) in self._pending.items():
             folder.write_batch(table, rows, steps)
         self._pending, self._pending_bytes = {"states": ([], []), "rollouts": ([], [])}, 0

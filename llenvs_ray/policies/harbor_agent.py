@@ -19,11 +19,11 @@ from harbor.models.trial.paths import TrialPaths
 
 from llenvs_ray.core.errors import JobError, LlenvsError, ModelError, PolicyError, RolloutError, StartError
 from llenvs_ray.core.policy_config import HarborAgentConfig
-from llenvs_ray.core.records import ModelCall, StopReason, Turn
+from llenvs_ray.core.records import ModelCall, StopReason, Turn, task_step_at
 from llenvs_ray.env import artifacts
 from llenvs_ray.env.harbor.channel_access import ChannelAccess
 from llenvs_ray.env.harbor.environment import SandboxEnvironment
-from llenvs_ray.env.history import conversation_at, task_step_at
+from llenvs_ray.env.history import conversation_at
 from llenvs_ray.env.policy import Decision, PolicyInput
 from llenvs_ray.policies.model.replies import MAX_TOKEN_NUMBER
 from llenvs_ray.sandbox.actions.extraction import storable

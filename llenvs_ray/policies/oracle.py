@@ -18,8 +18,7 @@ from harbor.utils.env import get_required_host_vars
 from llenvs_ray.core.errors import TaskError
 from llenvs_ray.core.files import script_text
 from llenvs_ray.core.policy_config import OracleConfig
-from llenvs_ray.core.records import TaskKey
-from llenvs_ray.env.history import task_step_at
+from llenvs_ray.core.records import TaskKey, task_step_at
 from llenvs_ray.env.policy import Decision, PolicyInput
 from llenvs_ray.policies.base import command_decision, submit_decision
 from llenvs_ray.sandbox.actions.commands import MAX_COMMAND_BYTES

@@ -16,10 +16,10 @@ from typing import Any
 import pyarrow.compute as pc
 
 from llenvs_ray.core.config import Job
-from llenvs_ray.dataset.folder import Folder
+from llenvs_ray.core.rows import Row
+from llenvs_ray.dataset.folder import DatasetFolder
 from llenvs_ray.dataset.manifest import read_manifest
 from llenvs_ray.dataset.parquet import batches
-from llenvs_ray.dataset.tables import Row
 
 MAX_STATES = 100
 """The most states without a value that are listed for each cause."""
@@ -89,7 +89,7 @@ class DatasetHealth:
 
 
 def health_of(path: Path) -> DatasetHealth:
-    folder, health = Folder(path), DatasetHealth()
+    folder, health = DatasetFolder(path), DatasetHealth()
     is_format_1 = _add_states(health, folder, read_manifest(path).job)
     stop_reasons, unchecked = Counter[str](), 0
     for batch in _batches(folder, "rollouts", ("stop_reason", "restore_method", "restore_faithful")):
@@ -106,12 +106,12 @@ def value_counts(column: Any) -> Counter[Any]:
     return Counter({each["values"]: each["counts"] for each in column.drop_null().value_counts().to_pylist()})
 
 
-def _batches(folder: Folder, table: str, columns: Sequence[str]) -> Iterator[Any]:
+def _batches(folder: DatasetFolder, table: str, columns: Sequence[str]) -> Iterator[Any]:
     for file in folder.committed(table, derived=True):
         yield from batches(file, columns)
 
 
-def _add_states(health: DatasetHealth, folder: Folder, job: Job) -> bool:
+def _add_states(health: DatasetHealth, folder: DatasetFolder, job: Job) -> bool:
     """Add the states to `health`.
 
     Return whether the values are of format 1, which records no cause for a missing one.
@@ -139,7 +139,7 @@ def _remedy(cause: str, job: Job) -> str:
     return _REMEDIES.get(cause, _REMEDIES["errors"])
 
 
-def _add_steps(health: DatasetHealth, folder: Folder) -> bool:
+def _add_steps(health: DatasetHealth, folder: DatasetFolder) -> bool:
     """Add the steps to `health`, and return whether a model chose any of them.
 
     The `failures` column shows this: it is a list, possibly empty, for a model's step, and null for any other.
@@ -155,7 +155,7 @@ def _add_steps(health: DatasetHealth, folder: Folder) -> bool:
     return has_model
 
 
-def _compare_siblings(folder: Folder, one_in: int) -> SiblingDuplicates:
+def _compare_siblings(folder: DatasetFolder, one_in: int) -> SiblingDuplicates:
     """Count duplicate rollouts, looking at one in every `one_in` starts.
 
     A branch's start is its state and its arm. A collected trajectory's start is its task.

@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 
 import pyarrow.compute as pc
 
-from llenvs_ray.dataset.intervals import Mean
+from llenvs_ray.core.rows import Row
 from llenvs_ray.dataset.reader import Reader
-from llenvs_ray.dataset.tables import Row
+from llenvs_ray.sampling.intervals import Mean
 
 _COLUMNS = (
     *("rollout_id", "task_name", "task_checksum", "kind", "reward", "error", "error_message", "restore_method"),

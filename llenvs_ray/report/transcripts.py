@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from llenvs_ray.core.records import Turn
+from llenvs_ray.core.rows import Row
 from llenvs_ray.dataset.reader import Reader
-from llenvs_ray.dataset.tables import Row
 from llenvs_ray.report.statistics import ValueDrop
 
 MAX_TRAJECTORIES, MAX_BRANCHES = 120, 3000

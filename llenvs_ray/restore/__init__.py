@@ -1,1 +1,1 @@
-"""The way back to a saved state: choosing it when the state is saved, and taking it."""
+"""Saving a container's state, and getting a new container back into it: by snapshot, by replay, or by both."""

@@ -5,10 +5,11 @@ import re
 from collections.abc import Iterable, Mapping
 from itertools import zip_longest
 
-from llenvs_ray.core.records import Fingerprint, Turn
+from llenvs_ray.core.records import Turn
 from llenvs_ray.core.sketch import differing
+from llenvs_ray.core.states import Fingerprint
 
-type Verdict = tuple[bool | None, str | None]
+type Faithfulness = tuple[bool | None, str | None]
 """Whether a replay is faithful, None where that cannot be told, and why."""
 
 _MOST_NAMED = 5
@@ -38,7 +39,9 @@ def why_not_comparable(recorded: Fingerprint) -> str | None:
     return f"not compared: {recorded.unseen}" if recorded.unseen and recorded.tmpfs is None else None
 
 
-def state_verdict(recorded: Fingerprint, replayed: Fingerprint, listing: Mapping[str, str] | None) -> Verdict:
+def compare_fingerprints(
+    recorded: Fingerprint, replayed: Fingerprint, listing: Mapping[str, str] | None
+) -> Faithfulness:
     """`listing` is that of the replay's files, by which those that differ are named."""
     same_kind = recorded.files and replayed.files and recorded.files.split(":")[0] == replayed.files.split(":")[0]
     if same_kind and recorded.files != replayed.files:

@@ -8,8 +8,8 @@ import re
 
 from llenvs_ray.core.errors import SnapshotError
 from llenvs_ray.core.files import script_text
-from llenvs_ray.core.records import Fingerprint
 from llenvs_ray.core.sketch import sketch_of
+from llenvs_ray.core.states import Fingerprint
 from llenvs_ray.restore.probe import Probe
 from llenvs_ray.runtimes.base import FilesDigest
 from llenvs_ray.sandbox.prepared_task import PreparedTask

@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass
 
 from llenvs_ray.core.files import script_text
-from llenvs_ray.core.records import Risk
+from llenvs_ray.core.states import Risk
 from llenvs_ray.sandbox.prepared_task import IDLE
 from llenvs_ray.sandbox.sandbox import Sandbox
 

@@ -1,84 +1,61 @@
-"""Brings a new container to a saved state, and records the way that it really took."""
+"""Brings a new container into a saved state, and records which way it really took."""
 
 import time
-from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
 from functools import partial
-from typing import cast
+from typing import NamedTuple
 
 from llenvs_ray.core.errors import SnapshotError, UnfaithfulRestoreError
-from llenvs_ray.core.records import Checkpoint, Fingerprint, Restore, RestoreMethod, Turn, then_replay
-from llenvs_ray.env.episode import Episode
+from llenvs_ray.core.records import Turn
+from llenvs_ray.core.states import Checkpoint, Fingerprint, Restore, RestoreMethod, SavedState, then_replay
+from llenvs_ray.restore.clone import clone, kernel_mismatch
 from llenvs_ray.restore.comparison import step_difference, why_not_comparable
-from llenvs_ray.restore.machine import this_machine
 from llenvs_ray.restore.reference_replay import reference_fingerprint
-from llenvs_ray.restore.replay import compare_with_record, play_again
+from llenvs_ray.restore.replay import compare_with_record, replay_step
 from llenvs_ray.restore.replay_cache import ReplayCache
+from llenvs_ray.restore.snapshotter import Snapshotter
 from llenvs_ray.restore.store import SnapshotStore
 from llenvs_ray.sandbox.prepared_task import PreparedTask
 from llenvs_ray.sandbox.sandbox import Sandbox
 
+_MAX_FALLBACK_REASONS = 3
 
-@dataclass(frozen=True)
-class _Start:
+
+class _StartingPoint(NamedTuple):
     step: int
     method: RestoreMethod
-    snapshot_id: str
     store: SnapshotStore
+    snapshot_id: str
 
 
 async def restore(
-    prepared: PreparedTask,
-    checkpoint: Checkpoint,
-    prefix: Sequence[Turn],
-    store: SnapshotStore | None,
-    earlier: Iterable[Checkpoint] = (),
-    replay_cache_bytes: int = 0,
-) -> Episode:
-    """From the newest snapshot that works, or from the task's start, and then by a checked replay of the rest.
+    prepared: PreparedTask, state: SavedState, store: SnapshotStore | None, replay_cache_bytes: int = 0
+) -> tuple[Sandbox, Restore]:
+    """Clone the state's own snapshot. Failing that, replay from the nearest snapshot that works, and check the result.
 
-    `earlier` has the marks of the states before, from step 0. Replays leave shortcuts of up to `shortcut_bytes`.
+    With `replay_cache_bytes`, a replay that passes its check may leave a snapshot in the node's replay cache.
     """
-    causes = [] if checkpoint.is_snapshot else [checkpoint.restore.reason]
+    checkpoint = state.checkpoint
+    reasons = [] if checkpoint.is_snapshot else [checkpoint.restore.reason]
     if store and checkpoint.snapshot_id and checkpoint.is_snapshot:
-        own = _Start(len(prefix), checkpoint.restore.method, checkpoint.snapshot_id, store)
-        if sandbox := await _copy(prepared, own, causes):
-            return Episode(sandbox, prefix, checkpoint, checkpoint.restore)
-    checkpoints = dict(enumerate(earlier)) | {len(prefix): checkpoint}
-    replay_cache = ReplayCache(prepared, prefix, replay_cache_bytes) if replay_cache_bytes else None
-    replay = partial(_by_replay, prepared, prefix, checkpoints, store, causes)
-    recorded = checkpoint.fingerprint or await reference_fingerprint(prepared, prefix, partial(replay, None, None))
-    return await replay(replay_cache, recorded)
+        own = _StartingPoint(state.step, checkpoint.restore.method, store, checkpoint.snapshot_id)
+        if sandbox := await _try_clone(prepared, own, reasons):
+            return sandbox, checkpoint.restore
+    cache = ReplayCache(prepared, state.prefix, replay_cache_bytes) if replay_cache_bytes else None
+    expected = await _expected_fingerprint(prepared, state, store, reasons)
+    return await _replay(prepared, state, store, reasons, cache, expected)
 
 
-async def check_restored(
-    prepared: PreparedTask, checkpoint: Checkpoint, prefix: Sequence[Turn], make: Callable[[], Awaitable[Episode]]
-) -> Episode:
-    """Have the caller's own code `make` an episode at the end of `prefix`, and check it as a replay would be.
-
-    Where that code used one of the engine's restores, the verdict on that one stands.
-    """
-    episode = await make()
-    try:
-        if not (episode.restored and episode.turns == list(prefix)):
-            steps = map(step_difference, range(len(prefix)), prefix, episode.turns)
-            if why := next(filter(None, steps), None):
-                episode.restored = Restore("replay", False, why)
-            else:
-                replay = partial(_by_replay, prepared, prefix, {len(prefix): checkpoint}, None, [], None, None)
-                with episode.clock.paused():
-                    recorded = checkpoint.fingerprint or await reference_fingerprint(prepared, prefix, replay)
-                    episode.restored = Restore("replay", *await compare_with_record(episode.sandbox, recorded))
-    except BaseException:
-        await episode.sandbox.close()
-        raise
-    episode.turns = list(prefix)
-    return episode
+async def check_replay(sandbox: Sandbox, played: Sequence[Turn], state: SavedState) -> Restore:
+    """Check a sandbox that other code has brought to `state` by playing these turns."""
+    if why := next(filter(None, map(step_difference, range(state.step), state.prefix, played)), None):
+        return Restore("replay", False, why)
+    expected = await _expected_fingerprint(sandbox.prepared, state, None, [])
+    return Restore("replay", *await compare_with_record(sandbox, expected))
 
 
-def foreseen_doubt(checkpoint: Checkpoint) -> Restore | None:
-    """The verdict on a restore that cannot be faithful, where that shows without starting a container."""
+def known_unfaithful(checkpoint: Checkpoint) -> Restore | None:
+    """Return the verdict on a restore that cannot be faithful, if that is known without starting a container."""
     if checkpoint.is_snapshot:
         return None if checkpoint.restore.faithful else checkpoint.restore
     if why := checkpoint.fingerprint and why_not_comparable(checkpoint.fingerprint):
@@ -86,106 +63,95 @@ def foreseen_doubt(checkpoint: Checkpoint) -> Restore | None:
     return None
 
 
-def refusal(task: str, step: int, way: Restore) -> UnfaithfulRestoreError:
-    """For a restore that is not known to be faithful."""
-    verdict = "is not faithful" if way.faithful is False else "cannot be checked"
-    return UnfaithfulRestoreError(f"The restore of step {step} of {task} by {way.method} {verdict}: {way.reason}.")
+def unfaithful_error(task_name: str, step: int, restored: Restore) -> UnfaithfulRestoreError:
+    verdict = "is not faithful" if restored.faithful is False else "cannot be checked"
+    return UnfaithfulRestoreError(
+        f"The restore of step {step} of {task_name} by {restored.method} {verdict}: {restored.reason}."
+    )
 
 
-async def _by_replay(
+async def _expected_fingerprint(
+    prepared: PreparedTask, state: SavedState, store: SnapshotStore | None, reasons: list[str | None]
+) -> Fingerprint | None:
+    replay = partial(_replay, prepared, state, store, reasons, None, None)
+    return state.checkpoint.fingerprint or await reference_fingerprint(prepared, state.prefix, replay)
+
+
+async def _replay(
     prepared: PreparedTask,
-    prefix: Sequence[Turn],
-    checkpoints: Mapping[int, Checkpoint],
+    state: SavedState,
     store: SnapshotStore | None,
-    causes: list[str | None],
-    replay_cache: ReplayCache | None,
-    recorded: Fingerprint | None,
-) -> Episode:
+    reasons: list[str | None],
+    cache: ReplayCache | None,
+    expected: Fingerprint | None,
+) -> tuple[Sandbox, Restore]:
     method: RestoreMethod
-    for start in _starts(checkpoints, store, replay_cache):
-        if sandbox := await _copy(prepared, start, causes):
-            step, method = start.step, then_replay(start.method)
+    for start in _starting_points(state, store, cache):
+        if sandbox := await _try_clone(prepared, start, reasons):
+            first_step, method = start.step, then_replay(start.method)
             break
     else:
-        step, method, sandbox = 0, "replay", await Sandbox.start(prepared)
-    episode = Episode(sandbox, prefix, checkpoints[len(prefix)])
+        first_step, method, sandbox = 0, "replay", await Sandbox.start(prepared)
     try:
-        with episode.clock.paused():
-            divergence = await _play_from(episode, step, checkpoints, method, replay_cache)
-            faithful, why = await compare_with_record(sandbox, recorded)
+        divergence = await _replay_steps(sandbox, state, first_step, method, cache)
+        faithful, why = await compare_with_record(sandbox, expected)
     except BaseException:
         await sandbox.close()
         raise
     if divergence:
         faithful, why = False, _joined(why if faithful is False else None, divergence)
-    episode.restored = Restore(method, faithful, _joined(why if faithful is False else None, *causes, why))
-    return episode
+    return sandbox, Restore(method, faithful, _joined(why if faithful is False else None, *reasons, why))
+
+
+async def _replay_steps(
+    sandbox: Sandbox, state: SavedState, first_step: int, method: RestoreMethod, cache: ReplayCache | None
+) -> str | None:
+    """Replay from `first_step` up to `state`, and describe the first step that differs from its record."""
+    divergence, last_cached, snapshotter, prefix = None, time.monotonic(), Snapshotter(sandbox), state.prefix
+    for reached in state.path[first_step + 1 :]:
+        difference = await replay_step(sandbox, prefix, reached.step - 1)
+        divergence, recorded = divergence or difference, reached.checkpoint.fingerprint
+        if cache and not divergence and cache.is_worthwhile(snapshotter, recorded, time.monotonic() - last_cached):
+            if (await compare_with_record(sandbox, recorded))[0]:
+                await cache.put(sandbox, snapshotter, reached.step, recorded, method)
+            last_cached = time.monotonic()
+    return divergence
+
+
+def _starting_points(
+    state: SavedState, store: SnapshotStore | None, cache: ReplayCache | None
+) -> Iterator[_StartingPoint]:
+    """Yield the snapshots that a replay could start from, nearest first, without the state's own."""
+    checkpoints = [ancestor.checkpoint for ancestor in state.path]
+    stored = {each.snapshot_step: each for each in checkpoints if each.has_faithful_snapshot}
+    stored.pop(state.step, None)
+    for step in range(state.step, -1, -1):
+        if cache and (cached := cache.get(step, checkpoints[step].fingerprint)):
+            yield _StartingPoint(step, cached[1], cache.store, cached[0])
+        if store and (checkpoint := stored.get(step)) and checkpoint.snapshot_id:
+            yield _StartingPoint(step, checkpoint.restore.method, store, checkpoint.snapshot_id)
+
+
+async def _try_clone(prepared: PreparedTask, start: _StartingPoint, reasons: list[str | None]) -> Sandbox | None:
+    """Clone a snapshot, or add to `reasons` why that failed."""
+    try:
+        if known := " ".join(filter(None, reasons)):
+            # A damaged file or a foreign kernel that stopped a later snapshot would stop this one too.
+            snapshot = start.store.get(start.snapshot_id)
+            if any(
+                cause and cause in known for cause in (*snapshot.capture.blobs, kernel_mismatch(prepared, snapshot))
+            ):
+                return None
+        return await clone(prepared, start.store, start.snapshot_id)
+    except SnapshotError as error:
+        if len(set(reasons)) < _MAX_FALLBACK_REASONS:
+            reasons.append(str(error))
+        return None
 
 
 def _joined(*reasons: str | None) -> str | None:
-    """Without the causes that an earlier reason has named already."""
+    """Join the reasons, without the causes that an earlier one has named already."""
     kept: list[str] = []
     for cause in (cause for reason in reasons if reason for cause in reason.split("; ")):
         kept += [] if any(each.endswith(cause) for each in kept) else [cause]
     return "; ".join(kept) or None
-
-
-def _starts(
-    checkpoints: Mapping[int, Checkpoint], store: SnapshotStore | None, replay_cache: ReplayCache | None
-) -> Iterator[_Start]:
-    """Nearest first, without the last state's own snapshot."""
-    last = max(checkpoints)
-    safe = {
-        checkpoint.snapshot_step: checkpoint
-        for checkpoint in checkpoints.values()
-        if checkpoint.is_safe_start and checkpoint.snapshot_step != last
-    }
-    for step in range(last, -1, -1):
-        if replay_cache and step in checkpoints and (found := replay_cache.find(step, checkpoints[step].fingerprint)):
-            yield _Start(step, cast(RestoreMethod, found[1]), found[0], replay_cache.store)
-        if store and (checkpoint := safe.get(step)) and checkpoint.snapshot_id:
-            yield _Start(step, checkpoint.restore.method, checkpoint.snapshot_id, store)
-
-
-async def _copy(prepared: PreparedTask, start: _Start, causes: list[str | None]) -> Sandbox | None:
-    """Adds to `causes` why there is none. What failed for a later snapshot is not tried again."""
-    known, note = " ".join(filter(None, causes)), ""
-    try:
-        snapshot = start.store.get(start.snapshot_id)
-        if snapshot.image_id != prepared.image.id:
-            raise SnapshotError("the task's image was rebuilt after the snapshot was taken")
-        here = this_machine(prepared.params.environment_type)
-        if there := snapshot.machine:
-            if why := there.why_not_on(here):
-                raise SnapshotError(why)
-            note = "" if there.kernel == here.kernel else f" (taken on Linux {there.kernel}, and this is {here.kernel})"
-        if any(name in known for name in snapshot.capture.blobs) or (note and note in known):
-            return None
-        copy = partial(Sandbox.copy, prepared, snapshot.capture, start.store.blobs, snapshot.shell_state)
-        with suppress(SnapshotError):  # The cause may pass, as when Podman's service dies, and a replay is worse.
-            return await copy()
-        return await copy()
-    except SnapshotError as error:
-        if len(set(causes)) < 3:
-            causes.append(f"{error}{note}")
-        return None
-
-
-async def _play_from(
-    episode: Episode,
-    first: int,
-    checkpoints: Mapping[int, Checkpoint],
-    method: RestoreMethod,
-    replay_cache: ReplayCache | None,
-) -> str | None:
-    """Returns how the first step that differed from its record did."""
-    divergence, since = None, time.monotonic()
-    for step in range(first, len(episode.turns)):
-        differs = await play_again(episode, step, episode.turns[step])
-        divergence = divergence or differs
-        here = checkpoints[step + 1].fingerprint if step + 1 in checkpoints else None
-        if replay_cache and not divergence and replay_cache.pays(episode, here, time.monotonic() - since):
-            if (await compare_with_record(episode.sandbox, here))[0]:
-                await replay_cache.leave(episode, step + 1, here, method)
-            since = time.monotonic()
-    return divergence

@@ -1,98 +1,95 @@
-"""Saves a state and chooses its restore method. `auto` never takes one that the probe shows would lose something."""
+"""Saves a container's state and chooses how it will be restored.
+
+The choice `auto` takes the cheapest method that, by the probe's findings, loses nothing.
+"""
 
 from dataclasses import replace
 
 from llenvs_ray.core.errors import ContainerLostError, MachineError, RuntimeCallError, SnapshotError
-from llenvs_ray.core.records import Checkpoint, Restore, RestoreChoice, SnapshotMethod, then_replay
-from llenvs_ray.env.episode import Episode
+from llenvs_ray.core.states import NO_CHECKPOINT, Checkpoint, Restore, RestoreChoice, SnapshotMethod, then_replay
 from llenvs_ray.restore.fingerprint import digest_files, fingerprint
 from llenvs_ray.restore.probe import Probe, probe
+from llenvs_ray.restore.snapshotter import Snapshotter
 from llenvs_ray.restore.store import SnapshotStore
 from llenvs_ray.runtimes.base import FilesDigest
 from llenvs_ray.sandbox.channel import ChannelClosedError
+from llenvs_ray.sandbox.sandbox import Sandbox
 
 
-async def save(
-    episode: Episode, store: SnapshotStore | None, choice: RestoreChoice, *, dumps: bool = True
-) -> Checkpoint:
-    """Make the episode's present state restorable, and record what a replay of it must give.
+class Checkpointer:
+    """Makes the checkpoints of one sandbox, step after step."""
 
-    Without `dumps`, a state that needs an exact snapshot is left to replay.
-    """
-    sandbox, before = episode.sandbox, episode.checkpoint
-    try:
-        with episode.clock.paused():
-            found = await probe(sandbox)
-            checkpoint, files = await _snapshot(episode, store, choice, found, dumps)
-            files = files or (None if checkpoint.is_snapshot else await digest_files(sandbox, found))
-            risk = found.risk(before.risk if before else None)
-            recorded = await fingerprint(sandbox, found, files, with_tmpfs=not checkpoint.is_snapshot)
-            checkpoint = replace(checkpoint, fingerprint=recorded, risk=risk)
-    except (ChannelClosedError, RuntimeCallError) as error:  # The next step finds out why.
-        checkpoint = replace(_by_replay(episode, store, str(error)), risk=before.risk if before else None)
-    except OSError as error:
-        raise MachineError(f"Cannot store a snapshot: {error}.") from error
-    if store and choice != "replay" and not checkpoint.is_snapshot:
-        await _raise_if_lost(episode)
-    # A snapshot is only as true to its history as the container that it was taken of.
-    if checkpoint.restore.faithful and (origin := episode.restored) and not origin.faithful:
-        cause = origin.reason if origin.faithful is False else "an unchecked replay"
-        checkpoint = replace(
-            checkpoint,
-            restore=Restore(checkpoint.restore.method, origin.faithful, f"its container was restored: {cause}"),
-        )
-    episode.checkpoint = checkpoint
-    return checkpoint
+    def __init__(self, sandbox: Sandbox, previous: Checkpoint | None = None, restored: Restore | None = None) -> None:
+        """For a restored sandbox, `previous` is the checkpoint of its state and `restored` is how it got there."""
+        self._sandbox, self._snapshotter = sandbox, Snapshotter(sandbox)
+        self._previous, self._restored = previous, restored
 
+    async def save(
+        self, step: int, store: SnapshotStore | None, choice: RestoreChoice, *, allow_dump: bool = True
+    ) -> Checkpoint:
+        """Make the present state restorable, and record its fingerprint.
 
-async def last_look(episode: Episode) -> Checkpoint | None:
-    """For `runtime_probing`, the risks of an ended episode before it is graded."""
-    wanted = episode.sandbox.prepared.params.runtime_probing and episode.stop_reason != "container_destroyed"
-    return await save(episode, None, "replay") if wanted else None
-
-
-async def _raise_if_lost(episode: Episode) -> None:
-    """Where that may be why a state has no snapshot, it is better played again than stored."""
-    sandbox = episode.sandbox
-    if not all(sandbox.prepared.why_no_snapshot(memory=memory) for memory in (False, True)):
-        with episode.clock.paused():
-            if await sandbox.container.status() == "lost":
-                raise ContainerLostError("The container was stopped or removed from outside.")
-
-
-async def _snapshot(
-    episode: Episode, store: SnapshotStore | None, choice: RestoreChoice, found: Probe, dumps: bool
-) -> tuple[Checkpoint, FilesDigest | None]:
-    if choice == "replay" or not store:
-        return Checkpoint(Restore("replay", None)), None
-    # A dump does all the work of a files-only snapshot and more, so it is never the cheaper one.
-    options: list[tuple[SnapshotMethod, str | None]] = [
-        ("snapshot_fs", found.beyond_files),
-        ("snapshot_exact", found.beyond_memory),
-    ]
-    reasons: list[str] = []
-    for method, loss in options:
-        memory = method == "snapshot_exact"
-        if choice not in ("auto", method) or (memory and not dumps):
-            continue
-        if why_not := episode.sandbox.prepared.why_no_snapshot(memory=memory) or (loss if choice == "auto" else None):
-            reasons.append(why_not)
-            continue
+        Without `allow_dump`, a state that needs an exact snapshot is left to replay.
+        """
+        sandbox, previous_risk = self._sandbox, self._previous.risk if self._previous else None
         try:
-            snapshot_id, files = await episode.snapshotter.take(store, found, memory=memory)
-        except SnapshotError as error:
-            reasons.append(str(error))
-        else:
-            way = Restore(method, not loss, loss or "; ".join(reasons) or None)
-            return Checkpoint(way, snapshot_id, len(episode.turns)), files
-    return _by_replay(episode, store, "; ".join(dict.fromkeys(reasons)) or None), None
+            probed = await probe(sandbox)
+            checkpoint, files = await self._snapshot(step, store, choice, probed, allow_dump)
+            files = files or (None if checkpoint.is_snapshot else await digest_files(sandbox, probed))
+            recorded = await fingerprint(sandbox, probed, files, with_tmpfs=not checkpoint.is_snapshot)
+            checkpoint = replace(checkpoint, fingerprint=recorded, risk=probed.risk(previous_risk))
+        except (ChannelClosedError, RuntimeCallError) as error:  # The next step finds out what happened.
+            checkpoint = replace(self._by_replay(store, str(error)), risk=previous_risk)
+        except OSError as error:
+            raise MachineError(f"Cannot store a snapshot: {error}.") from error
+        if store and choice != "replay" and not checkpoint.is_snapshot:
+            await self._raise_if_lost()
+        # A snapshot of a container that was not restored faithfully is no more faithful itself.
+        if checkpoint.restore.faithful and (origin := self._restored) and not origin.faithful:
+            cause = origin.reason if origin.faithful is False else "an unchecked replay"
+            inherited = Restore(checkpoint.restore.method, origin.faithful, f"its container was restored: {cause}")
+            checkpoint = replace(checkpoint, restore=inherited)
+        self._previous = checkpoint
+        return checkpoint
 
+    async def _snapshot(
+        self, step: int, store: SnapshotStore | None, choice: RestoreChoice, probed: Probe, allow_dump: bool
+    ) -> tuple[Checkpoint, FilesDigest | None]:
+        if choice == "replay" or not store:
+            return NO_CHECKPOINT, None
+        # An exact snapshot does all the work of a snapshot of the files and more, so it is never the cheaper one.
+        methods: list[tuple[SnapshotMethod, str | None]] = [
+            ("snapshot_fs", probed.beyond_files),
+            ("snapshot_exact", probed.beyond_memory),
+        ]
+        reasons: list[str] = []
+        for method, loss in methods:
+            memory = method == "snapshot_exact"
+            if choice not in ("auto", method) or (memory and not allow_dump):
+                continue
+            if why := self._sandbox.prepared.why_no_snapshot(memory=memory) or (loss if choice == "auto" else None):
+                reasons.append(why)
+                continue
+            try:
+                snapshot_id, files = await self._snapshotter.take(store, probed, memory=memory)
+            except SnapshotError as error:
+                reasons.append(str(error))
+            else:
+                return Checkpoint(
+                    Restore(method, not loss, loss or "; ".join(reasons) or None), snapshot_id, step
+                ), files
+        return self._by_replay(store, "; ".join(dict.fromkeys(reasons)) or None), None
 
-def _by_replay(episode: Episode, store: SnapshotStore | None, reason: str | None) -> Checkpoint:
-    """From the nearest faithful snapshot, where there is one."""
-    before = episode.checkpoint
-    if before and before.is_safe_start and store and store.has(before.snapshot_id or ""):
-        return Checkpoint(
-            Restore(then_replay(before.restore.method), None, reason), before.snapshot_id, before.snapshot_step
-        )
-    return Checkpoint(Restore("replay", None, reason))
+    def _by_replay(self, store: SnapshotStore | None, reason: str | None) -> Checkpoint:
+        """Plan a replay from the nearest faithful snapshot, or from the task's start if there is none."""
+        previous = self._previous
+        if previous and previous.has_faithful_snapshot and store and store.has(previous.snapshot_id or ""):
+            restore = Restore(then_replay(previous.restore.method), None, reason)
+            return Checkpoint(restore, previous.snapshot_id, previous.snapshot_step)
+        return Checkpoint(Restore("replay", None, reason))
+
+    async def _raise_if_lost(self) -> None:
+        """If the snapshot failed because the container is gone, the step is better played again than stored."""
+        can_snapshot = not all(self._sandbox.prepared.why_no_snapshot(memory=memory) for memory in (False, True))
+        if can_snapshot and await self._sandbox.container.status() == "lost":
+            raise ContainerLostError("The container was stopped or removed from outside.")

@@ -50,6 +50,11 @@ class SnapshotStore:
         """Raises `SnapshotError` for a damaged record. One that is gone has none."""
         return [f"{snapshot_id}.json", *self.get(snapshot_id).capture.blobs] if self.has(snapshot_id) else []
 
+    def link(self, snapshot_id: str, source: "SnapshotStore") -> None:
+        """Share a snapshot of another store on the same filesystem, by hard links to its files."""
+        for name in source.blobs_of(snapshot_id):
+            self.blobs.link(name, source.blobs)
+
     def keep_only(self, snapshot_ids: Iterable[str]) -> None:
         """Remove all else, such as what a killed run stored for states that never became durable."""
         try:

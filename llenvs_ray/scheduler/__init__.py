@@ -1,1 +1,1 @@
-"""What to run next: the plan, retries and resume, and the loop that drives a job."""
+"""The pool: it takes requests from any caller, and decides which runs next, on which node, and how often."""

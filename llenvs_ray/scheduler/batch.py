@@ -1,58 +1,144 @@
-"""A given list of rollouts through the driver, with the results kept in memory."""
+"""A batch is one caller's group of requests in the pool. They share callbacks, and are stopped together."""
 
-import warnings
-from collections.abc import Callable, Sequence
+import asyncio
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
+from typing import Self
 
-from llenvs_ray.actors.messages import Saved, Work, failure
-from llenvs_ray.core.errors import RolloutError
-from llenvs_ray.core.policy_config import PolicyConfig
-from llenvs_ray.core.records import Rollout, RolloutSpec, TaskKey
+from llenvs_ray.core.ids import digest
+from llenvs_ray.core.records import TaskKey
+from llenvs_ray.core.states import SavedState
+from llenvs_ray.env.request import Request
 from llenvs_ray.sandbox.prepared_task import PreparedTask
-from llenvs_ray.scheduler.lineup import Assignment, RolloutQueue, Trail
-from llenvs_ray.scheduler.placement import Placement
+from llenvs_ray.scheduler.queue import Lane, RolloutQueue, Ticket
+from llenvs_ray.scheduler.sizing import Requirements
 
 
 @dataclass(frozen=True)
-class Request:
-    spec: RolloutSpec
-    work: Callable[..., Work]
-    """Takes the `attempt` and the `stage`."""
+class Callbacks[R]:
+    """The pool calls these in the order of events, before it fills the freed slot. If one raises, the batch fails."""
+
+    finished: Callable[[Request[R], R], None]
+    """Gets the result of a request's last attempt."""
+    saved: Callable[[SavedState], None] | None = None
+    """Gets each state as soon as it is saved. After a retry that starts over, the steps begin again."""
+    tokens_used: Callable[[int | None], None] | None = None
+    stopped: Callable[[Exception], None] | None = None
+    """Gets the error with which the batch has failed. It must not raise."""
 
 
-class Batch:
+class Batch[R]:
     def __init__(
-        self, requests: Sequence[Request], *policies: PolicyConfig, note: Callable[[str], None] = warnings.warn
+        self,
+        queue: RolloutQueue,
+        callbacks: Callbacks[R],
+        order: tuple[int, int],
+        changed: Callable[["Batch[R]"], None],
     ) -> None:
-        self._requests, self._note = requests, note
-        self.policies = policies
-        self.lineup = RolloutQueue({request.spec.task for request in requests}, seed=0)
-        for request in requests:
-            self.lineup.add(request.spec.task, iter([Assignment(request.spec, Trail(0))]))
-        self.results: dict[int, Rollout] = {}
-        """By `planned.index`, which is a request's place in the list."""
+        """`order` is the batch's number in the pool, and a seed that shuffles its tasks."""
+        self._queue, self._callbacks, self._order, self._changed = queue, callbacks, order, changed
+        self._lanes: dict[TaskKey, Lane] = {}
+        self._requirements: dict[TaskKey, Requirements] = {}
+        self._n_ended = 0
+        self._error: Exception | None = None
+        self._has_news = asyncio.Event()
+        self.is_halted = self.is_closed = False
 
-    def work(self, assignment: Assignment, prepared: PreparedTask) -> Work:
-        return self._requests[assignment.spec.index].work(attempt=assignment.attempt, prepared=prepared)
+    def __enter__(self) -> Self:
+        return self
 
-    async def prepare(self, prepared: PreparedTask) -> PreparedTask:
-        return prepared
+    def __exit__(self, *_: object) -> None:
+        self.close()
 
-    def give_up(self, task: TaskKey, error: RolloutError) -> None:
-        for assignment in self.lineup.abandon(task):
-            self.finished(failure(assignment.spec, error).rollout)
+    def submit(self, prepared: PreparedTask, requests: Iterable[Request[R]]) -> None:
+        """Queue requests of one task, in order of priority. Each is drawn only shortly before it runs."""
+        if self.is_halted:
+            return
+        if (task := prepared.task.key) not in self._lanes:
+            number, seed = self._order
+            self._lanes[task] = Lane(self, (number, digest(seed, task)))
+        self._queue.add(self._lanes[task], iter(requests))
+        self._changed(self)
 
-    def saved(self, event: Saved) -> None:
-        pass
+    def withdraw(self, task: TaskKey) -> Iterator[Request[R]]:
+        """Take back a task's requests that have not begun."""
+        return self._queue.withdraw(self._lanes[task]) if task in self._lanes else iter(())
 
-    def finished(self, rollout: Rollout) -> None:
-        self.results[rollout.spec.index] = rollout
+    def halt(self) -> None:
+        """Start no more attempts. The running ones finish and are reported."""
+        self.is_halted = True
+        self._changed(self)
 
-    def spent(self, tokens: int | None) -> None:
-        pass
+    def close(self) -> None:
+        """Cancel whatever is unfinished. No callback is called afterwards."""
+        if not self.is_closed:
+            self.is_halted = self.is_closed = True
+            self._changed(self)
 
-    def note(self, message: str) -> None:
-        self._note(message)
+    @property
+    def n_unfinished(self) -> int:
+        """How many requests have left the queue, and have not ended."""
+        return sum(lane.turns_taken for lane in self._lanes.values()) - self._n_ended
 
-    def tick(self, placement: Placement, building: list[str]) -> None:
-        pass
+    @property
+    def has_queued(self) -> bool:
+        return any(self._lanes.values())
+
+    @property
+    def is_idle(self) -> bool:
+        """Whether nothing more will be reported, unless more is submitted."""
+        return not ((self.has_queued and not self.is_halted) or self.n_unfinished)
+
+    async def wait(self, timeout: float) -> None:
+        """Wait until a request ends or the time is up. Raises the error with which the batch has failed."""
+        if not self._error:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(timeout):
+                    await self._has_news.wait()
+        self._has_news.clear()
+        if self._error:
+            raise self._error
+
+    def wake(self) -> None:
+        """Have `wait` return now."""
+        self._has_news.set()
+
+    def fail(self, error: Exception) -> None:
+        """Close the batch, and have `wait` raise the error."""
+        if not self.is_closed:
+            self._error = error
+            self._has_news.set()
+            self.close()
+            if self._callbacks.stopped:
+                self._callbacks.stopped(error)
+
+    # The pool calls the methods below.
+
+    def requirements_of(self, ticket: Ticket) -> Requirements:
+        request = ticket.request
+        if (task := request.prepared.task.key) not in self._requirements:
+            self._requirements[task] = Requirements.of(request.prepared, request.containers)
+        return self._requirements[task]
+
+    def report_state(self, state: SavedState) -> None:
+        self._call(self._callbacks.saved, state)
+
+    def report_tokens(self, tokens: int | None) -> None:
+        self._call(self._callbacks.tokens_used, tokens)
+
+    def report_result(self, request: Request[R], result: R) -> None:
+        self.drop()
+        self._call(self._callbacks.finished, request, result)
+
+    def drop(self) -> None:
+        """Count a request as ended."""
+        self._n_ended += 1
+        self._has_news.set()
+
+    def _call[*Arguments](self, callback: Callable[[*Arguments], None] | None, *arguments: *Arguments) -> None:
+        if callback and not self.is_closed:
+            try:
+                callback(*arguments)
+            except Exception as error:
+                self.fail(error)

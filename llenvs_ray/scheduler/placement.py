@@ -1,165 +1,177 @@
-"""Which node a rollout runs on. Pure bookkeeping, like the line-up that feeds it.
+"""Decides on which node a request runs. Pure logic, like the queue that feeds it.
 
-A rollout waits for a node that holds its trajectory's layers. A node with room and nothing of its own takes a new
-trajectory, and only then from another node's queue, which makes it a holder too.
+A node that has run a rollout of some trajectory holds that trajectory's unpacked layers, so further rollouts from it
+wait for such a node. A node with room and an empty queue takes a new trajectory. Only if there is none does it steal
+from another node's queue, which makes it a holder too.
 
-A round of placing looks at each node once, and a rollout only at its trajectory's nodes and at those with a queue.
+A round of placing looks at each node once. A request looks only at its trajectory's holders and at nodes with a queue.
 """
 
-import math
 from collections import defaultdict, deque
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from statistics import fmean
 
 from llenvs_ray.core.allocation import Resources
-from llenvs_ray.core.records import TaskKey
-from llenvs_ray.scheduler.lineup import Assignment, RolloutQueue
-from llenvs_ray.scheduler.sizing import SMALLEST, Requirements
+from llenvs_ray.core.lru import LruCache
+from llenvs_ray.scheduler.queue import RolloutQueue, Ticket
+from llenvs_ray.scheduler.sizing import SMALLEST, Requirements, share_of
 
-_LEAST_LOOKAHEAD = 16
+_MIN_LOOKAHEAD = 16
 _ROUNDING = 1e-6
-
-
-def share_of(max_containers: int, resources: Resources, all_cpus: float) -> int:
-    return math.ceil(max_containers * resources.cpus / max(all_cpus, resources.cpus))
+_REMEMBERED_TRAJECTORIES = 100_000
 
 
 @dataclass(eq=False)
 class _Node:
     id: str
     resources: Resources
-    share: int = 0
+    max_containers: int = 0
     used: Requirements = field(default_factory=Requirements)
-    queue: deque[Assignment] = field(default_factory=deque)
+    queue: deque[Ticket] = field(default_factory=deque)
 
 
 class Placement:
-    def __init__(self, lineup: RolloutQueue, max_containers: int | None) -> None:
-        self._lineup, self._max_containers = lineup, max_containers
+    def __init__(
+        self, queue: RolloutQueue, requirements_of: Callable[[Ticket], Requirements], max_containers: int | None
+    ) -> None:
+        self._queue, self._requirements_of, self._max_containers = queue, requirements_of, max_containers
         self._nodes: dict[str, _Node] = {}
-        self._needs: dict[TaskKey, Requirements] = {}
-        self._unclaimed: deque[Assignment] = deque()
-        self._running: dict[str, tuple[_Node, Requirements]] = {}
-        self._queueing: dict[_Node, None] = {}
-        """The nodes whose queue is not empty."""
-        self._waiting = self._containers = 0
+        self._own_node_id: str | None = None
+        self._holders = LruCache[str, set[str]](_REMEMBERED_TRAJECTORIES)
+        self._unclaimed: deque[Ticket] = deque()
+        """The tickets that any node may take."""
+        self._running: dict[Ticket, tuple[_Node, Requirements]] = {}
+        self._nodes_with_queue: dict[_Node, None] = {}
+        self._n_waiting, self._n_containers = 0, 0.0
         self._least_memory_mb = self._most_memory_mb = 0.0
 
     @property
-    def running(self) -> int:
+    def n_running(self) -> int:
         return len(self._running)
 
     @property
-    def nodes(self) -> int:
+    def n_nodes(self) -> int:
         return len(self._nodes)
 
-    @property
-    def slots(self) -> float:
-        """About how many rollouts run at once."""
-        if not (needs := self._needs.values()):
-            return 0
-        mean = Requirements(1, fmean(need.cpus for need in needs), fmean(need.memory_mb for need in needs))
+    def slots_for(self, typical: Requirements) -> float:
+        """Return about how many such requests run at once."""
         if self._max_containers:
-            return max(self._max_containers / fmean(need.containers for need in needs), 1)
-        return sum(mean.times_in(node.resources) for node in self._nodes.values())
+            return max(self._max_containers / typical.containers, 1)
+        return sum(typical.times_in(node.resources) for node in self._nodes.values())
 
-    def open(self, task: TaskKey, need: Requirements) -> None:
-        self._needs[task] = need
-        self._lineup.open(task)
+    def set_max_containers(self, max_containers: int | None) -> None:
+        self._max_containers = max_containers
+        self._divide_containers()
 
-    def join(self, node_id: str, resources: Resources) -> None:
+    def join(self, node_id: str, resources: Resources, *, is_own: bool = False) -> None:
         self._nodes[node_id] = _Node(node_id, resources)
-        self._share_out()
+        self._own_node_id = node_id if is_own else self._own_node_id
+        self._divide_containers()
 
     def leave(self, node_id: str) -> None:
-        self._queueing.pop(node := self._nodes.pop(node_id), None)
+        self._nodes_with_queue.pop(node := self._nodes.pop(node_id), None)
         self._give_back(node.queue)
-        self._share_out()
+        self._divide_containers()
 
-    def release(self, rollout_id: str) -> None:
-        node, need = self._running.pop(rollout_id)
-        node.used = node.used.plus(need, -1)
-        self._containers -= need.containers
+    def give_back_waiting(self) -> None:
+        """Return to the queue every ticket that is still waiting for room on a node."""
+        for waiting in (self._unclaimed, *(node.queue for node in self._nodes_with_queue)):
+            self._give_back(waiting)
+        self._nodes_with_queue.clear()
 
-    def place(self) -> dict[str, list[Assignment]]:
-        """By node. No rollout is passed over for a smaller one, and one that is larger than its node runs alone."""
-        placed, hungry = defaultdict(list), list(self._nodes.values())
-        if self._lineup.halted:
-            for queue in (self._unclaimed, *(node.queue for node in hungry)):
-                self._give_back(queue)
-            self._queueing.clear()
-        while hungry := [node for node in hungry if self._fits(node, SMALLEST)]:
-            round_, hungry = sorted(hungry, key=lambda node: node.used.cpus / node.resources.cpus), []
-            for node in round_:
-                if assignment := self._next_for(node):
-                    placed[node.id].append(assignment)
-                    hungry.append(node)
+    def node_of(self, ticket: Ticket) -> str:
+        return self._running[ticket][0].id
+
+    def saved_state(self, ticket: Ticket) -> None:
+        """Note that the ticket's node holds the layers of the state that it has just saved."""
+        self._holders_of(ticket).add(self.node_of(ticket))
+
+    def release(self, ticket: Ticket) -> None:
+        node, requirements = self._running.pop(ticket)
+        node.used = node.used.plus(requirements, -1)
+        self._n_containers -= requirements.containers
+
+    def place(self) -> dict[str, list[Ticket]]:
+        """Fill the nodes. No request is passed over for a smaller one, and one larger than its node runs alone."""
+        placed, candidates = defaultdict(list), list(self._nodes.values())
+        while candidates := [node for node in candidates if self._fits(node, SMALLEST)]:
+            least_busy_first, candidates = sorted(candidates, key=lambda n: n.used.cpus / n.resources.cpus), []
+            for node in least_busy_first:
+                if ticket := self._start_next_on(node):
+                    placed[node.id].append(ticket)
+                    candidates.append(node)
         return placed
 
-    def _next_for(self, node: _Node) -> Assignment | None:
-        lookahead = max(_LEAST_LOOKAHEAD, 2 * self.running)
-        while not (node.queue or self._unclaimed) and self._waiting < lookahead and (taken := self._lineup.take(1)):
-            self._route(taken[0], node)
-        giver = node if node.queue else None if self._unclaimed else self._giver_to(node)
-        queue = giver.queue if giver else self._unclaimed
-        if not queue or not self._fits(node, need := self._needs[queue[0].spec.task]):
+    def _start_next_on(self, node: _Node) -> Ticket | None:
+        lookahead = max(_MIN_LOOKAHEAD, 2 * self.n_running)
+        while not (node.queue or self._unclaimed) and self._n_waiting < lookahead and (taken := self._queue.take()):
+            self._route(taken, node)
+        source = node if node.queue else None if self._unclaimed else self._victim_for(node)
+        waiting = source.queue if source else self._unclaimed
+        if not waiting or not self._fits(node, requirements := self._requirements_of(waiting[0])):
             return None
-        assignment = queue.popleft()
-        if giver and not queue:
-            del self._queueing[giver]
-        assignment.trail.nodes.add(node.id)
-        self._running[assignment.spec.rollout_id] = node, need
-        node.used = node.used.plus(need)
-        self._waiting, self._containers = self._waiting - 1, self._containers + need.containers
-        return assignment
+        ticket = waiting.popleft()
+        if source and not waiting:
+            del self._nodes_with_queue[source]
+        self._holders_of(ticket).add(node.id)
+        self._running[ticket] = node, requirements
+        node.used = node.used.plus(requirements)
+        self._n_waiting, self._n_containers = self._n_waiting - 1, self._n_containers + requirements.containers
+        return ticket
 
-    def _route(self, assignment: Assignment, asking: _Node) -> None:
-        """To the shortest queue among its homes. That of the node which asks is empty."""
-        holders, memory_mb = assignment.trail.nodes, self._memory_for(assignment)
-        homes = [asking] if asking.id in holders else [self._nodes[n] for n in sorted(holders) if n in self._nodes]
-        if not homes and memory_mb > self._least_memory_mb:
-            homes = [node for node in self._nodes.values() if node.resources.memory_mb >= memory_mb]
-        if homes:
-            self._queueing[home := min(homes, key=lambda node: len(node.queue))] = None
-            home.queue.append(assignment)
+    def _route(self, ticket: Ticket, asking: _Node) -> None:
+        """Put the ticket in the shortest queue among the nodes that suit it. The queue of the asking node is empty."""
+        holders = {self._own_node_id or ""} if self._is_pinned(ticket) else self._holders_of(ticket)
+        suited = [asking] if asking.id in holders else [self._nodes[n] for n in sorted(holders) if n in self._nodes]
+        if not suited and (memory_mb := self._memory_for(ticket)) > self._least_memory_mb:
+            suited = [node for node in self._nodes.values() if node.resources.memory_mb >= memory_mb]
+        if suited:
+            self._nodes_with_queue[chosen := min(suited, key=lambda node: len(node.queue))] = None
+            chosen.queue.append(ticket)
         else:
-            self._unclaimed.append(assignment)
-        self._waiting += 1
+            self._unclaimed.append(ticket)
+        self._n_waiting += 1
 
-    def _giver_to(self, thief: _Node) -> _Node | None:
-        """The one with the longest queue, but not one that can start its only waiting rollout now."""
-        for node in sorted(self._queueing, key=lambda node: -len(node.queue)):
-            is_busy = len(node.queue) > 1 or not self._fits(node, self._needs[node.queue[0].spec.task])
-            if is_busy and thief.resources.memory_mb >= self._memory_for(node.queue[0]):
+    def _victim_for(self, thief: _Node) -> _Node | None:
+        """Find the node with the longest queue, but not one that can start its only waiting ticket right now."""
+        for node in sorted(self._nodes_with_queue, key=lambda node: -len(node.queue)):
+            first = node.queue[0]
+            is_busy = len(node.queue) > 1 or not self._fits(node, self._requirements_of(first))
+            if is_busy and not self._is_pinned(first) and thief.resources.memory_mb >= self._memory_for(first):
                 return node
         return None
 
-    def _memory_for(self, assignment: Assignment) -> float:
-        """What its node must have. Any will do where none has enough."""
-        memory_mb = self._needs[assignment.spec.task].memory_mb
+    def _is_pinned(self, ticket: Ticket) -> bool:
+        return ticket.request.on_own_node and self._own_node_id in self._nodes
+
+    def _holders_of(self, ticket: Ticket) -> set[str]:
+        if not (state := ticket.last_state):
+            return set()
+        return self._holders.get_or_create(state.key.rollout_id or state.key.state_id, set)
+
+    def _memory_for(self, ticket: Ticket) -> float:
+        """Return the memory that the ticket's node must have. If no node has enough, any will do."""
+        memory_mb = self._requirements_of(ticket).memory_mb
         return memory_mb if memory_mb <= self._most_memory_mb else 0
 
-    def _fits(self, node: _Node, need: Requirements) -> bool:
+    def _fits(self, node: _Node, wanted: Requirements) -> bool:
         used, resources = node.used, node.resources
-        if most := self._max_containers:
-            overall = not self._containers or self._containers + need.containers <= most
-            return overall and (not used.containers or used.containers + need.containers <= node.share)
+        if limit := self._max_containers:
+            fits_cluster = not self._n_containers or self._n_containers + wanted.containers <= limit
+            return fits_cluster and (not used.containers or used.containers + wanted.containers <= node.max_containers)
         return not used.containers or (
-            used.cpus + need.cpus <= resources.cpus + _ROUNDING
-            and used.memory_mb + need.memory_mb <= resources.memory_mb + _ROUNDING
+            used.cpus + wanted.cpus <= resources.cpus + _ROUNDING
+            and used.memory_mb + wanted.memory_mb <= resources.memory_mb + _ROUNDING
         )
 
-    def _share_out(self) -> None:
-        all_resources = [node.resources for node in self._nodes.values()]
-        memories, all_cpus = (
-            [resources.memory_mb for resources in all_resources],
-            sum(resources.cpus for resources in all_resources),
-        )
+    def _divide_containers(self) -> None:
+        memories = [node.resources.memory_mb for node in self._nodes.values()]
+        all_cpus = sum(node.resources.cpus for node in self._nodes.values())
         self._least_memory_mb, self._most_memory_mb = min(memories, default=0), max(memories, default=0)
         for node in self._nodes.values() if self._max_containers else ():
-            node.share = share_of(self._max_containers or 0, node.resources, all_cpus)
+            node.max_containers = share_of(self._max_containers or 0, node.resources, all_cpus)
 
-    def _give_back(self, queue: deque[Assignment]) -> None:
-        while queue:
-            self._lineup.put_back(queue.popleft())
-            self._waiting -= 1
+    def _give_back(self, waiting: deque[Ticket]) -> None:
+        while waiting:
+            self._queue.put_back(waiting.popleft())
+            self._n_waiting -= 1

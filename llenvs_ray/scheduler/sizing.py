@@ -1,12 +1,16 @@
-"""What a task's rollout takes of a node, and so how many a node holds where the job does not say."""
+"""What a rollout takes of a node. Unless a job sets `max_containers`, this decides how many a node runs at once."""
 
-from collections.abc import Iterable
+import math
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from statistics import fmean
 from typing import Self
 
-from llenvs_ray.core.allocation import Resources, own_resources
-from llenvs_ray.tasks.task import Task
+from llenvs_ray.core.allocation import Resources
+from llenvs_ray.sandbox.prepared_task import PreparedTask
 
+SLOTS_PER_WORKER = 16
+"""A worker costs far more than a container, and spends most of its time waiting."""
 _CPU_SHARE = 0.5
 """A rollout waits about as much as it computes: for its model, and for its container to start."""
 _DEFAULT_MEMORY_MB = 512
@@ -15,16 +19,20 @@ _MEMORY_SHARE = 0.8
 
 @dataclass(frozen=True)
 class Requirements:
-    containers: int = 0
+    containers: float = 0
     cpus: float = 0
     memory_mb: float = 0
 
     @classmethod
-    def of(cls, task: Task, containers: int = 1) -> Self:
+    def of(cls, prepared: PreparedTask, containers: int) -> Self:
         """A sidecar or a copy for grading counts as much memory as the task's own container."""
-        config = task.harbor.config.environment
+        config = prepared.task.harbor.config.environment
         memory_mb = (config.memory_mb or _DEFAULT_MEMORY_MB) * containers / _MEMORY_SHARE
         return cls(containers, max(config.cpus or 1, 1) * _CPU_SHARE, memory_mb)
+
+    @classmethod
+    def mean(cls, several: Collection["Requirements"]) -> Self:
+        return cls(*(fmean(getattr(each, name) for each in several) for name in ("containers", "cpus", "memory_mb")))
 
     def plus(self, other: "Requirements", times: int = 1) -> "Requirements":
         return Requirements(
@@ -40,6 +48,15 @@ class Requirements:
 SMALLEST = Requirements(1, _CPU_SHARE, 1)
 
 
-def default_capacity(tasks: Iterable[Task]) -> int:
-    """For work on this machine alone."""
-    return min(Requirements.of(task).times_in(own_resources()) for task in tasks)
+def share_of(max_containers: int, resources: Resources, all_cpus: float) -> int:
+    """Return a node's part of the containers, in proportion to its CPUs."""
+    return math.ceil(max_containers * resources.cpus / max(all_cpus, resources.cpus))
+
+
+def worker_count(
+    node: Resources, nodes: Sequence[Resources], max_containers: int | None, max_workers: int | None
+) -> int:
+    """Return how many workers one of the nodes gets. `max_workers` is for all nodes, but each gets at least one."""
+    slots = share_of(max_containers, node, sum(n.cpus for n in nodes)) if max_containers else SMALLEST.times_in(node)
+    wanted = math.ceil(slots / SLOTS_PER_WORKER)
+    return min(wanted, max(max_workers // max(len(nodes), 1), 1)) if max_workers else wanted

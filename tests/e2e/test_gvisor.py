@@ -14,7 +14,7 @@ from support.tasks import passes_if, write_task
 from support.waiting import wait_for
 
 from llenvs_ray import LlenvsError
-from llenvs_ray.api.holding import shared_runtime
+from llenvs_ray.api.sharing import shared_runtime
 from llenvs_ray.core.errors import ContainerLostError
 from llenvs_ray.core.params import EnvParams
 

@@ -16,7 +16,7 @@ from support.waiting import wait_for
 
 from llenvs_ray.core.errors import JobError
 from llenvs_ray.core.jobfile import load_job
-from llenvs_ray.dataset.writer import open_dataset
+from llenvs_ray.jobs.output import open_output
 from llenvs_ray.tasks.catalog import Catalog
 from llenvs_ray.tasks.task import load_task
 
@@ -96,7 +96,7 @@ def test_a_finished_job_can_grow_and_cannot_change(tmp_path):
         ("branch=null", "`branch` was removed"),
     ]:
         changed = load_job(job.path, [override])
-        with pytest.raises(JobError) as refusal, open_dataset(changed, Catalog((load_task(task),), {})):
+        with pytest.raises(JobError) as refusal, open_output(changed, Catalog((load_task(task),), {})):
             pass
         assert cause in str(refusal.value) and "another `output`" in str(refusal.value)
     write_files(task, {"instruction.md": "Do something else."})

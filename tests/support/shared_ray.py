@@ -13,7 +13,7 @@ from pathlib import Path
 import fork_server
 
 from llenvs_ray.actors import cluster
-from llenvs_ray.actors.lean import lean
+from llenvs_ray.actors.ray_internals import lean
 from llenvs_ray.core.config import ClusterConfig
 
 folder = Path(sys.argv[1])

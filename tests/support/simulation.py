@@ -3,11 +3,13 @@
 import random
 
 from llenvs_ray.core.config import Job
-from llenvs_ray.core.records import Checkpoint, Restore, Rollout, SavedState, TaskKey, Turn
-from llenvs_ray.dataset.studies import Studies
+from llenvs_ray.core.records import TaskKey, Turn
+from llenvs_ray.core.rollouts import Rollout
+from llenvs_ray.core.states import Checkpoint, Restore, SavedState
 from llenvs_ray.dataset.tables import rollout_row
-from llenvs_ray.scheduler.lineup import MAX_ATTEMPTS
-from llenvs_ray.scheduler.plan import Plan, turn_to_repeat
+from llenvs_ray.sampling.branch_sampler import BranchSampler
+from llenvs_ray.sampling.job_sampler import JobSampler, turn_to_repeat
+from llenvs_ray.scheduler.queue import MAX_ATTEMPTS
 
 CHECKPOINT = Checkpoint(Restore("replay", None))
 
@@ -37,14 +39,14 @@ class World:
         return {r.spec.rollout_id: r.turns[0] for r in self.finished if r.spec.rollout_id in ids and r.turns}
 
     def open(self):
-        self.studies, rows = Studies(self.job), [rollout_row(rollout) for rollout in self.finished]
+        self.studies, rows = BranchSampler(self.job), [rollout_row(rollout) for rollout in self.finished]
         self.n_rollouts = len(rows)
         self.earlier_collections = {row["rollout_id"] for row in rows if row["kind"] == "collect"}
         for state in self.states:
             self.studies.add_state(state)
         for row in self.rng.sample(rows, len(rows)):
             self.studies.add_rollout(row)
-        return Plan(self.job, self.tasks, self)
+        return JobSampler(self.job, self.tasks, self)
 
     def run(self, slots=4, moves=10**9):
         plan, running = self.open(), []

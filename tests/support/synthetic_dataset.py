@@ -3,8 +3,10 @@
 from contextlib import contextmanager
 
 from llenvs_ray.core.config import Job
-from llenvs_ray.core.records import Restore, Rollout, RolloutSpec, SavedState, Turn
-from llenvs_ray.dataset.writer import open_dataset
+from llenvs_ray.core.records import Turn
+from llenvs_ray.core.rollouts import Rollout, RolloutSpec
+from llenvs_ray.core.states import Restore, SavedState
+from llenvs_ray.jobs.output import open_output
 from llenvs_ray.tasks.catalog import Catalog
 from llenvs_ray.tasks.task import load_task
 from support.simulation import CHECKPOINT
@@ -37,7 +39,7 @@ def imagined(folder, tasks=1, **branch):
     """Writes `folder/out`."""
     catalog = Catalog(tuple(load_task(write_task(folder / f"t{number}")) for number in range(tasks)), {})
     job = Job(output=folder / "out", environment={"name": "set"}, policy={"type": "oracle"}, branch=branch)
-    with open_dataset(job, catalog) as dataset:
+    with open_output(job, catalog) as dataset:
         yield Author(dataset, [task.key for task in catalog.tasks])
 
 

@@ -3,8 +3,9 @@
 import pytest
 
 from llenvs_ray.core.blame import Share, for_memory_kill, for_missing_reward, for_shortage, for_silence
-from llenvs_ray.core.records import RolloutSpec, TaskKey
-from llenvs_ray.scheduler.lineup import MAX_ATTEMPTS, MAX_DISTURBANCES, MAX_SHORTAGES, Assignment, RolloutQueue, Trail
+from llenvs_ray.core.records import TaskKey
+from llenvs_ray.core.rollouts import RolloutSpec
+from llenvs_ray.scheduler.queue import MAX_ATTEMPTS, MAX_DISTURBANCES, MAX_SHORTAGES, Assignment, RolloutQueue, Trail
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ from llenvs_ray.core.config import Job
 from llenvs_ray.core.errors import JobError
 from llenvs_ray.core.records import Grade
 from llenvs_ray.dataset.reader import Reader
-from llenvs_ray.dataset.writer import open_dataset
+from llenvs_ray.jobs.output import open_output
 from llenvs_ray.tasks.catalog import Catalog
 from llenvs_ray.tasks.task import load_task
 
@@ -28,7 +28,7 @@ class Jobs:
     def open(self, name, key, params, branch):
         environment = {"name": "set", "reward_key": key, "params": params}
         job = Job(output=self.folder / name, environment=environment, policy={"type": "oracle"}, branch=branch)
-        return open_dataset(job, self.catalog)
+        return open_output(job, self.catalog)
 
     def collect(self, trajectories, key=None, **params):
         with self.open("first", key, params, None) as dataset:

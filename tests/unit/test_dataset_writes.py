@@ -11,10 +11,12 @@ from support.tasks import write_task
 
 from llenvs_ray.core.config import Job
 from llenvs_ray.core.errors import JobError, MachineError
-from llenvs_ray.core.records import Checkpoint, Restore, Rollout, RolloutSpec, SavedState, Turn
+from llenvs_ray.core.records import Turn
+from llenvs_ray.core.rollouts import Rollout, RolloutSpec
+from llenvs_ray.core.states import Checkpoint, Restore, SavedState
 from llenvs_ray.dataset import folder
 from llenvs_ray.dataset.tables import SCHEMAS
-from llenvs_ray.dataset.writer import open_dataset
+from llenvs_ray.jobs.output import open_output
 from llenvs_ray.tasks.catalog import Catalog
 from llenvs_ray.tasks.task import load_task
 
@@ -30,7 +32,7 @@ def job_at(output):
 
 def fill(job, catalog):
     task, turn = catalog.tasks[0].key, Turn("ls", "a\0b", 0)
-    with open_dataset(job, catalog) as dataset:
+    with open_output(job, catalog) as dataset:
         for step in range(3):
             state = SavedState(f"s{step}", task, "collect", step, None, Checkpoint(Restore("replay", None)))
             if state not in dataset.earlier_states:
@@ -112,7 +114,7 @@ def test_values_never_count_a_rollout_whose_batch_was_lost(tmp_path, monkeypatch
 
 
 def test_tables_with_no_rows_open(tmp_path, catalog):
-    with open_dataset(job := job_at(tmp_path / "out"), catalog):
+    with open_output(job := job_at(tmp_path / "out"), catalog):
         for table, schema in SCHEMAS.items():
             assert duckdb.sql(f"from '{job.output}/{table}/*.parquet'").columns == schema.names
             assert pyarrow.dataset.dataset(job.output / table).schema == schema

@@ -4,7 +4,7 @@ import pyarrow.parquet
 from support.commands import command, exported
 from support.synthetic_dataset import imagined, turns
 
-from llenvs_ray.core.records import Restore
+from llenvs_ray.core.states import Restore
 
 
 def test_a_steps_label_is_the_value_of_the_state_that_it_led_to(tmp_path):

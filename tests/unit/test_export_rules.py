@@ -9,7 +9,9 @@ from support.commands import atif_files, command, exported
 from support.synthetic_dataset import imagined, turns
 
 from llenvs_ray.core.params import EnvParams
-from llenvs_ray.core.records import ModelCall, Restore, Rollout, RolloutSpec, ToolResult, Turn
+from llenvs_ray.core.records import ModelCall, ToolResult, Turn
+from llenvs_ray.core.rollouts import Rollout, RolloutSpec
+from llenvs_ray.core.states import Restore
 from llenvs_ray.exports.reply_formatting import command_as_reply
 from llenvs_ray.policies.conversation import PromptFormat
 from llenvs_ray.policies.fences import extract_command

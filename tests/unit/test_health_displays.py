@@ -13,9 +13,10 @@ from support.synthetic_dataset import imagined, turns
 
 from llenvs_ray.cli.progress import Display
 from llenvs_ray.cli.summary import show_summary
-from llenvs_ray.core.records import ModelCall, Restore, Turn
+from llenvs_ray.core.records import ModelCall, Turn
+from llenvs_ray.core.states import Restore
+from llenvs_ray.jobs.progress import Progress
 from llenvs_ray.report import health
-from llenvs_ray.scheduler.progress import Progress
 
 
 def displays(out):

@@ -10,9 +10,10 @@ from support.terminus import keys
 
 from llenvs_ray import DatasetReader
 from llenvs_ray.core.params import EnvironmentConfig
-from llenvs_ray.core.records import Rollout, Turn
-from llenvs_ray.dataset.imported import Import
+from llenvs_ray.core.records import Turn
+from llenvs_ray.core.rollouts import Rollout
 from llenvs_ray.env.written_commands import NotReplayableError, written_command
+from llenvs_ray.jobs.imported import Import
 
 
 def wrote(command, told="<returncode>0</returncode>"):

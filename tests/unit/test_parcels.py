@@ -7,11 +7,12 @@ from dataclasses import dataclass, replace
 import pytest
 from support.tasks import write_task
 
-from llenvs_ray.actors.messages import Work
-from llenvs_ray.actors.parcels import Packer, unpack
+from llenvs_ray.actors.events import Work
+from llenvs_ray.actors.transport import Packer, unpack
 from llenvs_ray.core.params import EnvParams
 from llenvs_ray.core.policy_config import PythonConfig
-from llenvs_ray.core.records import RolloutSpec, Turn
+from llenvs_ray.core.records import Turn
+from llenvs_ray.core.rollouts import RolloutSpec
 from llenvs_ray.runtimes.base import Image
 from llenvs_ray.sandbox.prepared_task import PreparedTask
 from llenvs_ray.tasks.task import load_task

@@ -7,9 +7,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from llenvs_ray.core.allocation import Resources, own_resources
-from llenvs_ray.core.records import RolloutSpec, TaskKey
-from llenvs_ray.scheduler.lineup import Assignment, RolloutQueue, Trail
+from llenvs_ray.core.records import TaskKey
+from llenvs_ray.core.rollouts import RolloutSpec
 from llenvs_ray.scheduler.placement import Placement
+from llenvs_ray.scheduler.queue import Assignment, RolloutQueue, Trail
 from llenvs_ray.scheduler.sizing import Requirements
 
 PLAIN = Requirements(1, 0.5, 640)

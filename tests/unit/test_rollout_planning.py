@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support.simulation import CHECKPOINT, World, coin, make_job
 
-from llenvs_ray.core.records import SavedState
+from llenvs_ray.core.states import SavedState
 
 BRANCHINGS = [
     {"rollouts_per_state": 3},

@@ -8,11 +8,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support.simulation import CHECKPOINT, World, adaptive_sampling, coin, make_job
 
-from llenvs_ray.core.records import Restore, Rollout, RolloutSpec, SavedState, TaskKey, Turn
-from llenvs_ray.dataset.findings import ends_of
-from llenvs_ray.dataset.intervals import Mean, difference, exceeds
-from llenvs_ray.dataset.studies import Studies
+from llenvs_ray.core.records import TaskKey, Turn
+from llenvs_ray.core.rollouts import Rollout, RolloutSpec
+from llenvs_ray.core.states import Restore, SavedState
 from llenvs_ray.dataset.tables import rollout_row
+from llenvs_ray.sampling.branch_sampler import BranchSampler
+from llenvs_ray.sampling.estimates import ends_of
+from llenvs_ray.sampling.intervals import Mean, difference, exceeds
 
 fractions = st.floats(0, 1)
 STATES = [SavedState(f"s{step}", TaskKey("t", ""), "r", step, None, CHECKPOINT) for step in range(3)]
@@ -32,7 +34,7 @@ def store(studies, state, index, reward, faithful=True, steps=1, arm=None):
 
 
 def studies_of(saved, **branch):
-    studies = Studies(make_job(**branch))
+    studies = BranchSampler(make_job(**branch))
     for state in saved:
         studies.add_state(state)
     return studies

@@ -1,0 +1,186 @@
+"""The workers of one node. A worker that dies is replaced, and its attempts are reported as lost."""
+
+import asyncio
+import secrets
+from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+from llenvs_ray.actors.calls import actor_on, kill
+from llenvs_ray.actors.events import (
+    Assignment,
+    AttemptCancelled,
+    AttemptFinished,
+    AttemptLost,
+    Emit,
+    Event,
+    RequestFailed,
+)
+from llenvs_ray.actors.node_manager import WorkerEnv
+from llenvs_ray.actors.nodes import RayNode
+from llenvs_ray.actors.transport import Packer, SharedPickles, pickle_user_code
+from llenvs_ray.actors.worker import Worker
+from llenvs_ray.core.errors import ActorLostError, LlenvsError, MachineError
+from llenvs_ray.runtimes.base import Runtime
+from llenvs_ray.sandbox.prepared_task import PreparedTask
+
+_MAX_DEATHS_IN_A_ROW = 5
+_STOP_SECONDS = 30
+
+
+@dataclass(eq=False)
+class WorkerHandle:
+    name: str
+    """The owner of the worker's containers, by which they are removed if it dies."""
+    actor: Any
+    packer: Packer
+    running: set[int] = field(default_factory=set)
+    """The tickets that it was given and has not reported as ended."""
+    unsent: list[Assignment] = field(default_factory=list)
+    to_cancel: list[int] = field(default_factory=list)
+    has_mail: asyncio.Event = field(default_factory=asyncio.Event)
+
+
+@dataclass
+class NodeWorkers:
+    node: RayNode
+    worker_env: WorkerEnv
+    runtimes: Mapping[str, Runtime]
+    pickles: SharedPickles
+    reap: Callable[[str], Awaitable[object]]
+    """Removes the containers of the worker with that name."""
+    share_images: Callable[[PreparedTask], Awaitable[None]] | None
+    """Makes a task's images available on the node. None for the driver's own node, which has them."""
+    emit: Emit
+    first_rank: int = 0
+    n_workers_in_cluster: int = 1
+    handles: list[WorkerHandle] = field(default_factory=list)
+    _tasks: set[asyncio.Task[None]] = field(default_factory=set)
+    _failure: asyncio.Future[None] = field(default_factory=asyncio.Future)
+    _lost: set[int] = field(default_factory=set)
+    """The tickets of dead workers, until their containers are gone."""
+
+    def grow_to(self, count: int) -> None:
+        for index in range(len(self.handles), count):
+            self.handles.append(self._start_worker())
+            self._in_background(self._supervise(index))
+
+    def submit(self, assignments: Sequence[Assignment]) -> None:
+        for assignment in assignments:
+            handle = min(self.handles, key=lambda handle: len(handle.running))
+            handle.running.add(assignment.ticket)
+            handle.unsent.append(assignment)
+            handle.has_mail.set()
+
+    def cancel(self, ticket: int) -> None:
+        for handle in self.handles:
+            if ticket in handle.running:
+                handle.to_cancel.append(ticket)
+                handle.has_mail.set()
+
+    @property
+    def unfinished(self) -> set[int]:
+        return self._lost.union(*(handle.running for handle in self.handles))
+
+    async def until_failure(self) -> None:
+        """Raise when the node can go on no longer."""
+        await self._failure
+
+    def silence(self) -> None:
+        """Send nothing more, and emit no more events."""
+        for task in self._tasks:
+            task.cancel()
+
+    async def stop(self, *, gently: bool) -> None:
+        """Kill the workers. If `gently`, busy ones first get time to remove their containers."""
+        await asyncio.gather(*(self._stop(handle, gently and bool(handle.running)) for handle in self.handles))
+
+    async def _stop(self, handle: WorkerHandle, clear_up: bool) -> None:
+        import ray
+
+        if clear_up:
+            with suppress(TimeoutError, ray.exceptions.RayError):
+                await asyncio.wait_for(handle.actor.stop.remote(), _STOP_SECONDS)
+        await kill(handle.actor)
+        if clear_up:
+            with suppress(TimeoutError, ray.exceptions.RayError, LlenvsError):
+                await asyncio.wait_for(self.reap(handle.name), _STOP_SECONDS)
+
+    def _start_worker(self) -> WorkerHandle:
+        name = f"a{secrets.token_hex(3)}"
+        actor = actor_on(self.node.id, Worker, name, self.node.name, self.worker_env, pickle_user_code(self.runtimes))
+        return WorkerHandle(name, actor, Packer(self.pickles))
+
+    def _in_background(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        def ended(task: asyncio.Task[None]) -> None:
+            self._tasks.discard(task)
+            if not task.cancelled() and (error := task.exception()) and not self._failure.done():
+                self._failure.set_exception(error)
+
+        self._tasks.add(task := asyncio.create_task(work))
+        task.add_done_callback(ended)
+        return task
+
+    async def _supervise(self, index: int) -> None:
+        """Pass on the events of one worker, and of each worker that takes its place."""
+        import ray
+
+        deaths = 0
+        while True:
+            handle = self.handles[index]
+            sending = self._in_background(self._send(handle, index))
+            try:
+                while True:
+                    self._pass_on(handle, await handle.actor.poll.remote())
+                    deaths = 0
+            except ray.exceptions.RayActorError as error:
+                if (deaths := deaths + 1) >= _MAX_DEATHS_IN_A_ROW:
+                    raise MachineError(f"Actors keep dying: {error}") from error
+            sending.cancel()
+            await kill(handle.actor)  # It may only be out of reach.
+            self.handles[index] = self._start_worker()
+            self._lost |= handle.running
+            await self.reap(handle.name)
+            self._lost -= handle.running
+            self.emit([AttemptLost(ticket, ActorLostError("The actor died.")) for ticket in sorted(handle.running)])
+
+    async def _send(self, handle: WorkerHandle, index: int) -> None:
+        """Send one message at a time, because Ray keeps no order among the calls to an async actor."""
+        import ray
+
+        while await handle.has_mail.wait():
+            handle.has_mail.clear()
+            (assignments, cancel), handle.unsent, handle.to_cancel = (handle.unsent, handle.to_cancel), [], []
+            pieces, failures = handle.packer.pack(await self._with_images_shared(handle, assignments))
+            self._pass_on(handle, failures)
+            try:
+                await handle.actor.submit.remote((self.first_rank + index, self.n_workers_in_cluster), cancel, *pieces)
+            except (ray.exceptions.RayActorError, ray.exceptions.ActorUnschedulableError):
+                await kill(handle.actor)  # If it was only out of reach, its attempts would otherwise never end.
+                return
+
+    async def _with_images_shared(self, handle: WorkerHandle, assignments: list[Assignment]) -> list[Assignment]:
+        if not self.share_images:
+            return assignments
+        ready = []
+        for assignment in assignments:
+            try:
+                await self.share_images(assignment.request.prepared)
+            except LlenvsError as error:
+                handle.running.remove(assignment.ticket)
+                self.emit([RequestFailed(assignment.ticket, error)])
+            else:
+                ready.append(assignment)
+        return ready
+
+    def _pass_on(self, handle: WorkerHandle, events: Sequence[Event]) -> None:
+        for number, event in enumerate(events):
+            match event:
+                case RequestFailed(_, MachineError() as error) if not self.node.is_own:
+                    self.emit(events[:number])
+                    raise error  # The node is left out, and the request is tried on another.
+                case AttemptFinished(ticket) | AttemptCancelled(ticket) | RequestFailed(ticket):
+                    handle.running.remove(ticket)
+        if events:
+            self.emit(events)

@@ -1,0 +1,65 @@
+"""A request is a piece of work in one task's containers. The pool places it on a node, and a worker there runs it."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import ClassVar
+
+from llenvs_ray.core.errors import RolloutError
+from llenvs_ray.core.policy_config import PolicyConfig
+from llenvs_ray.core.states import SavedState
+from llenvs_ray.env.policy import Policy
+from llenvs_ray.sandbox.prepared_task import PreparedTask
+
+
+@dataclass(frozen=True)
+class AttemptContext:
+    """What a worker offers to one attempt at a request."""
+
+    attempt: int
+    """It counts from 1."""
+    node_name: str
+    policy_for: Callable[[PolicyConfig], Policy]
+    on_state: Callable[[SavedState], None]
+    on_tokens: Callable[[int | None], None]
+    notify: Callable[[str], None]
+
+
+@dataclass(frozen=True)
+class AttemptResult[R]:
+    value: R
+    error: str | None = None
+    """The code of the `RolloutError` that ended the attempt."""
+    retry: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request[R](ABC):
+    SHARED_FIELDS: ClassVar[tuple[str, ...]] = ("prepared",)
+    """Many requests have the same objects in these fields, so each object is sent to a worker only once."""
+
+    prepared: PreparedTask
+    start: SavedState | None = None
+    """The state to start from. None is the task's beginning."""
+    priority: tuple[int, int, str] = (0, 0, "")
+    """Among the requests of one batch and task, the lowest runs first."""
+    resumes: bool = False
+    """Whether a further attempt goes on from the last state that was saved. Otherwise it starts over."""
+    on_own_node: bool = False
+    """Whether it must run on the caller's node, because it needs files that only that node has."""
+
+    @property
+    def containers(self) -> int:
+        """The most containers that an attempt has at once."""
+        return self.prepared.peak_containers
+
+    @abstractmethod
+    async def run(self, context: AttemptContext) -> AttemptResult[R]:
+        """Make one attempt, and leave no container behind. Raises only an `LlenvsError` that no retry could mend."""
+
+    @abstractmethod
+    def failure(self, error: RolloutError, attempt: int) -> R:
+        """Return the value that stands for an attempt which ended with this error."""
+
+    def failed(self, error: RolloutError, attempt: int) -> AttemptResult[R]:
+        return AttemptResult(self.failure(error, attempt), error.code, error.retry)

@@ -1,0 +1,149 @@
+"""Opens a job's `output` for a new or a resumed run, and keeps the branch sampler in step with what is stored."""
+
+from collections import Counter
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from functools import partial
+
+from llenvs_ray.core.config import Job
+from llenvs_ray.core.errors import JobError, UnfaithfulRestoreError
+from llenvs_ray.core.records import TaskKey
+from llenvs_ray.core.rollouts import Rollout
+from llenvs_ray.core.rows import Row
+from llenvs_ray.core.states import SavedState
+from llenvs_ray.dataset import manifest, tables
+from llenvs_ray.dataset.folder import DatasetFolder
+from llenvs_ray.dataset.writer import DatasetWriter
+from llenvs_ray.jobs.source import SourceDataset, check_copies
+from llenvs_ray.policies.conversation import PromptFormat
+from llenvs_ray.restore.store import SnapshotStore
+from llenvs_ray.sampling.branch_sampler import BranchSampler
+from llenvs_ray.tasks.catalog import Catalog
+
+_OUTCOME_COLUMNS = (
+    *("rollout_id", "task_name", "task_checksum", "parent_rollout_id", "state_id", "arm", "rollout_index"),
+    *("first_step", "n_steps", "first_action", "reward", "stop_reason", "error", "error_message", "blame"),
+    *("restore_method", "restore_faithful", "restore_reason"),
+)
+
+
+class JobOutput:
+    def __init__(
+        self,
+        job: Job,
+        catalog: Catalog,
+        folder: DatasetFolder,
+        source: SourceDataset | None,
+        retry: Collection[str] | None,
+    ) -> None:
+        self.folder, self.source, self._job = folder, source, job
+        self.writer = DatasetWriter(folder, lambda: self.branches.changed_estimates())
+        self.store = SnapshotStore(folder.snapshots, job.snapshots.quota_bytes)
+        self.read_trajectories, self.read_first_turns = folder.read_trajectories, folder.read_first_turns
+        stored = manifest.read_manifest(folder.path) if folder.has_manifest else None
+        self._load()
+        if stored:
+            self._check_continues(catalog, stored)
+        self.is_resumed = bool(self.n_rollouts or self.checkpoints)
+        if job.source:
+            check_copies(job, folder, self.checkpoints, self.finished_collections)
+            collected = (source.manifest if source else manifest.read_manifest(folder.path)).prompt_formats["collect"]
+        else:
+            collected = PromptFormat.of(job.policy, job.environment.params)
+        folder.prepare(manifest.manifest_text(job, catalog.tasks, collected))
+        if source:
+            source.copy_to(folder, self.checkpoints, self.finished_collections)
+        self.n_retried = self._retract_errors(retry)
+        if source or self.n_retried:
+            self._load()
+        self._tidy()
+
+    def add_state(self, state: SavedState) -> None:
+        self.writer.add_state(state)
+        self.branches.add_state(state.key)
+
+    def add_rollout(self, rollout: Rollout) -> None:
+        self.writer.add_rollout(row := tables.rollout_row(rollout), rollout.first_step, rollout.turns)
+        self._count(row)
+
+    def add_unstarted(self, rollout: Rollout) -> None:
+        self.writer.add_unstarted(row := tables.rollout_row(rollout))
+        self._count(row)
+
+    def reload(self) -> None:
+        """Store what was added, and from then on treat it as the work of an earlier run."""
+        self.writer.flush()
+        self._load()
+        self._tidy()
+
+    def _load(self) -> None:
+        """Read what earlier runs stored. Rollouts are only counted, since there can be more than fit in memory."""
+        self.branches, self.n_rollouts = BranchSampler(self._job), 0
+        self.errors: Counter[str] = Counter()
+        """The number of error rows, by their code."""
+        self.checkpoints = self.folder.read_checkpoints()
+        """Those of the states that earlier runs stored."""
+        self.finished_collections: set[str] = set()
+        """The ids of the collections that earlier runs finished."""
+        self.played_tasks = {state.task for state in self.checkpoints}
+        for state in self.checkpoints:
+            self.branches.add_state(state)
+        for row in self.folder.read("rollouts", _OUTCOME_COLUMNS):
+            self._count(row)
+            if not row["state_id"]:
+                self.finished_collections.add(row["rollout_id"])
+                self.played_tasks.add(TaskKey(row["task_name"], row["task_checksum"]))
+
+    def _count(self, row: Row) -> None:
+        self.n_rollouts += 1
+        if row["error"] and (row["state_id"] or not self._job.source):
+            self.errors[row["error"]] += 1
+        self.branches.add_rollout(row)
+
+    def _retract_errors(self, retry: Collection[str] | None) -> int:
+        """Take back the error rows that are to be played again. `retry` has their codes, or is empty for all."""
+        unfaithful, folder = UnfaithfulRestoreError.code, self.folder
+        if unfaithful in self.errors and self._job.branch and self._job.branch.count_unfaithful:
+            # These rollouts were refused before the job asked to count them.
+            retry = [*(retry or ()), unfaithful] if retry is None or retry else retry
+        elif unfaithful in self.errors and retry is not None:
+            # Such a collection would only be refused again at its last state, so it starts over.
+            for row in list(folder.read("rollouts", ("rollout_id", "kind", "error"), only=self.finished_collections)):
+                if row["error"] == unfaithful and _is_retried(self._job, retry, row):
+                    folder.retract_trajectory(row["rollout_id"])
+        return 0 if retry is None else folder.retract(partial(_is_retried, self._job, retry))
+
+    def _tidy(self) -> None:
+        self.store.keep_only(each.snapshot_id for each in self.checkpoints.values() if each.snapshot_id)
+        self.writer.write_derived()
+
+    def _check_continues(self, catalog: Catalog, stored: manifest.Manifest) -> None:
+        try:
+            manifest.check_continues(self._job, catalog, stored, self.played_tasks)
+        except JobError:
+            if self.n_rollouts or any(state.step for state in self.checkpoints):
+                raise
+            # No action was ever taken, as when the model's name was wrong, so the corrected job may start over.
+            self.folder.discard("states")
+            self._load()
+
+
+def _is_retried(job: Job, codes: Collection[str], row: Row) -> bool:
+    """The trajectories that `branch.from` brought in are not this job's to play again."""
+    is_foreign = job.source and row["kind"] == "collect"
+    return bool(row["error"]) and (not codes or row["error"] in codes) and not is_foreign
+
+
+@contextmanager
+def open_output(job: Job, catalog: Catalog, retry: Collection[str] | None = None) -> Iterator[JobOutput]:
+    """Create or resume the job's dataset. However the block ends, what was added is stored."""
+    folder = DatasetFolder(job.output)
+    # The output stands by itself, so a job can be resumed after its source is gone.
+    needs_source = job.source and (job.source.exists() or not folder.has_manifest)
+    source = SourceDataset(job, catalog, job.source) if job.source and needs_source else None
+    with folder.locked():
+        output = JobOutput(job, catalog, folder, source, retry)
+        try:
+            yield output
+        finally:
+            output.writer.flush()

@@ -1,0 +1,36 @@
+"""Runs or resumes one job, from its tasks to its stored rows."""
+
+from collections.abc import Collection
+from dataclasses import replace
+
+from llenvs_ray.core.config import Job
+from llenvs_ray.jobs.import_replay import replay_imports
+from llenvs_ray.jobs.output import open_output
+from llenvs_ray.jobs.progress import Observer
+from llenvs_ray.jobs.restore_methods import check_restore_method
+from llenvs_ray.jobs.runner import JobRunner
+from llenvs_ray.jobs.screening import tasks_to_set_aside
+from llenvs_ray.jobs.setup import job_pool, open_runtimes, runnable_tasks
+
+
+async def run_job(job: Job, observer: Observer, retry: Collection[str] | None = None) -> bool:
+    """Returns whether every planned rollout is now stored with status `ok`.
+
+    With `retry`, the error rows with those codes are played again. If it is empty, all error rows are.
+    """
+    catalog = await runnable_tasks(job)
+    with open_runtimes(job, catalog) as runtimes:
+        for runtime in runtimes.values():
+            check_restore_method(job, runtime, observer.note)
+        with open_output(job, catalog, retry) as output:
+            if retry is not None:
+                observer.note(f"Error rows to play again: {output.n_retried}")
+            if output.is_resumed:
+                observer.note(f"Resuming: {output.n_rollouts} rollouts are already stored.")
+            async with job_pool(job, catalog, runtimes, [job.output], observer.note) as pool:
+                missing = await replay_imports(job, pool, runtimes, catalog.tasks, output, observer)
+                set_aside = await tasks_to_set_aside(job, pool, runtimes, catalog.tasks, output, observer.note)
+                catalog = replace(catalog, tasks=tuple(task for task in catalog.tasks if task.key not in set_aside))
+                left_out = {task.name: why for task, why in set_aside.items()} | missing.reasons
+                is_complete = await JobRunner(job, catalog, pool, runtimes, output, observer, left_out).run()
+            return is_complete and not missing.fail_the_run

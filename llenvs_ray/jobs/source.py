@@ -1,0 +1,206 @@
+"""`branch.from`: brings an earlier dataset's trajectories into a new one, which then stands by itself."""
+
+import json
+import os
+import shutil
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from llenvs_ray.core.config import Job
+from llenvs_ray.core.errors import JobError, SnapshotError
+from llenvs_ray.core.files import publish, staged
+from llenvs_ray.core.records import Turn, task_step_at
+from llenvs_ray.core.rows import Row
+from llenvs_ray.core.states import Checkpoint, StateKey
+from llenvs_ray.dataset import manifest, parquet, tables
+from llenvs_ray.dataset.folder import IMPORTS, DatasetFolder
+from llenvs_ray.dataset.rekeying import rekeyed_check, rekeyed_rollout
+from llenvs_ray.env.budget import seconds_charged, time_left_after, whole_budget
+from llenvs_ray.jobs import images
+from llenvs_ray.jobs.imported import ImportedTrajectory
+from llenvs_ray.restore.store import SnapshotStore
+from llenvs_ray.sampling.trajectory_sampler import TrajectorySampler
+from llenvs_ray.tasks.catalog import Catalog
+from llenvs_ray.tasks.task import Task
+
+_TIMING = ("seconds", "wait_seconds", "sequel")
+_TRUNCATIONS = ("max_steps", "trajectory_timeout", "context_overflow")
+
+
+class SourceDataset:
+    def __init__(self, job: Job, catalog: Catalog, path: Path) -> None:
+        """Open the source for reading. Raises `JobError` if this job could not go on from its states."""
+        self._job, self._folder, self._key = job, DatasetFolder(path), job.environment.reward_key
+        if not self._folder.has_manifest:
+            raise JobError(f"`branch.from` is {path}, which holds no dataset. Name an earlier job's `output`.")
+        self.manifest = manifest.read_manifest(path)
+        self._tasks = {task.key: task for task in catalog.tasks}
+        # A running job stores a trajectory's end after its states, so the files of ends are listed first.
+        end_files = self._folder.committed("rollouts")
+        self._checkpoints = stored = self._folder.read_checkpoints()
+        self._states = defaultdict[str, list[StateKey]](list)
+        for state in (state for state in stored if state.task in self._tasks):
+            self._states[state.rollout_id].append(state)
+        self._ends = {row["rollout_id"]: row for row in parquet.rows(end_files, None, self._states.keys())}
+        self._imported: set[str] = set()
+        self._timings = defaultdict[str, dict[int, Turn]](dict)
+        for row in self._folder.read("steps", ("rollout_id", "step", "imported", *_TIMING), only=self._states.keys()):
+            self._timings[row["rollout_id"]][row["step"]] = Turn("", "", None, **{name: row[name] for name in _TIMING})
+            if row["imported"] and not stored[self._states[row["rollout_id"]][0]].fingerprint:
+                self._imported.add(row["rollout_id"])
+        if problem := self._why_unfit(stored) or self._why_graded_otherwise() or self._why_out_of_budget():
+            raise JobError(f"Cannot branch from {path}: {problem}.")
+        self._timings.clear()
+
+    def copy_to(self, target: DatasetFolder, states: Collection[StateKey], rollouts: Collection[str]) -> None:
+        """Copy what `target` lacks, in the order in which a run stores it. Imports get there by being replayed."""
+        known = {state.state_id for state in states}
+        waiting = self._imported - {state.rollout_id for state in states}
+        own = [state for name, found in self._states.items() if name not in waiting for state in found]
+        new = {state: self._checkpoints[state] for state in own if state.state_id not in known}
+        if self._job.restore == "replay":
+            new = {state: checkpoint.by_replay() for state, checkpoint in new.items()}
+        self._copy_snapshots(target, new.values())
+        ended = self._ends.keys() - waiting - set(rollouts)
+        saved = {(state.rollout_id, state.step - 1): state.state_id not in known for state in own}
+        steps = defaultdict[str, list[Row]](list)
+        for row in self._folder.read("steps", only=ended | {state.rollout_id for state in new}):
+            if saved.get(place := (row["rollout_id"], row["step"])):
+                steps["states"].append(rekeyed_check(row, self._key))
+            elif place not in saved and row["rollout_id"] in ended:
+                steps["rollouts"].append(rekeyed_check(row, self._key))
+        rows = ((row, new.get(tables.state_key_from(row))) for row in self._folder.read("states"))
+        copied = [rekeyed_check(row, self._key) | tables.checkpoint_columns(found) for row, found in rows if found]
+        target.write_batch("states", copied, steps["states"])
+        ends = [rekeyed_rollout(row, self._key) for name, row in self._ends.items() if name in ended]
+        target.write_batch("rollouts", ends, steps["rollouts"])
+
+    def imports(self, done: Collection[str]) -> Iterator[ImportedTrajectory]:
+        """Yield the imported trajectories whose ids are not in `done`."""
+        if not (wanted := self._imported - set(done)):
+            return
+        files, turns = self._folder.read_json(IMPORTS).get("files", {}), defaultdict[str, list[Turn]](list)
+        for row in sorted(self._folder.read("steps", only=wanted), key=lambda row: row["step"]):
+            turns[row["rollout_id"]].append(tables.turn_from(row))
+        for name in sorted(wanted):
+            yield ImportedTrajectory(self._states[name], turns[name], self._ends.get(name), files.get(name))
+
+    def _why_unfit(self, stored: Collection[StateKey]) -> str | None:
+        job, earlier, params = self._job, self.manifest.job, self._job.environment.params
+        names, fitting = {key.name for key in self._tasks}, {states[0].task.name for states in self._states.values()}
+        if edited := sorted({state.task.name for state in stored} & names - fitting):
+            return f"task {', '.join(edited[:10])} was edited after its states were saved. Undo that, or exclude it"
+        if not self._states:
+            return "it has no state of any of this job's tasks"
+        if earlier.environment.params.mode != params.mode:
+            return f"it was played in {earlier.environment.params.mode}, and this job is in {params.mode}"
+        if job.branch and job.branch.repeats_actions and self.manifest.prompt_formats["collect"].agent == "harbor":
+            return "an agent of Harbor's ran whole, so there is no action for `branch` to force or find"
+        is_saved = bool(self._states.keys() - self._imported)
+        if is_saved and job.restore.startswith("snapshot") and job.restore != earlier.restore:
+            return f"its states were saved for `{earlier.restore}`, not `{job.restore}`. Use `auto`"
+        return None
+
+    def _why_graded_otherwise(self) -> str | None:
+        """An import is graded anew when it is replayed. Any other trajectory keeps the rewards that it has."""
+        if not (played := self._states.keys() - self._imported):
+            return None
+        branch, params, before = self._job.branch, self._job.environment.params, self.manifest.job.environment.params
+        if self.manifest.setup_script_checksum != manifest.setup_checksum(self._job):
+            return "`setup_script` was added, edited or removed since its states were saved. Use the one that it had"
+        if not params.verify:
+            return None
+        if not before.verify:
+            by_reward = branch and (branch.trajectories != "all" or branch.search)
+            return "it has no rewards for `branch.trajectories` or `search` to choose by" if by_reward else None
+        ends = [row for name, row in self._ends.items() if name in played and not row["error"]]
+        graders = ["verify_factory"] + ["verify_on_truncation"] * any(r["stop_reason"] in _TRUNCATIONS for r in ends)
+        old, new = (each.model_dump(mode="json", include=set(graders)) for each in (before, params))
+        if changed := next((key for key in graders if old[key] != new[key]), None):
+            return f"it was graded with `{changed}: {json.dumps(old[changed])}`. Give this job the same"
+        if "show_tests" in before.model_fields_set:  # Format 1 has no such setting.
+            tasks = (self._tasks[self._states[name][0].task] for name in sorted(played))
+            if task := next(
+                (t for t in tasks if before.shows_tests_of(*t.names) != params.shows_tests_of(*t.names)), None
+            ):
+                return f"task {task.key.name} was graded with another `show_tests`. Give this job the same"
+        graded = [rekeyed_rollout(row, self._key) for row in ends if row["rewards"]]
+        if graded and all(row["error"] for row in graded):
+            return f"{graded[0]['error_message']} Name one of them in `environment.reward_key`"
+        return None
+
+    def _why_out_of_budget(self) -> str | None:
+        """An import's time is known only after its replay, which checks it."""
+        for name, states in self._states.items():
+            end, timings = self._ends.get(name), self._timings[name]
+            turns = [timings[step] for step in sorted(timings)]
+            task, end = self._tasks[states[0].task], end and rekeyed_rollout(end, self._key)
+            if why := why_out_of_budget(self._job, task, states, [] if name in self._imported else turns, end):
+                return why
+        return None
+
+    def _copy_snapshots(self, target: DatasetFolder, checkpoints: Collection[Checkpoint]) -> None:
+        store, files = SnapshotStore(self._folder.snapshots), set[Path]()
+        for snapshot_id in {each.snapshot_id for each in checkpoints if each.snapshot_id}:
+            with suppress(SnapshotError):  # A restore names what is missing, and falls back.
+                files.update(self._folder.snapshots / name for name in store.blobs_of(snapshot_id))
+        used = {each.fingerprint.image_id for each in checkpoints if each.fingerprint}
+        files.update(self._folder.path / images.FOLDER / f"{image_id}.tar" for image_id in used)
+        with target.writing():
+            for file in filter(Path.exists, files):
+                (folder := target.path / file.parent.name).mkdir(exist_ok=True)
+                with staged(folder) as copy:
+                    try:
+                        os.link(file, copy)
+                    except OSError:  # Another filesystem, or another user's file.
+                        shutil.copyfile(file, copy)
+                    publish(copy, folder / file.name)
+
+
+def check_copies(
+    job: Job, target: DatasetFolder, checkpoints: Mapping[StateKey, Checkpoint], rollouts: Collection[str]
+) -> None:
+    """Refuse to resume a job of format 1 that copied its trajectories as they were, and so got them wrong."""
+    unchecked = {state.rollout_id for state, each in checkpoints.items() if state.step == 0 and not each.fingerprint}
+    ends, key = target.read("rollouts", only=rollouts), job.environment.reward_key
+    if unchecked and any(row["imported"] for row in target.read("steps", ("imported",), only=unchecked)):
+        problem = "imported trajectories that were never replayed and checked"
+    elif any(rekeyed_rollout(row, key)["reward"] != row["reward"] for row in ends):
+        problem = "trajectories with the rewards of another `reward_key` than its branches'"
+    else:
+        return
+    raise JobError(f"{target.path} holds {problem}. Run the job with another `output`.")
+
+
+def why_out_of_budget(
+    job: Job, task: Task, states: Sequence[StateKey], turns: Sequence[Turn], end: Row | None
+) -> str | None:
+    """Say why a state that the job would branch has no step or no time left, if this trajectory has one."""
+    params, is_timed = job.environment.params, bool(job.branch and not job.branch.fresh_budget)
+    spent = sum(seconds_charged(params, turn) for turn in turns) if is_timed else 0
+    if states[-1].step < params.max_steps and all(
+        spent < whole_budget(task, params, n) for n in range(len(task.steps))
+    ):
+        return None
+    for step in sorted(_branched_steps(job, states, end), reverse=True):
+        if step >= params.max_steps:
+            return f"it has a state at step {step}, which `max_steps` {params.max_steps} leaves no step"
+        if is_timed and (left := time_left_after(task, params, turns[:step])) <= 0:
+            budget = whole_budget(task, params, task_step_at(turns[:step])[0])
+            return (
+                f"task {task.key.name} has a state at step {step} that took {budget - left:.1f} s to reach, and this "
+                f"job's budget of {budget:g} s leaves it no time. Raise `trajectory_timeout` or `agent_timeout`, set "
+                "`branch.fresh_budget`, or leave the state out of `branch.states`"
+            )
+    return None
+
+
+def _branched_steps(job: Job, states: Sequence[StateKey], end: Row | None) -> set[int]:
+    sampler = TrajectorySampler(job.branch, job.seed, lambda arm: None)
+    for state in states:
+        sampler.add_state(state)
+    if end:
+        sampler.add_rollout(end)
+    return {state.step for state in states} if sampler.search else {step for step, _ in sampler.arms}
