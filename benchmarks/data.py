@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from support.paths import CLI
-from support.simulation import World, adaptive_sampling, coin, make_job
-from support.synthetic_dataset import imagined
+from support.simulation import SimulatedJob, adaptive_sampling, coin, make_job
+from support.synthetic_dataset import synthetic_dataset
 
 from benchmarks.common import Result
 from llenvs_ray.core.records import ModelCall, Turn
@@ -23,9 +23,11 @@ def measure_sampling(folder: Path) -> Iterator[Result]:
     yield Result("Adaptive sampling's rollouts, against 256", detail, rollouts / 256, 0.6, False)
     yield Result("Its intervals that hold the truth", "of 5,000 states", 100 * coverage, 95, unit="%")
     for name, branch in {"drops": {}, "bisection": {"search": "bisect"}, "pairs": {"actions": {"sampled": 3}}}.items():
-        world = World(make_job(1000, **branch), length=20, reward=lambda spec: coin(spec, 0.5 * bool(spec.state)))
-        world.run()
-        rows = [row for table in ("advantages", "q_values", "bisections") for row in world.table(table)]
+        simulation = SimulatedJob(
+            make_job(1000, **branch), length=20, reward=lambda spec: coin(spec, 0.5 * bool(spec.state))
+        )
+        simulation.run()
+        rows = [row for table in ("advantages", "q_values", "bisections") for row in simulation.table(table)]
         significant = [
             r for r in rows if r.get("significant_drop") or r.get("better_than") or r.get("result") == "confirmed"
         ]
@@ -69,7 +71,7 @@ def fill(folder: Path) -> None:
             f"cat /{first}", rng.randbytes(500).hex(), 0, calls=(ModelCall(prompt_reused=100 * step, **tokens),)
         )
 
-    with imagined(folder, tasks=50, rollouts_per_state=PER_STATE) as author:
+    with synthetic_dataset(folder, tasks=50, rollouts_per_state=PER_STATE) as author:
         for number in range(TRAJECTORIES):
             for state in author.trajectory(f"r{number}", [turn(step) for step in range(STEPS)], task=number):
                 for index in range(PER_STATE):

@@ -9,8 +9,9 @@ from statistics import median
 
 from benchmarks.common import Result, open_episode, write_task
 from llenvs_ray.core.params import EnvParams
-from llenvs_ray.restore.restoring import restore
-from llenvs_ray.restore.saving import save
+from llenvs_ray.core.states import SavedState
+from llenvs_ray.env.episode import Episode
+from llenvs_ray.env.policy import Decision
 from llenvs_ray.restore.store import SnapshotStore
 from llenvs_ray.runtimes.base import Runtime
 from llenvs_ray.runtimes.registry import open_runtime
@@ -38,17 +39,17 @@ async def compare(runtimes: dict[str, Runtime], folder: Path) -> Result:
     saved, times = {}, defaultdict(list)
     for kind, runtime in runtimes.items():
         live = await open_episode(runtime, task, environment_type=kind)
-        await live.step("echo x >/file; sleep 1000 & sleep .2")
-        saved[kind] = live.sandbox.prepared, await save(live, store, "snapshot_exact")
+        await live.step(Decision("echo x >/file; sleep 1000 & sleep .2"))
+        saved[kind] = live.sandbox.prepared, await live.checkpoint(store, "snapshot_exact")
         await live.sandbox.close()
     for _ in range(ROUNDS):
         for kind, (prepared, checkpoint) in saved.items():
             began = time.perf_counter()
-            copy = await restore(prepared, checkpoint, (), store)
+            copy = await Episode.restore(prepared, SavedState.after_turns(prepared.task.key, (), checkpoint), store)
             times["restore", kind].append(time.perf_counter() - began)
-            assert (copy.restored.method, (await copy.step("pgrep sleep")).exit_code) == ("snapshot_exact", 0)
+            assert (copy.restored.method, (await copy.step(Decision("pgrep sleep"))).exit_code) == ("snapshot_exact", 0)
             for name, command in COMMANDS.items():
-                times[name, kind].append((await copy.step(command)).seconds)
+                times[name, kind].append((await copy.step(Decision(command))).seconds)
             await copy.sandbox.close()
     pairs = {
         name: [median(times[name, kind]) * 1e3 for kind in ("gvisor", "podman")] for name in ("restore", *COMMANDS)

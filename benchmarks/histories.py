@@ -12,13 +12,12 @@ from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import ClassVar
 
-from llenvs_ray.restore.forking import fork
-
 from benchmarks.common import Result, open_episode, write_task
 from llenvs_ray.core.params import EnvParams
 from llenvs_ray.core.states import Restore
-from llenvs_ray.restore.restoring import restore
-from llenvs_ray.restore.saving import save
+from llenvs_ray.env.episode import Episode, SaveOptions
+from llenvs_ray.env.forking import fork, snapshot_episode
+from llenvs_ray.env.policy import Decision
 from llenvs_ray.restore.store import SnapshotStore
 from llenvs_ray.runtimes.local import LocalRuntime
 from llenvs_ray.runtimes.registry import open_runtime
@@ -136,11 +135,12 @@ async def play(runtime: LocalRuntime, setting: str, folder: Path, seed: int) -> 
     (stored := folder / f"store-{seed}").mkdir()
     store = SnapshotStore(stored, rng.randrange(400_000) if setting == "podman with a full store" else None)
     live = await open_episode(runtime, folder / "task", text_exec_mode=mode, environment_type=setting.split()[0])
-    checkpoints = [await save(live, store, "auto")]
+    live.save_options = SaveOptions(store, "auto")
+    await live.save_state()
     for command in history:
-        await live.step(command)
-        checkpoints.append(await save(live, store, "auto"))
-    copy = await restore(live.sandbox.prepared, checkpoints[-1], live.turns, store, checkpoints[:-1])
+        await live.step(Decision(command))
+        await live.save_state()
+    copy = await Episode.restore(live.sandbox.prepared, live.last_state, store)
     differences = set()
     # A replay gives its files new modification times, which is a documented limit.
     if "replay" not in copy.restored.method:
@@ -152,12 +152,12 @@ async def play(runtime: LocalRuntime, setting: str, folder: Path, seed: int) -> 
             break
         history += ["(in the copy)", *(later := commands(rng, REPEATABLE, rng.randint(1, 2)))]
         for command in later:
-            await asyncio.gather(live.step(command), copy.step(command))
+            await asyncio.gather(live.step(Decision(command)), copy.step(Decision(command)))
         if forks_left:
-            parent, (copy,) = copy, await fork(copy, 1, None)
+            parent, (copy,) = copy, await fork(copy, *await snapshot_episode(copy, None), 1)
             await parent.sandbox.close()
 
-    seen = [set((await episode.step(CHECK)).observation.split("\n")) for episode in (live, copy)]
+    seen = [set((await episode.step(Decision(CHECK))).observation.split("\n")) for episode in (live, copy)]
     for episode in (live, copy):
         await episode.sandbox.close()
     store.keep_only(())

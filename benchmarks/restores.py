@@ -7,9 +7,9 @@ from pathlib import Path
 from statistics import median
 
 from benchmarks.common import Result, open_episode, write_task
-from llenvs_ray.core.states import RestoreMethod
-from llenvs_ray.restore.restoring import restore
-from llenvs_ray.restore.saving import save
+from llenvs_ray.core.states import RestoreMethod, SavedState
+from llenvs_ray.env.episode import Episode
+from llenvs_ray.env.policy import Decision
 from llenvs_ray.restore.store import SnapshotStore
 from llenvs_ray.runtimes.base import Runtime
 from llenvs_ray.runtimes.registry import open_runtime
@@ -33,9 +33,9 @@ async def compare(runtime: Runtime, folder: Path, method: RestoreMethod) -> Resu
     live, store = await open_episode(runtime, folder / "task"), SnapshotStore(folder / "store")
     prepared, states, saves = live.sandbox.prepared, [], []
     for command in ("true", FILL):
-        await live.step(command)
+        await live.step(Decision(command))
         began = time.perf_counter()
-        states.append(await save(live, store, method))
+        states.append(SavedState.after_turns(prepared.task.key, (), await live.checkpoint(store, method)))
         saves.append(time.perf_counter() - began)
     await live.sandbox.close()
 
@@ -44,8 +44,8 @@ async def compare(runtime: Runtime, folder: Path, method: RestoreMethod) -> Resu
     for _ in range(ROUNDS):
         for state, times, status in ((states[0], empty, 1), (states[1], full, 0)):
             began = time.perf_counter()
-            episode = await restore(prepared, state, (), store)
-            turn = await episode.step("test -s /data/faaaa")
+            episode = await Episode.restore(prepared, state, store)
+            turn = await episode.step(Decision("test -s /data/faaaa"))
             times.append(time.perf_counter() - began)
             await episode.sandbox.close()
             assert (episode.restored.method, turn.exit_code) == (method, status)

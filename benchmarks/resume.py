@@ -66,22 +66,21 @@ def fill(file: Path) -> int:
     job = load_job(file, [f"collect.trajectories_per_task={TRAJECTORIES}", f"branch.rollouts_per_state={PER_STATE}"])
     catalog = asyncio.run(runnable_tasks(job))
     with open_output(job, catalog) as dataset:
-        real = dataset.earlier_states[0].rollout_id
-        states = sorted((state for state in dataset.earlier_states if state.rollout_id == real), key=lambda s: s.step)
-        turns = dataset.prefixes([real])[real]
-        plan = JobSampler(job, [task := states[0].task], dataset)
-        plan.open(task)
-        while taken := plan.take(1):
-            spec, start = taken[0].spec, taken[0].start
-            for state in () if spec.state else states[start.step + 1 if start else 0 :]:
-                ids = {"state_id": digest(spec.rollout_id, state.step), "rollout_id": spec.rollout_id}
-                copy = replace(state, **ids, parent_state_id=start and start.state_id)
-                dataset.add_state(start := copy, turn := turns[state.step - 1] if state.step else None)
-                plan.saved(copy, turn)
-            plan.finish(spec.rollout_id, retry=False)
-            rollout = Rollout(spec, "submitted", reward=1, first_step=start.step, turns=tuple(turns[:3]))
+        real = next(iter(dataset.checkpoints)).rollout_id
+        states = dataset.read_trajectories([real])[real]
+        sampler, streams = JobSampler(job, [states[0].key.task], dataset), []
+        while streams := streams + [stream for _, stream in sampler.take_wanted()]:
+            if not (planned := next(streams[-1], None)):
+                streams.pop()
+                continue
+            spec, last = planned.spec, planned.start
+            for state in () if spec.state else states:
+                key = state.key._replace(state_id=digest(spec.rollout_id, state.step), rollout_id=spec.rollout_id)
+                dataset.add_state(last := replace(state, key=key, parent=last))
+                sampler.add_state(last)
+            rollout = Rollout(spec, "submitted", reward=1, first_step=last.step, turns=tuple(states[3].prefix))
             dataset.add_rollout(rollout)
-            plan.stored(rollout)
+            sampler.add_rollout(rollout)
             if dataset.n_rollouts % ROWS_PER_FILE == 0:
-                dataset.flush()
+                dataset.writer.flush()
         return dataset.n_rollouts

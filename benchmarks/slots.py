@@ -93,7 +93,7 @@ async def lockstep(task: Path, model: SlowModel) -> None:
 
     async def step(episode: Episode) -> None:
         prepared = episode.sandbox.prepared
-        await episode.take(await policy.act(PolicyInput(prepared.task, prepared.params, episode.turns, 0, 0)))
+        await episode.step(await policy.act(PolicyInput(prepared.task, prepared.params, episode.turns, 0, 0)))
 
     async def finish(episode: Episode) -> None:
         assert (await episode.grade()).reward == 1

@@ -8,7 +8,7 @@ from statistics import median
 
 from benchmarks.common import Result, open_episode, plain, plain_start, removing, run_job, seconds, write_task
 from benchmarks.workload import TRAJECTORY
-from llenvs_ray.restore.saving import save
+from llenvs_ray.env.policy import Decision
 from llenvs_ray.restore.store import SnapshotStore
 from llenvs_ray.runtimes.base import Runtime
 from llenvs_ray.runtimes.registry import open_runtime
@@ -42,16 +42,16 @@ async def light_steps(runtime: Runtime, task: Path, store: SnapshotStore) -> lis
     store.blobs.folder.mkdir()
     live = await open_episode(runtime, task)
     for command in [*TRAJECTORY[:2], *(f"echo {n} >>/app/notes; touch /app/data/new{n}" for n in range(20))]:
-        await live.step(command)
-        checkpoint = await save(live, store, "snapshot_fs")
+        await live.step(Decision(command))
+        checkpoint = await live.checkpoint(store, "snapshot_fs")
     stored = sum(path.stat().st_size for path in store.blobs.folder.iterdir()) / 1e6
     saves, execs = [], []
     with removing(plain_start()) as container:
         for _ in range(ROUNDS):
             execs.append(seconds(plain, "exec", container, "true"))
-            await live.step("cat /app/notes")
+            await live.step(Decision("cat /app/notes"))
             began = time.perf_counter()
-            assert (await save(live, store, "snapshot_fs")).snapshot_id == checkpoint.snapshot_id
+            assert (await live.checkpoint(store, "snapshot_fs")).snapshot_id == checkpoint.snapshot_id
             saves.append(time.perf_counter() - began)
     await live.sandbox.close()
     detail = f"its save {median(saves) * 1e3:.1f} ms, podman exec {median(execs) * 1e3:.0f} ms (medians)"

@@ -9,6 +9,8 @@ from support.host import IS_ROOT
 from support.player import MODES
 from support.restore_lab import SERVER, ask, check_file_details, do
 
+from llenvs_ray.env.policy import Decision
+
 EXACT = pytest.param("snapshot_exact", marks=pytest.mark.root)
 
 
@@ -53,7 +55,7 @@ async def test_shell_state_comes_back(lab, method):
         "set -o pipefail -o noclobber -u; shopt -s nullglob; set -- one 'two words'",
     ]:
         await do(live, command)
-    await live.step("(exit 5)")
+    await live.step(Decision("(exit 5)"))
     copy = await lab.copy(live, method)
     show = (
         "echo $? $-; command -v python; greet aa; dirs; umask; echo $2; alias; trap; set +o; shopt -p;"
@@ -168,7 +170,9 @@ async def test_random_histories_restore_to_what_find_sees_in_the_live_container(
     live = await lab.start(dockerfile="RUN mkdir -p /w/a/a /w/a/b /w/b/a && touch /w/a/a/a /w/a/b/x /w/b/a/y /w/b/b")
     for step in range(1, 61):
         for change in rng.choices(CHANGES, k=4):
-            await live.step(change.format(a=rng.choice(paths), b=rng.choice(paths), n=rng.choice("ab"), r=rng.random()))
+            await live.step(
+                Decision(change.format(a=rng.choice(paths), b=rng.choice(paths), n=rng.choice("ab"), r=rng.random()))
+            )
         saved = await lab.save(live, "snapshot_fs")
         if step % 10 == 0:
             copy, way = await lab.restore(saved)

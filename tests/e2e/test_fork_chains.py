@@ -9,6 +9,7 @@ from support.player import Player
 from support.tasks import write_task
 from support.waiting import wait_for
 
+from llenvs_ray.env.policy import Decision
 from llenvs_ray.runtimes.rootfs.root import MAX_LAYERS
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
@@ -56,9 +57,11 @@ def test_layers_that_later_ones_have_replaced_are_merged_and_freed(play, tmp_pat
 async def test_a_copy_counts_the_layers_that_it_inherits(lab):
     episode = await lab.start()
     for number in range(MAX_LAYERS + 10):
-        await episode.step(f"echo {number} >/tmp/{number}")
+        await episode.step(Decision(f"echo {number} >/tmp/{number}"))
         checkpoint, _ = await lab.save(episode, "auto")
         assert len(lab.store.get(checkpoint.snapshot_id).capture.layers) <= MAX_LAYERS
         if number % 45 == 44:
             episode = await lab.copy(episode, "snapshot_fs")
-    assert (await episode.step("cat /tmp/* | sort -n | xargs")).observation == " ".join(map(str, range(number + 1)))
+    assert (await episode.step(Decision("cat /tmp/* | sort -n | xargs"))).observation == " ".join(
+        map(str, range(number + 1))
+    )

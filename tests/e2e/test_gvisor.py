@@ -17,6 +17,7 @@ from llenvs_ray import LlenvsError
 from llenvs_ray.api.sharing import shared_runtime
 from llenvs_ray.core.errors import ContainerLostError
 from llenvs_ray.core.params import EnvParams
+from llenvs_ray.env.policy import Decision
 
 KIND = {"environment_type": "gvisor"}
 FEW_FILES = "RUN rm -rf /usr/share /usr/lib/python3* /usr/lib/*/perl* /usr/lib/*/gconv /var/lib/dpkg /etc/ssl"
@@ -68,7 +69,7 @@ async def test_a_costly_dump_is_reused_when_nothing_changed(lab):
     live, ids = await lab.start(), []
     for command in ("seq 3 >/f", "cat /f", "touch /f"):
         await do(live, command)
-        live.snapshotter.seconds["dump"] = 60
+        live._checkpointer._snapshotter.seconds["dump"] = 60
         ids.append((await lab.save(live, "auto"))[0].snapshot_id)
     assert ids[0] == ids[1] != ids[2]
 
@@ -76,7 +77,7 @@ async def test_a_costly_dump_is_reused_when_nothing_changed(lab):
 async def test_after_a_command_killed_the_channel_steps_go_on_and_states_are_replayed(lab):
     live = await lab.start(dockerfile=FEW_FILES)
     await lab.save(live, "auto")
-    await live.step("touch /a; kill -9 -1")
+    await live.step(Decision("touch /a; kill -9 -1"))
     await do(live, "sleep 99 & sleep .2")
     copy, way = await lab.restore(await lab.save(live, "auto"))
     assert way.method == "snapshot_exact+replay" and "killed the engine's process" in way.reason
@@ -87,7 +88,7 @@ async def test_after_a_command_killed_the_channel_steps_go_on_and_states_are_rep
 async def test_signals_that_spare_the_first_process_on_linux_spare_it_here(lab, mode):
     live = await lab.start(mode)
     for command in ("kill 1; kill -HUP 1; kill -INT 1; kill -QUIT 1", "pkill bash", "pkill -9 bash"):
-        await live.step(f"{command}; sleep .2")
+        await live.step(Decision(f"{command}; sleep .2"))
         assert await do(live, "echo alive") == "alive"
     assert (await lab.restore(await lab.save(live, "auto")))[1].method == "snapshot_exact"
 
@@ -95,7 +96,7 @@ async def test_signals_that_spare_the_first_process_on_linux_spare_it_here(lab, 
 @pytest.mark.parametrize("command", ["pkill tmux", "kill -9 -1"])
 async def test_a_shell_ends_with_its_tmux_and_the_next_command_runs_once(lab, command):
     live = await lab.start("tmux_session")
-    await live.step(f"{command}; sleep .1")
+    await live.step(Decision(f"{command}; sleep .1"))
     await do(live, "echo ran >>/log; sleep .5")
     assert await do(live, "cat /log; pgrep -cx bash") == "ran\n1"
 
@@ -107,7 +108,7 @@ async def test_a_sandbox_that_is_killed_from_outside_is_lost_and_not_scored(lab)
         if command.startswith("runsc-sandbox"):
             os.kill(pid, signal.SIGKILL)
     with pytest.raises(ContainerLostError):
-        await live.step("true")
+        await live.step(Decision("true"))
 
 
 @pytest.mark.portable

@@ -54,7 +54,7 @@ async def test_a_direct_container_and_its_copy_are_like_podmans_own(lab, monkeyp
     assert [type(each.sandbox.container) for each in episodes] == [PodmanContainer] * 2 + [DaemonContainer] * 2
     expected, *others = [(await do(each, CONFINEMENT)).split("\n") for each in episodes]
     assert others == [expected] * 3 and "Seccomp:\t2" in expected
-    assert direct.checkpoint.fingerprint == slower.checkpoint.fingerprint
+    assert (await lab.save(direct, "auto"))[0].fingerprint == (await lab.save(slower, "auto"))[0].fingerprint
     own = [await do(each, "readlink /proc/self/ns/{ipc,mnt,net,pid,uts}") for each in episodes]
     assert len(set(" ".join(own).split())) == 20
 

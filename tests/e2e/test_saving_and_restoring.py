@@ -3,6 +3,7 @@
 import pytest
 from support.restore_lab import SERVER, Lab, ask, check_open_connection, do
 
+from llenvs_ray.env.policy import Decision
 from llenvs_ray.restore.probe import probe
 from llenvs_ray.runtimes import syscalls
 from llenvs_ray.runtimes.registry import open_runtime
@@ -35,7 +36,7 @@ while True: signal.pause()"""
         await do(live, "until [ -e /ready ]; do sleep .02; done; pkill -USR1 python3; sleep .2")
         copy = await lab.copy(live, "snapshot_exact")
     assert await do(copy, "cat /mapped /dev/shm/x") == "2kept"
-    assert (await copy.step("python3 -c 'b\"x\" * 300 * 2**20'")).exit_code == 137
+    assert (await copy.step(Decision("python3 -c 'b\"x\" * 300 * 2**20'"))).exit_code == 137
 
 
 async def test_a_saved_shell_follows_every_change_to_its_variables(lab):
@@ -57,7 +58,7 @@ async def test_siblings_with_a_network_have_one_each(lab):
     await do(copy, "pkill python3; sleep .2")
     address = await do(live, "hostname -I | cut -d ' ' -f 1")
     assert address == await do(copy, "hostname -I | cut -d ' ' -f 1")
-    assert "refused" in (await copy.step(f"cat </dev/tcp/{address}/7000")).observation
+    assert "refused" in (await copy.step(Decision(f"cat </dev/tcp/{address}/7000"))).observation
 
 
 @pytest.mark.portable

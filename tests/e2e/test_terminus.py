@@ -68,7 +68,7 @@ async def decide(episode, policy, turns=None):
 
 async def finish(episode, policy):
     while not episode.stop_reason:
-        await episode.take(await decide(episode, policy))
+        await episode.step(await decide(episode, policy))
     return (await episode.grade()).reward
 
 
@@ -170,7 +170,7 @@ async def test_a_count_that_cannot_be_true_is_not_taken_from_harbors_own_terminu
 async def test_only_a_real_overflow_with_no_handoff_left_ends_the_episode(task, runtime, model_server):
     model_server.respond, policy = handing_over(["ACTION"]), terminus(model_server)
     async with playing(runtime, task) as episode:
-        await episode.take(await decide(episode, policy))
+        await episode.step(await decide(episode, policy))
         with pytest.raises(ContextOverflowError):
             await decide(episode, policy | {"summarize": False})
         model_server.script(full := error(400, "Too long", code="context_length_exceeded"))

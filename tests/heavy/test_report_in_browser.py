@@ -10,7 +10,7 @@ from support.host import IS_ROOT
 from support.jobs import JobRun
 from support.paths import STARTER
 from support.report_page import Page
-from support.synthetic_dataset import imagined
+from support.synthetic_dataset import synthetic_dataset
 
 from llenvs_ray.core.records import Turn
 
@@ -51,7 +51,7 @@ def test_the_report_and_the_bisection_point_at_the_planted_command(tmp_path, sea
 
 def test_markup_and_escapes_show_as_text(tmp_path):
     text = '</pre><script>document.title="run"</script><img src=x>\x1b[31m{{ 7 * 7 }}'
-    with imagined(tmp_path, rollouts_per_state=1) as author:
+    with synthetic_dataset(tmp_path, rollouts_per_state=1) as author:
         (state,) = author.trajectory("r", [Turn(text, text, 0, reply=text)], verifier_output=text)
         author.branch(state, 0, [Turn(text, text, 0)], None, error="internal", error_message=text)
     shown, visible = browse(tmp_path / "out"), text.replace("\x1b", "\N{SYMBOL FOR ESCAPE}")

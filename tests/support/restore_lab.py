@@ -1,12 +1,11 @@
 """Episodes that are saved and restored by hand, without Ray."""
 
 from llenvs_ray.core.params import EnvParams
+from llenvs_ray.core.states import NO_CHECKPOINT, state_after
 from llenvs_ray.env.episode import Episode
-from llenvs_ray.restore.restoring import restore
-from llenvs_ray.restore.saving import save
+from llenvs_ray.env.policy import Decision
 from llenvs_ray.restore.store import SnapshotStore
 from llenvs_ray.sandbox.prepared_task import prepare_task
-from llenvs_ray.sandbox.sandbox import Sandbox
 from llenvs_ray.tasks.task import load_task
 from support.tasks import write_task
 
@@ -32,13 +31,18 @@ class Lab:
         task = load_task(write_task(self.folder / "task", **task_settings))
         params = EnvParams(environment_type=self.kind, text_exec_mode=mode, max_steps=1000, exec_timeout=30)
         self.prepared = await prepare_task(self.runtime, task, params)
-        return Episode(await Sandbox.start(self.prepared))
+        return await Episode.start(self.prepared)
 
     async def save(self, episode, choice):
-        return await save(episode, self.store, choice), tuple(episode.turns)
+        return await episode.checkpoint(self.store, choice), tuple(episode.turns)
 
-    async def restore(self, saved, *others):
-        episode = await restore(self.prepared, *saved, self.store, *others)
+    async def restore(self, saved, earlier=(), replay_cache_bytes=0):
+        """`earlier` has the checkpoints of the states before, from step 0."""
+        checkpoint, turns = saved
+        state, task = None, self.prepared.task.key
+        for each, turn in zip([*(earlier or [NO_CHECKPOINT] * len(turns)), checkpoint], [None, *turns], strict=True):
+            state = state_after(state, turn, each, task, "lab")
+        episode = await Episode.restore(self.prepared, state, self.store, replay_cache_bytes)
         return episode, episode.restored
 
     async def copy(self, episode, method):
@@ -51,7 +55,7 @@ class Lab:
 
 
 async def do(episode, command):
-    turn = await episode.step(command)
+    turn = await episode.step(Decision(command))
     assert turn.exit_code == 0, turn
     return turn.observation
 

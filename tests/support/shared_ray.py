@@ -12,14 +12,13 @@ from pathlib import Path
 
 import fork_server
 
-from llenvs_ray.actors import cluster
-from llenvs_ray.actors.ray_internals import lean
+from llenvs_ray.actors import cluster, ray_internals
 from llenvs_ray.core.config import ClusterConfig
 
 folder = Path(sys.argv[1])
 
 
-def lean_with_forked_workers():
+def with_forked_workers():
     """The engine calls this once it has set Ray's variables, and before Ray has any thread or process."""
     from ray._private import services
 
@@ -36,10 +35,11 @@ def lean_with_forked_workers():
         return start(command, *arguments, **options)
 
     services.start_ray_process = start
-    return lean()
+    return without_cluster_services()
 
 
-cluster.lean = lean_with_forked_workers
+without_cluster_services = ray_internals.without_cluster_services
+ray_internals.without_cluster_services = with_forked_workers
 cluster.connect(ClusterConfig(), folder)
 variables = {name: value for name, value in os.environ.items() if name.startswith("RAY_")}
 print(json.dumps(variables | {"RAY_ADDRESS": sys.modules["ray"].get_runtime_context().gcs_address}), flush=True)

@@ -5,11 +5,10 @@ from contextlib import contextmanager
 from llenvs_ray.core.config import Job
 from llenvs_ray.core.records import Turn
 from llenvs_ray.core.rollouts import Rollout, RolloutSpec
-from llenvs_ray.core.states import Restore, SavedState
+from llenvs_ray.core.states import NO_CHECKPOINT, Restore, SavedState, StateKey
 from llenvs_ray.jobs.output import open_output
 from llenvs_ray.tasks.catalog import Catalog
 from llenvs_ray.tasks.task import load_task
-from support.simulation import CHECKPOINT
 from support.tasks import write_task
 
 
@@ -18,11 +17,11 @@ class Author:
         self.dataset, self.tasks = dataset, tasks
 
     def trajectory(self, name, turns, reward=0.0, task=0, **outcome):
-        """Returns its states."""
+        """Write a finished trajectory, and return the keys of its states."""
         key = self.tasks[task % len(self.tasks)]
-        states = [SavedState(f"{name}-{step}", key, name, step, None, CHECKPOINT) for step in range(len(turns))]
+        states, last = [StateKey(f"{name}-{step}", key, name, step) for step in range(len(turns))], None
         for state, turn in zip(states, [None, *turns], strict=False):
-            self.dataset.add_state(state, turn)
+            self.dataset.add_state(last := SavedState(state, last, turn, NO_CHECKPOINT))
         played = {"first_step": len(turns) - 1, "turns": (turns[-1],), "reward": reward, "stop_reason": "submitted"}
         self.dataset.add_rollout(Rollout(RolloutSpec(name, key, "p", 0), **played | outcome))
         return states
@@ -31,11 +30,11 @@ class Author:
         spec = RolloutSpec(f"{state.state_id}-{index}", state.task, "p", index, state)
         played = {"first_step": state.step, "turns": tuple(turns), "reward": reward, "restore": Restore("replay", True)}
         self.dataset.add_rollout(Rollout(spec, **{"stop_reason": "submitted"} | played | outcome))
-        self.dataset.flush_if_due()
+        self.dataset.writer.flush_if_due()
 
 
 @contextmanager
-def imagined(folder, tasks=1, **branch):
+def synthetic_dataset(folder, tasks=1, **branch):
     """Writes `folder/out`."""
     catalog = Catalog(tuple(load_task(write_task(folder / f"t{number}")) for number in range(tasks)), {})
     job = Job(output=folder / "out", environment={"name": "set"}, policy={"type": "oracle"}, branch=branch)

@@ -3,9 +3,6 @@
 import pytest
 
 from llenvs_ray.core.blame import Share, for_memory_kill, for_missing_reward, for_shortage, for_silence
-from llenvs_ray.core.records import TaskKey
-from llenvs_ray.core.rollouts import RolloutSpec
-from llenvs_ray.scheduler.queue import MAX_ATTEMPTS, MAX_DISTURBANCES, MAX_SHORTAGES, Assignment, RolloutQueue, Trail
 
 
 @pytest.mark.parametrize(
@@ -52,48 +49,3 @@ def test_a_shortage_is_blamed_on_the_container_that_took_too_much(share, blame):
 
 def test_a_kill_at_the_containers_own_limit_is_the_policys():
     assert for_memory_kill(Share(0, 0, 10, 1000), at_own_limit=True) == "policy"
-
-
-def lined_up(count):
-    lineup = RolloutQueue([task := TaskKey("t", "")], seed=0)
-    lineup.add(task, iter([Assignment(RolloutSpec(f"r{n}", task, "", n), Trail(n)) for n in range(count)]))
-    lineup.open(task)
-    return lineup
-
-
-def ids(assignments):
-    return [each.spec.rollout_id for each in assignments]
-
-
-@pytest.mark.parametrize(
-    ("causes", "plays"),
-    [
-        (["actor_lost"] * 20, MAX_ATTEMPTS),
-        (["disk_full", "out_of_memory"] * 10, MAX_SHORTAGES),
-        (["suspended"] * 20, MAX_DISTURBANCES),
-        (["suspended", "disk_full", "suspended", *["actor_lost"] * 20], 3 + MAX_ATTEMPTS),
-    ],
-)
-def test_a_disturbed_play_uses_up_no_attempt_and_is_bounded_too(causes, plays):
-    lineup = lined_up(1)
-    for cause in causes:
-        (assignment,) = lineup.take(1)
-        if lineup.finish("r0", True, cause):
-            break
-    assert assignment.attempt == plays and lineup.done
-
-
-def test_a_bystander_of_repeated_shortages_waits_for_the_offenders_and_then_runs_alone():
-    lineup = lined_up(4)
-    for _ in range(2):
-        assert ids(lineup.take(2)) == ["r0", "r1"]
-        assert not lineup.finish("r0", True, "disk_full") and not lineup.finish("r1", True, "disk_full")
-    assert ids(lineup.take(9)) == ["r2", "r3"]
-    assert lineup.finish("r2", False) and lineup.take(9) == []
-    assert lineup.finish("r3", False) and not lineup.done
-    assert ids(lineup.take(9)) == ["r0", "r1"]
-    assert not lineup.finish("r0", True, "disk_full") and not lineup.finish("r1", True, "disk_full")
-    for rollout_id in ("r0", "r1"):
-        assert ids(lineup.take(9)) == [rollout_id] and lineup.take(9) == []
-        assert lineup.finish(rollout_id, False)
-    assert lineup.done

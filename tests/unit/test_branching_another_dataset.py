@@ -38,7 +38,7 @@ class Jobs:
     def branch(self, name="second", key=None, branch=None, **params):
         """The trajectories and steps that it would branch."""
         with self.open(name, key, params, {"from": self.folder / "first", **(branch or {})}) as dataset:
-            return sorted((arm.state.rollout_id, arm.state.step) for arm, *_ in dataset.studies.hand_out())
+            return sorted((arm.state.rollout_id, arm.state.step) for arm, *_ in dataset.branches.hand_out())
 
 
 @pytest.fixture

@@ -6,14 +6,14 @@ from contextlib import suppress
 import duckdb
 import pyarrow.dataset
 import pytest
-from support.synthetic_dataset import imagined, turns
+from support.synthetic_dataset import synthetic_dataset, turns
 from support.tasks import write_task
 
 from llenvs_ray.core.config import Job
 from llenvs_ray.core.errors import JobError, MachineError
 from llenvs_ray.core.records import Turn
 from llenvs_ray.core.rollouts import Rollout, RolloutSpec
-from llenvs_ray.core.states import Checkpoint, Restore, SavedState
+from llenvs_ray.core.states import NO_CHECKPOINT, SavedState, StateKey
 from llenvs_ray.dataset import folder
 from llenvs_ray.dataset.tables import SCHEMAS
 from llenvs_ray.jobs.output import open_output
@@ -33,14 +33,15 @@ def job_at(output):
 def fill(job, catalog):
     task, turn = catalog.tasks[0].key, Turn("ls", "a\0b", 0)
     with open_output(job, catalog) as dataset:
+        state = None
         for step in range(3):
-            state = SavedState(f"s{step}", task, "collect", step, None, Checkpoint(Restore("replay", None)))
-            if state not in dataset.earlier_states:
-                dataset.add_state(state, turn if step else None)
+            state = SavedState(StateKey(f"s{step}", task, "collect", step), state, state and turn, NO_CHECKPOINT)
+            if state.key not in dataset.checkpoints:
+                dataset.add_state(state)
             if f"b{step}" not in column(job, "rollouts", "rollout_id"):
-                spec = RolloutSpec(f"b{step}", task, "p", 0, state)
+                spec = RolloutSpec(f"b{step}", task, "p", 0, state.key)
                 dataset.add_rollout(Rollout(spec, "submitted", reward=1, first_step=step, turns=(turn,)))
-            dataset.flush()
+            dataset.writer.flush()
 
 
 def column(job, table, name):
@@ -72,9 +73,9 @@ def test_a_crash_at_any_write_loses_no_row_and_repeats_none(tmp_path, catalog, m
 
 
 def test_a_large_batch_is_one_file_in_order_and_only_changed_values_are_written_again(tmp_path):
-    with imagined(tmp_path, rollouts_per_state=1300) as author:
+    with synthetic_dataset(tmp_path, rollouts_per_state=1300) as author:
         (state,) = author.trajectory("r", turns("ls"))
-        author.dataset.flush()
+        author.dataset.writer.flush()
         before = {file: file.stat().st_ino for file in tmp_path.glob("out/*/*.parquet")}
         for index in range(1300):
             spec = RolloutSpec(f"b{index}", state.task, "p", index, state)
@@ -90,7 +91,7 @@ def test_large_rows_are_stored_early_and_their_values_follow_with_the_period(tmp
     monkeypatch.setattr("llenvs_ray.dataset.writer._FLUSH_SECONDS", (1e9, 1e9))
     monkeypatch.setattr("llenvs_ray.dataset.writer._FLUSH_CHARS", 1000)
     job = job_at(tmp_path / "out")
-    with imagined(tmp_path) as author:
+    with synthetic_dataset(tmp_path) as author:
         (state,) = author.trajectory("r", turns("ls"))
         author.branch(state, 0, turns("a" * 1000))
         assert column(job, "rollouts", "rollout_id") == ["r", "r-0-0"] and column(job, "values", "n") == []
@@ -105,7 +106,7 @@ def test_values_never_count_a_rollout_whose_batch_was_lost(tmp_path, monkeypatch
 
     monkeypatch.setattr("llenvs_ray.dataset.writer._FLUSH_SECONDS", (1e9, 1e9))
     monkeypatch.setattr("llenvs_ray.dataset.writer._FLUSH_CHARS", 1000)
-    with pytest.raises(MachineError), imagined(tmp_path) as author:
+    with pytest.raises(MachineError), synthetic_dataset(tmp_path) as author:
         (state,) = author.trajectory("r", turns("ls"))
         author.branch(state, 0, turns("a" * 1000))
         monkeypatch.setattr(folder, "publish", refusing_rollouts)

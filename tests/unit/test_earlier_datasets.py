@@ -11,7 +11,7 @@ import pyarrow.dataset
 from support.commands import command
 
 from llenvs_ray import DatasetReader
-from llenvs_ray.dataset.tables import SCHEMAS, state_from
+from llenvs_ray.dataset.tables import SCHEMAS, checkpoint_from
 from llenvs_ray.restore.store import SnapshotStore
 
 
@@ -26,7 +26,7 @@ def test_a_dataset_of_format_1_opens_whole(tmp_path):
     assert reader.table("values")["value"].to_pylist() == [0, 1, 1, 1]
     assert [len(reader.conversation(each.as_py())) > 1 for each in reader.table("rollouts")["rollout_id"]] == [True] * 5
 
-    marks = [state_from(row).checkpoint for row in reader.table("states").sort_by("step").to_pylist()]
+    marks = [checkpoint_from(row) for row in reader.table("states").sort_by("step").to_pylist()]
     assert [checkpoint.restore.method for checkpoint in marks] == ["snapshot_fs"] * 3 + ["snapshot_exact"]
     assert all(store.blobs.verified(name) for checkpoint in marks for name in store.blobs_of(checkpoint.snapshot_id))
 

@@ -2,13 +2,13 @@
 
 import pyarrow.parquet
 from support.commands import command, exported
-from support.synthetic_dataset import imagined, turns
+from support.synthetic_dataset import synthetic_dataset, turns
 
 from llenvs_ray.core.states import Restore
 
 
 def test_a_steps_label_is_the_value_of_the_state_that_it_led_to(tmp_path):
-    with imagined(tmp_path, states=[0, 1, 3], rollouts_per_state=1) as author:
+    with synthetic_dataset(tmp_path, states=[0, 1, 3], rollouts_per_state=1) as author:
         states = author.trajectory("r", turns("a", "b", "c", "d"), reward=0)
         for step, reward in {0: 0, 1: 1, 3: 0.5}.items():
             author.branch(states[step], 0, turns("x"), reward)
@@ -24,7 +24,7 @@ def test_doubtful_rollouts_are_left_out_unless_asked_for(tmp_path):
         "unfaithful": {"restore": Restore("replay", False)},
         "diagnostic": {"diagnostic_feedback": True},
     }
-    with imagined(tmp_path) as author:
+    with synthetic_dataset(tmp_path) as author:
         _, state = author.trajectory("r", turns("a", "b"))
         for index, outcome in enumerate([*doubts.values(), {}]):
             author.branch(state, index, turns("x"), **outcome)
@@ -38,7 +38,7 @@ def test_doubtful_rollouts_are_left_out_unless_asked_for(tmp_path):
 
 
 def test_the_sets_are_split_by_task(tmp_path):
-    with imagined(tmp_path, tasks=10) as author:
+    with synthetic_dataset(tmp_path, tasks=10) as author:
         for number in range(30):
             author.trajectory(f"r{number}", turns("a"), reward=1, task=number)
     for form in ("sft", "atif"):
@@ -50,17 +50,17 @@ def test_the_sets_are_split_by_task(tmp_path):
 
 
 def test_an_empty_or_unfinished_dataset_exports_what_it_has(tmp_path):
-    with imagined(tmp_path) as author:
+    with synthetic_dataset(tmp_path) as author:
         assert [exported(tmp_path / "out", tmp_path, form) for form in ("sft", "tokens", "trl-stepwise")] == [[]] * 3
         author.branch(author.trajectory("r", turns("a", "b"))[1], 0, turns("x"))
-        author.dataset.flush()
+        author.dataset.writer.flush()
         author.trajectory("unstored", turns("a"), reward=1)
         (row,) = exported(tmp_path / "out", tmp_path, "sft")
     assert [message["content"] for message in row["messages"][1:]] == ["a", "did a", "x"]
 
 
 def test_what_cannot_be_exported_is_named_and_nothing_is_replaced(tmp_path):
-    with imagined(tmp_path) as author:
+    with synthetic_dataset(tmp_path) as author:
         author.trajectory("r", turns("a", "b"), reward=1)
     (tmp_path / "mine.parquet").write_text("mine")
     dataset, before = tmp_path / "out", set(tmp_path.iterdir())

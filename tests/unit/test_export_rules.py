@@ -6,7 +6,7 @@ from dataclasses import replace
 import pyarrow.parquet
 import pytest
 from support.commands import atif_files, command, exported
-from support.synthetic_dataset import imagined, turns
+from support.synthetic_dataset import synthetic_dataset, turns
 
 from llenvs_ray.core.params import EnvParams
 from llenvs_ray.core.records import ModelCall, ToolResult, Turn
@@ -54,7 +54,7 @@ def test_sft_teaches_each_finished_reply_with_its_thinking(tmp_path):
     thought = Turn("a", "did a", 0, reply="So: a", calls=(ModelCall(reasoning="Hm."),))
     cut_off = Turn("half", "[Cut off]", None, invalid_action=True, calls=(ModelCall(finish_reason="length"),))
     stand_in = Turn("[invalid action]", "[No command]", None, reply="Words.", invalid_action=True)
-    with imagined(tmp_path) as author:
+    with synthetic_dataset(tmp_path) as author:
         author.trajectory("r", [thought, cut_off, stand_in, *turns("b"), Turn("c", "", None, late=True)], reward=1)
     first, last = exported(tmp_path / "out", tmp_path, "sft")
     assert (first["step"], last["step"], len(last["prompt"])) == (0, 3, 7)
@@ -68,7 +68,7 @@ def test_a_tool_call_has_its_arguments_as_an_object_and_no_field_is_null(tmp_pat
         action = json.dumps([{"id": "c", "name": "execute_command", "arguments": arguments}])
         return Turn(action, "", 0, action_type="tool_calls", tool_results=(ToolResult("c", "execute_command", "ok"),))
 
-    with imagined(tmp_path) as author:
+    with synthetic_dataset(tmp_path) as author:
         author.trajectory("r", [called(command='echo "a"', timeout=2**70), called()], reward=1)
     edit_manifest(tmp_path, lambda content: content["job"]["environment"].update(params={"tool_mode": True}))
     _, call, result = map(json.loads, exported(tmp_path / "out", tmp_path, "sft")[1]["prompt"])
@@ -83,7 +83,7 @@ def test_a_tool_call_has_its_arguments_as_an_object_and_no_field_is_null(tmp_pat
 
 def test_a_pair_has_the_models_own_reply_where_a_given_command_is_the_same(tmp_path):
     own = Turn("good", "", 0, reply="So.\n```bash\ngood\n```")
-    with imagined(tmp_path, states=[0], actions={"taken": True, "given": ["good", "bad"]}) as author:
+    with synthetic_dataset(tmp_path, states=[0], actions={"taken": True, "given": ["good", "bad"]}) as author:
         state, _ = author.trajectory("r", [replace(own, calls=(ModelCall(reasoning="Hm."),)), *turns("x")])
         play_arm(author, state, "given-0", *turns("good"), [{"reward": 1}] * 8)
         play_arm(author, state, "given-1", *turns("bad"), [{"reward": 0}] * 8)
@@ -126,7 +126,7 @@ def test_a_label_is_given_only_where_it_holds_whatever_caused_the_errors(tmp_pat
         [{"reward": 0, "turns": (), "stop_reason": "context_overflow"}] * 10,
         [{"reward": 0}] * 10,
     ]
-    with imagined(tmp_path, states=list(range(1, 7)), rollouts_per_state=10) as author:
+    with synthetic_dataset(tmp_path, states=list(range(1, 7)), rollouts_per_state=10) as author:
         states = author.trajectory("r", turns(*"abcdefg"))
         for state, found in zip(states[1:], outcomes, strict=True):
             for index, outcome in enumerate(found):
@@ -145,7 +145,7 @@ def test_a_label_is_given_only_where_it_holds_whatever_caused_the_errors(tmp_pat
 
 @pytest.mark.parametrize("worse", [[{"reward": 0, **UNCHECKED}] * 8, [{"reward": 0}] * 5 + [UNCLEAR] * 3])
 def test_a_stored_pair_of_format_1_that_no_longer_holds_is_not_exported(tmp_path, worse):
-    with imagined(tmp_path, states=[0], actions={"given": ["good", "bad"]}) as author:
+    with synthetic_dataset(tmp_path, states=[0], actions={"given": ["good", "bad"]}) as author:
         (state,) = author.trajectory("r", turns("a"))
         play_arm(author, state, "given-0", *turns("good"), [{"reward": 1}] * 8)
         play_arm(author, state, "given-1", *turns("bad"), worse)
@@ -154,7 +154,7 @@ def test_a_stored_pair_of_format_1_that_no_longer_holds_is_not_exported(tmp_path
 
 
 def test_an_old_branching_of_another_dataset_exports_neither_its_sources_key_nor_rollouts_without_time(tmp_path):
-    with imagined(tmp_path, states=[1], rollouts_per_state=1) as author:
+    with synthetic_dataset(tmp_path, states=[1], rollouts_per_state=1) as author:
         _, state = author.trajectory("r", turns("a", "b"), reward=1, rewards={"style": 1, "tests": 0})
         spec, late = RolloutSpec("late", state.task, "p", 0, state), (Turn("x", "", None, late=True),)
         author.dataset.add_rollout(Rollout(spec, "trajectory_timeout", reward=0, first_step=1, turns=late))
@@ -171,7 +171,7 @@ def test_an_old_branching_of_another_dataset_exports_neither_its_sources_key_nor
 
 
 def test_an_exported_prefix_that_is_imported_again_is_not_taught(tmp_path):
-    with imagined(tmp_path) as author:
+    with synthetic_dataset(tmp_path) as author:
         author.branch(author.trajectory("r", turns("a", "b"))[1], 0, turns("x"))
     atif_files(tmp_path / "out", tmp_path / "atif")
     command("import", tmp_path / "atif/r-1-0.json", "--output", tmp_path / "back", "--tasks", tmp_path)

@@ -9,7 +9,7 @@ import pytest
 from rich.console import Console
 from support.commands import command
 from support.report_page import Page
-from support.synthetic_dataset import imagined, turns
+from support.synthetic_dataset import synthetic_dataset, turns
 
 from llenvs_ray.cli.progress import Display
 from llenvs_ray.cli.summary import show_summary
@@ -34,7 +34,7 @@ def said(reply, finish_reason="stop", **more):
 
 def test_states_without_a_value_are_shown_with_their_reasons_and_remedies(tmp_path):
     failed = {"reward": None, "stop_reason": "error"}
-    with imagined(tmp_path, rollouts_per_state=4, restore="replay") as author:
+    with synthetic_dataset(tmp_path, rollouts_per_state=4, restore="replay") as author:
         sound, doubtful, lost, spent, _pending = author.trajectory("r", turns("a", "b", "c", "d", "e"))
         for index in range(4):
             author.branch(sound, index, turns("x"))
@@ -61,7 +61,7 @@ def test_stop_reasons_idle_steps_and_identical_siblings_are_shown(tmp_path):
         action = json.dumps([{"id": f"c{number}", "name": "submit", "arguments": {}}])
         return Turn(action, "", None, action_type="tool_calls", calls=(ModelCall(),))
 
-    with imagined(tmp_path, rollouts_per_state=3) as author:
+    with synthetic_dataset(tmp_path, rollouts_per_state=3) as author:
         cut, varied, scripted_alike, called = author.trajectory("r", turns("a", "b", "c", "d"))
         for index in range(3):
             author.branch(cut, index, [said("hm", "length", invalid_action=True)] * 2, 0.0, stop_reason="max_steps")
@@ -79,7 +79,7 @@ def test_stop_reasons_idle_steps_and_identical_siblings_are_shown(tmp_path):
 
 def test_in_a_large_dataset_whole_families_of_siblings_are_sampled(tmp_path, monkeypatch):
     monkeypatch.setattr(health, "MAX_COMPARED", 30)
-    with imagined(tmp_path, rollouts_per_state=3) as author:
+    with synthetic_dataset(tmp_path, rollouts_per_state=3) as author:
         for state in author.trajectory("r", turns(*"a" * 30)):
             for index in range(3):
                 author.branch(state, index, [said("same")])

@@ -5,7 +5,7 @@ import json
 import pytest
 from support.atif import acted, asked, document, imported
 from support.commands import atif_files, command
-from support.synthetic_dataset import imagined, turns
+from support.synthetic_dataset import synthetic_dataset, turns
 from support.terminus import keys
 
 from llenvs_ray import DatasetReader
@@ -13,7 +13,7 @@ from llenvs_ray.core.params import EnvironmentConfig
 from llenvs_ray.core.records import Turn
 from llenvs_ray.core.rollouts import Rollout
 from llenvs_ray.env.written_commands import NotReplayableError, written_command
-from llenvs_ray.jobs.imported import Import
+from llenvs_ray.jobs.imported import ImportedTrajectory
 
 
 def wrote(command, told="<returncode>0</returncode>"):
@@ -62,7 +62,7 @@ def test_a_users_message_is_the_output_of_a_step_that_has_none_and_otherwise_a_n
 def test_an_import_of_format_1_has_the_commands_in_its_replies_replayed():
     def decisions(reply):
         turn = Turn(reply, "<returncode>0</returncode>", None, invalid_action=True, imported=True)
-        return Import([], [turn], None, file=None).decisions()
+        return ImportedTrajectory([], [turn], None, file=None).decisions()
 
     assert [(each.action, each.complaint) for each in decisions("So.\n```bash\nls\n```")] == [("ls", None)]
     with pytest.raises(NotReplayableError, match="Import it again"):
@@ -83,11 +83,11 @@ def test_a_replay_is_compared_with_the_record_under_one_reward_key(recorded, key
     end = {"rewards": recorded and json.dumps(recorded), "reward": (recorded or {}).get("reward")}
     replay = Rollout(None, "submitted", reward=replayed[key or "reward"], rewards=replayed, turns=tuple(turns("a")))
     environment = EnvironmentConfig(name="set", reward_key=key)
-    assert Import([None], turns("a"), end, "a.json").why_not_reproduced(replay, environment) == why
+    assert ImportedTrajectory([None], turns("a"), end, "a.json").why_not_reproduced(replay, environment) == why
 
 
 def test_an_export_comes_back_with_its_task_its_reward_and_its_prefix(tmp_path):
-    with imagined(tmp_path, tasks=2) as author:
+    with synthetic_dataset(tmp_path, tasks=2) as author:
         author.branch(author.trajectory("r", turns("a", "b"), task=1)[1], 0, turns("x", "y"), reward=0.5)
     atif_files(tmp_path / "out", tmp_path / "atif")
     command("import", tmp_path / "atif/r-1-0.json", "--output", tmp_path / "back", "--tasks", tmp_path)

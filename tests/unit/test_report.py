@@ -4,20 +4,20 @@ import re
 
 from support.commands import command
 from support.report_page import Page
-from support.synthetic_dataset import imagined, turns
+from support.synthetic_dataset import synthetic_dataset, turns
 
 from llenvs_ray.report import page
 
 
 def test_an_empty_dataset_has_a_report(tmp_path):
-    with imagined(tmp_path):
+    with synthetic_dataset(tmp_path):
         command("report", tmp_path / "out", "--output", tmp_path / "page.html")
     assert "The dataset has no rollouts" in Page((tmp_path / "page.html").read_text()).text[None]
 
 
 def test_past_its_budget_the_report_samples_transcripts_and_keeps_the_findings(tmp_path, monkeypatch):
     monkeypatch.setattr(page, "_TRANSCRIPT_BYTES", 100_000)
-    with imagined(tmp_path, tasks=2) as author:
+    with synthetic_dataset(tmp_path, tasks=2) as author:
         for number in range(20):
             for state in author.trajectory(f"r{number}", turns("fine", f"step of {number}", "last"), task=number):
                 for index in range(8):

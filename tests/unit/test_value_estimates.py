@@ -6,45 +6,50 @@ import math
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support.simulation import CHECKPOINT, World, adaptive_sampling, coin, make_job
+from support.simulation import SimulatedJob, adaptive_sampling, coin, make_job
 
 from llenvs_ray.core.records import TaskKey, Turn
 from llenvs_ray.core.rollouts import Rollout, RolloutSpec
-from llenvs_ray.core.states import Restore, SavedState
+from llenvs_ray.core.states import Restore, StateKey
+from llenvs_ray.dataset.derived import DerivedTables
 from llenvs_ray.dataset.tables import rollout_row
 from llenvs_ray.sampling.branch_sampler import BranchSampler
 from llenvs_ray.sampling.estimates import ends_of
 from llenvs_ray.sampling.intervals import Mean, difference, exceeds
 
 fractions = st.floats(0, 1)
-STATES = [SavedState(f"s{step}", TaskKey("t", ""), "r", step, None, CHECKPOINT) for step in range(3)]
+STATES = [StateKey(f"s{step}", TaskKey("t", ""), "r", step) for step in range(3)]
 
 
 def interval(total, count, width=None):
     return Mean(total, count, width).lower(), Mean(total, count, width).upper()
 
 
-def store(studies, state, index, reward, faithful=True, steps=1, arm=None):
+def store(sampler, state, index, reward, faithful=True, steps=1, arm=None):
     spec = RolloutSpec(f"{state.step}{arm}{index}" if state else "r", STATES[0].task, "p", index, state, arm)
     outcome = {"error": reward, "error_message": "It failed."} if isinstance(reward, str) else {"reward": reward}
     played = {"first_step": spec.first_step, "turns": (Turn(arm or "", "", 0),) * steps}
-    studies.add_rollout(
+    sampler.add_rollout(
         rollout_row(Rollout(spec, "submitted", 1, restore=Restore("replay", faithful), **played | outcome))
     )
 
 
-def studies_of(saved, **branch):
-    studies = BranchSampler(make_job(**branch))
+def sampler_of(saved, **branch):
+    sampler = BranchSampler(make_job(**branch))
     for state in saved:
-        studies.add_state(state)
-    return studies
+        sampler.add_state(state)
+    return sampler
+
+
+def table(sampler, name):
+    return DerivedTables().update(sampler.changed_estimates())[name].to_pylist()
 
 
 def row_after(*outcomes, **branch):
-    studies = studies_of(STATES[:1], **branch)
+    sampler = sampler_of(STATES[:1], **branch)
     for outcome in outcomes:
-        store(studies, STATES[0], *outcome)
-    (row,) = studies.tables()["values"].to_pylist()
+        store(sampler, STATES[0], *outcome)
+    (row,) = table(sampler, "values")
     return row
 
 
@@ -113,11 +118,11 @@ def test_an_error_of_unclear_blame_widens_the_interval_and_past_a_tenth_there_is
 
 @pytest.mark.parametrize(("error", "holds"), [("node_lost", True), ("verifier_failed", False)])
 def test_a_drop_or_an_advantage_is_given_only_if_it_holds_whatever_the_unclear_rewards(error, holds):
-    studies = studies_of(STATES, rollouts_per_state=20)
+    sampler = sampler_of(STATES, rollouts_per_state=20)
     for state, passes in zip(STATES, (14, 5, 4), strict=True):
         for index in range(20):
-            store(studies, state, index, error if index >= 18 else float(index < passes))
-    steep, slight = studies.tables()["advantages"].to_pylist()
+            store(sampler, state, index, error if index >= 18 else float(index < passes))
+    steep, slight = table(sampler, "advantages")
     assert (steep["significant_drop"], steep["advantage"]) == (holds, pytest.approx(-0.5))
     assert slight["advantage"] == (pytest.approx(-1 / 18) if holds else None)
 
@@ -166,21 +171,21 @@ def test_quick_finishers_cannot_end_the_sampling():
 
 
 def test_advantages_are_differences_of_discounted_returns():
-    studies = studies_of(STATES, states=[0, 2], rollouts_per_state=2, discount=0.5)
+    sampler = sampler_of(STATES, states=[0, 2], rollouts_per_state=2, discount=0.5)
     for step, index, reward, steps in [(0, 0, 1, 3), (0, 1, 1, 2), (2, 0, 1, 1), (2, 1, 0, 1)]:
-        store(studies, STATES[step], index, reward, steps=steps)
-    store(studies, None, 0, 1, steps=3)
-    rows = studies.tables()["advantages"].to_pylist()
+        store(sampler, STATES[step], index, reward, steps=steps)
+    store(sampler, None, 0, 1, steps=3)
+    rows = table(sampler, "advantages")
     found = [(row["step"], row["next_step"], row["value"], row["next_value"], row["advantage"]) for row in rows]
     assert found == [(0, 2, 1, 0.5, 0.25 * 0.5 - (0.25 + 0.5) / 2), (2, 3, 0.5, 1, 0.5)]
     assert all(row["ci_low"] < row["advantage"] < row["ci_high"] and not row["significant_drop"] for row in rows)
 
 
-def with_findings(world):
-    world.run()
-    rows = [row for row in world.table("advantages") if row["significant_drop"]]
-    rows += [row for row in world.table("q_values") if row["better_than"]]
-    return rows + [row for row in world.table("bisections") if row["result"] == "confirmed"]
+def with_findings(simulation):
+    simulation.run()
+    rows = [row for row in simulation.table("advantages") if row["significant_drop"]]
+    rows += [row for row in simulation.table("q_values") if row["better_than"]]
+    return rows + [row for row in simulation.table("bisections") if row["result"] == "confirmed"]
 
 
 @pytest.mark.parametrize(
@@ -188,9 +193,9 @@ def with_findings(world):
 )
 def test_constant_values_give_findings_in_at_most_one_of_twenty_trajectories(branch):
     job = make_job(100, rollouts_per_state=32 if "target_width" in branch else 8, **branch)
-    world = World(job, length=8, reward=lambda spec: coin(spec, 0.5 * bool(spec.state)))
-    assert len({row["rollout_id"] for row in with_findings(world)}) <= 5
-    values = [row["value"] for row in world.table("values")]
+    simulation = SimulatedJob(job, length=8, reward=lambda spec: coin(spec, 0.5 * bool(spec.state)))
+    assert len({row["rollout_id"] for row in with_findings(simulation)}) <= 5
+    values = [row["value"] for row in simulation.table("values")]
     assert max(values) - min(values) > 0.5
 
 
@@ -200,15 +205,15 @@ def test_a_real_drop_is_found_at_its_step(branch, bad_step):
     def reward(spec):
         return coin(spec, 0.97 if spec.state and spec.state.step <= bad_step else 0)
 
-    world = World(make_job(10, **branch), length=12, reward=reward)
-    steps = [row["step"] for row in with_findings(world)]
+    simulation = SimulatedJob(make_job(10, **branch), length=12, reward=reward)
+    steps = [row["step"] for row in with_findings(simulation)]
     assert set(steps) == {bad_step} and len(steps) >= 9
 
 
 def test_a_search_takes_few_rollouts_and_tries_a_last_action_by_forcing_it():
     job = make_job(search="bisect")
-    world = World(job, length=29, reward=lambda p: float(bool(p.state) and p.arm != "confirm-taken"))
-    (found,) = with_findings(world)
+    simulation = SimulatedJob(job, length=29, reward=lambda p: float(bool(p.state) and p.arm != "confirm-taken"))
+    (found,) = with_findings(simulation)
     assert (found["step"], found["value"], found["next_value"], found["n_rollouts"]) == (28, 1, 0, 8 * 6 + 32)
-    assert not with_findings(hopeless := World(job, length=29))
+    assert not with_findings(hopeless := SimulatedJob(job, length=29))
     assert [(row["result"], row["n_rollouts"]) for row in hopeless.table("bisections")] == [("no_value", 8)]
