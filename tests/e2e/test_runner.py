@@ -1,12 +1,14 @@
 """`TrajectoryRunner`, on real Ray and real containers."""
 
 import os
+import signal
 import subprocess
 import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import psutil
 import pytest
 from support.files import write_files
 from support.host import containers, leftovers
@@ -20,6 +22,7 @@ from llenvs_ray import (
     HarborAdapter,
     LlenvsError,
     Signal,
+    State,
     TrajectoryRunner,
     harbor_restore,
     harbor_snapshot_restore,
@@ -141,6 +144,50 @@ def test_sampling_overrides_history_and_seeds_reach_the_model(make_env, model_se
     assert "first 2 steps are not shown" in instruction and shown == ["echo 3", "3"]
     first, second = ({request["seed"] for request in model_server.requests[n : n + 3]} for n in (0, 3))
     assert first == second and len(first) == 3
+
+
+class ShowsItsProcess:
+    def act(self, state):
+        return "SUBMIT" if state.hidden.trajectory else f"echo {os.getpid()} {os.environ.get('SHOWN')}"
+
+
+def test_later_batches_use_the_same_worker_also_after_a_failed_or_interrupted_one(make_env, monkeypatch):
+    monkeypatch.delenv("SHOWN", raising=False)
+    env = make_env(pass_env=["SHOWN"])
+    (state,) = states_of(env)
+
+    def shown():
+        (found,) = runner.run_batch_from_states([state])
+        return found.transitions[0].next_state.observation.state.text.split()
+
+    with TrajectoryRunner(env, {"type": "python", "import_path": ShowsItsProcess}) as runner:
+        first = shown()
+        with ThreadPoolExecutor() as pool, pytest.raises(KeyboardInterrupt):
+            pool.submit(lambda: wait_for(lambda: containers(os.getpid())) and os.kill(os.getpid(), signal.SIGINT))
+            runner.run_batch_from_state_actions([state] * 9, [Action(text="sleep 99")] * 9, batch_size=2)
+        assert not containers(os.getpid()) and shown() == first
+        os.kill(int(first[0]), signal.SIGKILL)
+        assert shown()[0] != first[0]
+        monkeypatch.setenv("SHOWN", "changed")
+        assert shown()[1] == "changed"
+        last = int(shown()[0])
+    wait_for(lambda: not psutil.pid_exists(last), 20)
+
+
+@pytest.mark.portable
+def test_the_newest_state_and_the_last_forked_one_need_no_capture_mode(make_env, tmp_path):
+    player = Player(make_env(write_task(tmp_path / "t", passes_if("cmp /a /b"))))
+    forked = player.step("date +%N | tee /a").next_state
+    player.env.fork()[0].close()
+    middle, newest = (player.step("true").next_state for _ in range(2))
+    with TrajectoryRunner(player.env, scripted(f"echo {forked.observation.state.text} >/b")) as runner:
+        found = runner.run_batch_from_states([State.from_json(forked.to_json()), middle, newest])
+    assert [(each.reward, each.restore_method) for each in found] == [
+        (1, "snapshot_fs"),
+        (None, "replay"),
+        (1, "snapshot_fs"),
+    ]
+    assert player("cat /a") == forked.observation.state.text
 
 
 def test_misuse_is_named_before_any_work(make_env):

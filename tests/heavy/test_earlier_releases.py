@@ -9,6 +9,7 @@ import sys
 
 import pytest
 from support.jobs import JobRun, scripted
+from support.manual import blocks
 from support.paths import ROOT
 from support.player import Player
 from support.tasks import passes_if, write_task
@@ -74,3 +75,14 @@ with HarborAdapter().get_environment(dataset_path={str(task)!r}, state_capture_m
     ):
         copy = Player(env, restore(env, state))
         assert copy.info["restore_faithful"] and copy(f"{check} && echo $A $PWD") == "kept /w"
+
+
+@pytest.mark.root  # They fork a running server under Podman, which takes CRIU.
+def test_the_examples_of_the_releases_python_page_run_unchanged(release, tmp_path, model_server):
+    (page := tmp_path / "python.md").write_bytes(
+        subprocess.check_output(["git", "show", f"{RELEASE}:docs/python.md"], cwd=ROOT)
+    )
+    model_server.respond = lambda _: "8"
+    variables = os.environ | {"JUDGE_URL": model_server.policy["base_url"]}
+    program = [sys.executable, "-c", "\n".join(blocks(page, "python"))]
+    assert subprocess.check_output(program, cwd=ROOT, env=variables, text=True).endswith("\n0.0 0.8 0.4\n")

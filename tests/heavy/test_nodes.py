@@ -1,9 +1,12 @@
 """Jobs on a cluster of several Ray nodes."""
 
 import itertools
+import json
 import re
 import select
 import socket
+import subprocess
+import sys
 
 import httpx
 import pytest
@@ -149,3 +152,36 @@ def test_a_job_whose_head_dies_stops_with_its_rows_intact(nodes, tmp_path):
     nodes.stop("a")
     assert "head at 127.0.0.1" in job.finish(expect=1) and job.leftovers() == []
     assert all(row in job.table("rollouts") for row in kept) and not job.table("rollouts", status="error")
+
+
+RUNNER = """
+import json, sys
+from llenvs_ray import Action, HarborAdapter, TrajectoryRunner
+task, root, folder, how = sys.argv[1:]
+if how == "ray.init":
+    from llenvs_ray.actors import cluster
+    from llenvs_ray.core.config import ClusterConfig
+    cluster.connect(ClusterConfig(folder=folder), None)  # This is `ray.init()` with the cluster's token, on loopback.
+
+class ShowsItsNode:
+    def act(self, state):
+        import ray
+        return "SUBMIT" if state.metadata.step > 1 else f"sleep 1; echo {ray.get_runtime_context().get_node_id()}"
+
+env = HarborAdapter().get_environment(dataset_path=task, state_capture_mode="auto", snapshot_artifact_root=root)
+state = env.step(env.reset()[0], Action(text="date +%N >/random")).next_state
+joining = {"cluster": {"folder": folder}} if how == "argument" else {}
+with TrajectoryRunner(env, {"type": "python", "import_path": ShowsItsNode}, **joining) as runner:
+    found = [each for _ in range(2) for each in runner.run_batch_from_states([state] * 12)]
+print(json.dumps([(each.reward, each.transitions[0].next_state.observation.state.text) for each in found]))
+"""
+
+
+@pytest.mark.parametrize("how", ["argument", "ray.init"])
+def test_a_runner_uses_every_node_of_a_joined_cluster(tmp_path, how):
+    task = write_task(tmp_path / "t", passes_if("[ -s /random ]"))
+    with Nodes(tmp_path / "cluster") as two:
+        two.add("first"), two.add("second")
+        program = [sys.executable, "-c", RUNNER, task, tmp_path / "kept", two.folder, how]
+        rewards, node_ids = zip(*json.loads(subprocess.check_output(program)), strict=True)
+    assert rewards == (1,) * 24 and len(set(node_ids)) == 2
