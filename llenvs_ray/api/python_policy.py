@@ -19,7 +19,7 @@ from llenvs_ray.core.hooks import hook_name, in_own_thread
 from llenvs_ray.core.policy_config import PythonConfig
 from llenvs_ray.env.history import conversation_at
 from llenvs_ray.env.policy import Decision, PolicyInput
-from llenvs_ray.policies.base import recall
+from llenvs_ray.policies.decisions import read_memory
 from llenvs_ray.tasks.variables import redacted
 
 _KIND = "python"
@@ -50,7 +50,7 @@ class PythonPolicy:
 
     async def act(self, policy_input: PolicyInput) -> Decision:
         own = policy_input.turns[conversation_at(policy_input.task, policy_input.turns)[1] :]
-        kept: Any = next((found for turn in reversed(own) if (found := recall(turn, _KIND)) is not None), {})
+        kept: Any = next((found for turn in reversed(own) if (found := read_memory(turn, _KIND)) is not None), {})
         before, state = json.dumps({_KIND: kept}), self._state_at(policy_input)
         try:
             if self._instance is None or not own:

@@ -22,6 +22,6 @@ class DatasetReader:
             return [
                 message
                 for each in history.exchanges
-                for message in (*(() if each.is_window else each.opening), each.said, *each.told)
+                for message in (*(() if each.is_sliding_window else each.new_prompt), each.reply, *each.observations)
             ]
         raise JobError(f"{self._reader.path} has no finished rollout {rollout_id!r}.")

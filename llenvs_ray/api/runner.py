@@ -26,7 +26,7 @@ from llenvs_ray.core.ids import digest
 from llenvs_ray.core.jobfile import validated
 from llenvs_ray.core.policy_config import PolicyConfig
 from llenvs_ray.core.rollouts import Rollout, RolloutSpec
-from llenvs_ray.core.sections import Count, Section
+from llenvs_ray.core.sections import PositiveInt, Section
 from llenvs_ray.core.states import SavedState
 from llenvs_ray.env.policy import Decision
 from llenvs_ray.env.rollout import RolloutRequest, RolloutSettings
@@ -46,7 +46,7 @@ class _Arguments(Section):
     backend: PolicyConfig
     seed: int = Field(strict=True)
     cluster: ClusterConfig
-    batch_size: Count | None = None
+    batch_size: PositiveInt | None = None
 
 
 @dataclass(frozen=True)
@@ -95,7 +95,7 @@ class TrajectoryRunner:
         arguments = validated(_Arguments, self._arguments, "The call to TrajectoryRunner()")
         self._policy, self._default_size = arguments.backend, arguments.cluster.max_containers
         self._tasks, self._params = env._tasks, env._config.params
-        if why := self._policy.why_unfit(self._params):
+        if why := self._policy.why_incompatible(self._params):
             raise JobError(f"The backend does not fit the environment: {why}.")
         self._settings = RolloutSettings(
             policy=self._policy, save=env._save_options, count_unfaithful=env._count_unfaithful, fresh_budget=True

@@ -8,7 +8,7 @@ from collections.abc import Callable, Hashable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from typing import Any
 
-from llenvs_ray.core.params import OF_THE_MACHINE, EnvParams
+from llenvs_ray.core.params import MACHINE_PARAMS, EnvParams
 from llenvs_ray.runtimes.base import Runtime
 from llenvs_ray.runtimes.registry import open_runtime
 
@@ -35,7 +35,7 @@ def shared[T](key: Hashable, opener: Callable[[], AbstractContextManager[T]]) ->
 
 
 def shared_runtime(params: EnvParams) -> AbstractContextManager[Runtime]:
-    settings = params.model_dump_json(include={"environment_type", *OF_THE_MACHINE} - {"setup_script"})
+    settings = params.model_dump_json(include={"environment_type", *MACHINE_PARAMS} - {"setup_script"})
     return shared((settings, params.shared_images, id(params.env_factory)), lambda: open_runtime(params))
 
 

@@ -11,7 +11,7 @@ from llenvs_ray.api.environment import HarborEnvironment
 from llenvs_ray.core.errors import ContainerDestroyedError, JobError, RestoreError
 from llenvs_ray.core.jobfile import validated
 from llenvs_ray.core.records import Turn
-from llenvs_ray.core.sections import Count, Section
+from llenvs_ray.core.sections import PositiveInt, Section
 from llenvs_ray.env.episode import Episode
 from llenvs_ray.sandbox.actions.modes import action_mode
 from llenvs_ray.sandbox.output import MAX_CHARS
@@ -26,7 +26,7 @@ class _Arguments(Section):
     trajectory: list[str]
     probe_commands: list[str] = Field(min_length=1)
     reference_probes: dict[str, str] | list[str] | None
-    num_trials: Count
+    num_trials: PositiveInt
 
 
 def validate_replay_consistency(

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 import typer
 from typer.core import TyperGroup
 
-from llenvs_ray.core.errors import JobError, LlenvsError, causes
+from llenvs_ray.core.errors import JobError, LlenvsError, error_codes
 
 if TYPE_CHECKING:
     from llenvs_ray.core.config import Job
@@ -94,8 +94,8 @@ def run(
     Exits with 0 when every rollout is stored with status ok, 1 when some are not, 2 for a bad job and 130 when stopped.
     """
     loaded = _load(job, overrides)
-    if unknown := sorted(set(retry or ()) - causes()):
-        raise JobError(f"--retry {unknown[0]} is not an error code. The codes are {', '.join(sorted(causes()))}.")
+    if unknown := sorted(set(retry or ()) - error_codes()):
+        raise JobError(f"--retry {unknown[0]} is not an error code. The codes are {', '.join(sorted(error_codes()))}.")
     if pilot and (retry or retry_errors):
         raise JobError("A pilot starts afresh, so it has no errors to retry. Leave out --pilot or the retry option.")
     if pilot:
@@ -234,9 +234,9 @@ def node(
 ) -> None:
     """Run this machine as a node of a Ray cluster until stopped. A job joins the cluster through cluster.folder."""
     from llenvs_ray.actors.node_process import serve
-    from llenvs_ray.core.allocation import Resources, node_name, own_resources
+    from llenvs_ray.core.allocation import Resources, allocated_resources, node_name
 
-    resources = own_resources() if cpus is None else Resources(cpus, own_resources().memory_mb)
+    resources = allocated_resources() if cpus is None else Resources(cpus, allocated_resources().memory_mb)
     serve(folder.resolve(), resources, name or node_name(), head=head, ip=ip, metrics_port=metrics_port, say=typer.echo)
 
 

@@ -11,7 +11,7 @@ class Resources:
     memory_mb: float
 
 
-def own_resources() -> Resources:
+def allocated_resources() -> Resources:
     """Return this process's Slurm allocation or, outside Slurm, its CPU affinity and the machine's memory."""
 
     def slurm_number(name: str) -> int:

@@ -17,7 +17,7 @@ type Blame = Literal["policy", "machine", "unclear"]
 type ContainerStatus = Literal["running", "broken", "exited", "lost"]
 """A `broken` container is running but cannot start a process. An `exited` one was ended from inside, and a `lost` one
 was stopped or removed from outside."""
-type Stopped = Literal["container", "channel", "crowded_out"]
+type StopCause = Literal["container", "channel", "crowded_out"]
 """Why the engine's process inside a container cannot run.
 
 `container` means that the whole container is stopped or frozen, `channel` that a signal has stopped only the engine's
@@ -30,7 +30,7 @@ _FAIR_FRACTION = 1 / 8
 """A rollout may fairly use this fraction of its node's capacity, or its task's allowance if that is less."""
 
 
-class Share(NamedTuple):
+class ResourceShare(NamedTuple):
     """How much one rollout used of a resource that its node ran short of: bytes of disk, inodes or memory."""
 
     held: int
@@ -43,7 +43,9 @@ class Share(NamedTuple):
     """The amount that the node has when nothing is in use."""
 
 
-def for_silence(status: ContainerStatus, stopped: Stopped | None, *, control_answers: bool = False) -> Blame:
+def for_unresponsive_container(
+    status: ContainerStatus, stopped: StopCause | None, *, control_answers: bool = False
+) -> Blame:
     """Assign the blame for a container that does not answer.
 
     Nothing inside a container can stop, freeze or kill its first process, so those cases are never the policy's fault.
@@ -61,7 +63,7 @@ def for_missing_reward(*, starved: bool, control_is_graded: bool = False) -> Bla
     return "policy" if starved or control_is_graded else "unclear"
 
 
-def for_shortage(share: Share) -> Blame:
+def for_shortage(share: ResourceShare) -> Blame:
     """Assign the blame for a rollout that ran while its node was short of disk, inodes or memory.
 
     The rollout is the cause if it held most of what was in use, because it would then have run short even when alone.
@@ -72,6 +74,6 @@ def for_shortage(share: Share) -> Blame:
     return "policy" if share.held > min(share.allowance, _FAIR_FRACTION * share.capacity) else "unclear"
 
 
-def for_memory_kill(share: Share, *, at_own_limit: bool) -> Blame:
+def for_memory_kill(share: ResourceShare, *, at_own_limit: bool) -> Blame:
     """Assign the blame for a container that may have lost a process to the kernel's out-of-memory killer."""
     return "policy" if at_own_limit else for_shortage(share)

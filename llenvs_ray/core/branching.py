@@ -7,7 +7,7 @@ from pydantic import ConfigDict, Field, StrictBool, model_validator
 
 from llenvs_ray.core.params import MAX_STEPS, EnvParams
 from llenvs_ray.core.policy_config import PolicyConfig, ScriptedCall
-from llenvs_ray.core.sections import Count, NonNegativeInt, ResolvedPath, Section
+from llenvs_ray.core.sections import NonNegativeInt, PositiveInt, ResolvedPath, Section
 from llenvs_ray.core.states import RestoreChoice
 
 MAX_ROLLOUTS = 1_000_000
@@ -17,9 +17,9 @@ _Steps = Annotated[list[NonNegativeInt], Field(min_length=1)]
 
 
 class StateRule(Section):
-    every: Count | None = None
+    every: PositiveInt | None = None
     """Branch from every Nth state of a trajectory: steps 0, N, 2N and so on."""
-    sample: Count | None = None
+    sample: PositiveInt | None = None
     """Branch from this many states of each trajectory, chosen at random with the job's seed."""
 
     @model_validator(mode="after")
@@ -54,7 +54,7 @@ class BranchConfig(Section):
     actions: ActionsConfig = ActionsConfig()
     """Actions to force as the first step of a branch, in order to estimate their Q-values. Each action gets its own
     rollouts."""
-    rollouts_per_state: Annotated[Count, Field(le=MAX_ROLLOUTS)] = 8
+    rollouts_per_state: Annotated[PositiveInt, Field(le=MAX_ROLLOUTS)] = 8
     """How many rollouts are played for each state's value, and for each Q-value."""
     target_width: Annotated[float, Field(strict=True, ge=0.001, lt=1)] | None = None
     """Stop sampling a state once its 95% confidence interval is this narrow. `rollouts_per_state` is then the upper
@@ -96,7 +96,7 @@ class BranchConfig(Section):
         """Whether a trajectory must be finished before any of its states is branched."""
         return bool(self.sample or self.trajectories != "all" or self.repeats_actions)
 
-    def why_unfit(self, params: EnvParams) -> str | None:
+    def why_incompatible(self, params: EnvParams) -> str | None:
         """Explain why this section cannot be used with these environment parameters, or return None if it can."""
         needs_rewards = (
             self.trajectories != "all" or self.target_width or self.search or self.actions != ActionsConfig()

@@ -9,12 +9,12 @@ from pydantic import AfterValidator, Field, StrictBool, StrictInt, model_validat
 from llenvs_ray.core.branching import MAX_ROLLOUTS, BranchConfig
 from llenvs_ray.core.params import EnvironmentConfig
 from llenvs_ray.core.policy_config import PolicyConfig
-from llenvs_ray.core.sections import Count, NonNegativeFloat, NonNegativeInt, OneOrMore, ResolvedPath, Section
+from llenvs_ray.core.sections import NonNegativeFloat, NonNegativeInt, OneOrMore, PositiveInt, ResolvedPath, Section
 from llenvs_ray.core.states import RestoreChoice
 
 
 class CollectConfig(Section):
-    trajectories_per_task: Annotated[Count, Field(le=MAX_ROLLOUTS)] = 1
+    trajectories_per_task: Annotated[PositiveInt, Field(le=MAX_ROLLOUTS)] = 1
     """How many times the job's policy plays each task from its start."""
 
 
@@ -42,7 +42,7 @@ class SnapshotsConfig(Section):
 
 
 class ClusterConfig(Section):
-    max_containers: Count | None = None
+    max_containers: PositiveInt | None = None
     """The most containers that are live at once, over all nodes. The default is 2 per CPU, or fewer if memory or the
     tasks' own requirements call for that. Raise it when the model is slow."""
     address: str | None = None
@@ -80,9 +80,9 @@ class SlurmConfig(Section):
     model_server: str | None = None
     """A shell command that starts the policy's model server on the first node. With several nodes, the server must
     listen on all addresses, because `localhost` in a `base_url` is replaced by the first node's address."""
-    model_wait_sec: Count = 1800
+    model_wait_sec: PositiveInt = 1800
     """How many seconds to wait for the model server's first answer."""
-    stop_sec: Annotated[Count, Field(le=65535)] = 120
+    stop_sec: Annotated[PositiveInt, Field(le=65535)] = 120
     """How many seconds before the time limit the job stores its work and requeues itself. Slurm may send the signal up
     to a minute earlier."""
     max_requeues: NonNegativeInt = 20
@@ -114,7 +114,7 @@ class Job(Section):
     keep_artifacts: Literal["collect", "all", "none"] = "collect"
     """Which rollouts have their artifacts (files copied out of the container) stored: the collected trajectories, all
     rollouts, or none."""
-    max_total_tokens: Count | None = None
+    max_total_tokens: PositiveInt | None = None
     """Stop the job once its model requests have used this many tokens, counted over all its runs. Raise the number to
     continue."""
 
@@ -160,7 +160,7 @@ class Job(Section):
     @model_validator(mode="after")
     def _check_sections_agree(self) -> Self:
         params = self.environment.params
-        if problem := self.policy.why_unfit(params) or self.branch_policy.why_unfit(params):
+        if problem := self.policy.why_incompatible(params) or self.branch_policy.why_incompatible(params):
             raise ValueError(problem)
         if params.snapshot_artifact_root:
             raise ValueError("a job keeps its snapshots under `output`; remove `snapshot_artifact_root`")
@@ -169,7 +169,7 @@ class Job(Section):
         if self.source and self.collect != CollectConfig():
             raise ValueError("a job with `branch.from` collects nothing; remove `collect`")
         if branch := self.branch:
-            if problem := branch.why_unfit(params):
+            if problem := branch.why_incompatible(params):
                 raise ValueError(problem)
             repeats_agent_run = branch.repeats_actions and not self.source and self.policy.type == "harbor"
             if repeats_agent_run or (branch.actions.sampled and self.branch_policy.type == "harbor"):

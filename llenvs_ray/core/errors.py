@@ -229,7 +229,7 @@ DISTURBANCES = (*SHORTAGES, SuspendedError.code)
 """The error codes after which a rollout is played again without using up one of its attempts."""
 
 
-def causes() -> set[str]:
+def error_codes() -> set[str]:
     """Return every code that the `error` column of a rollout can hold."""
     return set(_by_code())
 

@@ -18,14 +18,14 @@ from pydantic import (
 )
 
 from llenvs_ray.core.hooks import Hook, load_hook
-from llenvs_ray.core.sections import Count, OneOrMore, ResolvedPath, Seconds, Section, Url, resolve_path
+from llenvs_ray.core.sections import OneOrMore, PositiveInt, ResolvedPath, Seconds, Section, Url, resolve_path
 from llenvs_ray.core.states import RestoreChoice
 
 MAX_STEPS = 1_000_000
 """The default of `max_steps` when `agent_timeout` is set. In effect, it means no limit."""
-TASK_SOURCES = frozenset({"tasks", "dataset_path", "registry_path", "registry_url"})
+TASK_SOURCE_PARAMS = frozenset({"tasks", "dataset_path", "registry_path", "registry_url"})
 """The parameters that say where the tasks are found."""
-OF_THE_MACHINE = frozenset({"image_store", "rootfs_mode", "pass_env", "ca_bundle", "setup_script"})
+MACHINE_PARAMS = frozenset({"image_store", "rootfs_mode", "pass_env", "ca_bundle", "setup_script"})
 """The parameters that describe the machine and not the experiment, so they may change when a job is resumed. The path
 of `setup_script` may change, but its content may not."""
 TaskFault = Literal["oracle_fails", "passes_without_work"]
@@ -134,7 +134,7 @@ class EnvParams(Section):
     tmux_bootstrap_if_missing: StrictBool = False
     """With `tmux_session`, install tmux into an image that lacks it. The build is cached, and may take up to 300 s.
     Only apt has been tested; apk, dnf, microdnf, yum and zypper are recognised too."""
-    max_steps: Count = 30
+    max_steps: PositiveInt = 30
     """The most steps in an episode. The submit counts as a step, and so does each step of a branch's prefix (the steps
     that led to its state)."""
     submit_keyword: Annotated[str, Field(pattern=r"^\S(.*\S)?$")] = "SUBMIT"
@@ -161,7 +161,7 @@ class EnvParams(Section):
     """What counts toward the episode's time. `exec_only` counts only the commands. `wall_clock` also counts the time
     between them, and does not run an action that arrives after the limit. Restores, snapshots and extra rewards never
     count."""
-    max_observation_chars: Count | None = 50_000
+    max_observation_chars: PositiveInt | None = 50_000
     """The most characters in an observation. A longer one has its middle cut out. Null means 4,000,000."""
     agent_timeout: Seconds | None = None
     """The policy's time limit in seconds, including the time it spends thinking. It replaces the task's own agent
@@ -175,7 +175,7 @@ class EnvParams(Section):
     verifier_feedback: Literal["binary", "diagnostic"] = "binary"
     """What a policy that continues after a submit is told. With `binary`, it only learns that it failed. With
     `diagnostic`, it also sees the rewards and the verifier's output."""
-    process_reward_steps: Count | None = None
+    process_reward_steps: PositiveInt | None = None
     """Grade the state in mid-episode every N steps. The result is stored as a process reward."""
     process_reward_seconds: Seconds | None = None
     """Grade the first state that is reached after every N seconds of the policy's thinking and commands. The result is

@@ -8,7 +8,7 @@ from pydantic import Field, JsonValue, StrictBool, model_validator
 from llenvs_ray.core.hooks import Hook
 from llenvs_ray.core.ids import digest
 from llenvs_ray.core.params import EnvParams
-from llenvs_ray.core.sections import Count, NonNegativeFloat, NonNegativeInt, OneOrMore, Seconds, Section, Url
+from llenvs_ray.core.sections import NonNegativeFloat, NonNegativeInt, OneOrMore, PositiveInt, Seconds, Section, Url
 
 _OPERATIONAL_KEYS = {
     *("latency_sec", "base_url", "api_key_env", "timeout_sec"),
@@ -51,7 +51,7 @@ class _Policy(Section):
         """The names of the environment variables that the policy reads."""
         return set()
 
-    def why_unfit(self, params: EnvParams) -> str | None:
+    def why_incompatible(self, params: EnvParams) -> str | None:
         """Explain why this policy cannot be used with these environment parameters, or return None if it can."""
         return None
 
@@ -72,7 +72,7 @@ class ScriptedConfig(_Policy):
     latency_sec: NonNegativeFloat = 0
     """Seconds to wait before each action, to imitate the time that a model takes."""
 
-    def why_unfit(self, params: EnvParams) -> str | None:
+    def why_incompatible(self, params: EnvParams) -> str | None:
         if not params.tool_mode and any(isinstance(command, ScriptedCall) for command in self.commands):
             return "a scripted tool call needs `tool_mode: true`"
         return None
@@ -103,7 +103,7 @@ class ModelConfig(_Policy):
     it is not sent."""
     top_p: Annotated[float, Field(strict=True, gt=0, le=1)] | None = 1
     """The probability mass for nucleus sampling. With null, it is not sent."""
-    max_tokens: Count | None = None
+    max_tokens: PositiveInt | None = None
     """The most tokens in one reply. By default, the server's own limit applies."""
     stop: OneOrMore[str] = []
     """Stop sequences: the server ends a reply when the model produces one of these texts."""
@@ -118,7 +118,7 @@ class ModelConfig(_Policy):
     the provider's usual variable."""
     timeout_sec: Seconds = 600
     """The time limit for one request, in seconds."""
-    max_concurrency: Count | None = None
+    max_concurrency: PositiveInt | None = None
     """The most requests in flight at once, over the whole cluster. The default is one per container. Each node may
     always send at least one."""
     max_retries: NonNegativeInt = 4
@@ -166,13 +166,13 @@ class TerminusConfig(ModelConfig):
     summarize: StrictBool = True
     """When the context is full, have the model summarise its work and continue in a new context. If false, a full
     context ends the episode."""
-    context_tokens: Count | None = None
+    context_tokens: PositiveInt | None = None
     """The model's context length, in tokens. If it is not set, the work is only summarised once the server rejects a
     prompt as too long."""
     summarize_below_tokens: NonNegativeInt = 8000
     """Summarise once fewer than this many tokens of the context are free."""
 
-    def why_unfit(self, params: EnvParams) -> str | None:
+    def why_incompatible(self, params: EnvParams) -> str | None:
         return None if params.mode == "tmux_session" else "`terminus-2` needs `text_exec_mode: tmux_session`"
 
     @model_validator(mode="after")
@@ -218,7 +218,7 @@ class HarborAgentConfig(_Policy):
         """An agent may read any environment variable, so this names all except Ray's own."""
         return {name for name in os.environ if not name.startswith("RAY_")}
 
-    def why_unfit(self, params: EnvParams) -> str | None:
+    def why_incompatible(self, params: EnvParams) -> str | None:
         if params.tool_mode or params.has_process_rewards:
             return "a Harbor agent's run is one step, so it takes neither `tool_mode` nor process rewards"
         return None

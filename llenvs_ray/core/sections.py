@@ -53,7 +53,7 @@ ResolvedPath = Annotated[Path, AfterValidator(resolve_path)]
 """A path in a job file, which is made absolute during validation."""
 Url = Annotated[str, AfterValidator(_check_url)]
 """An HTTP or HTTPS address that contains no credentials."""
-Count = Annotated[int, Field(strict=True, ge=1)]
+PositiveInt = Annotated[int, Field(strict=True, ge=1)]
 NonNegativeInt = Annotated[int, Field(strict=True, ge=0)]
 Seconds = Annotated[float, Field(strict=True, gt=0)]
 NonNegativeFloat = Annotated[float, Field(strict=True, ge=0)]

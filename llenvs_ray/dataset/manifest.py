@@ -11,7 +11,7 @@ from typing import Any
 from llenvs_ray.core.config import Job
 from llenvs_ray.core.errors import JobError
 from llenvs_ray.core.jobfile import with_overrides
-from llenvs_ray.core.params import OF_THE_MACHINE, TASK_SOURCES
+from llenvs_ray.core.params import MACHINE_PARAMS, TASK_SOURCE_PARAMS
 from llenvs_ray.core.records import TaskKey
 from llenvs_ray.dataset.tables import FORMAT_VERSION
 from llenvs_ray.policies.conversation import PromptFormat
@@ -81,7 +81,7 @@ def stored_job(folder: Path, overrides: Sequence[str]) -> Job:
     return with_overrides(data, overrides, f"The job of {folder}")
 
 
-def check_continues(job: Job, catalog: Catalog, manifest: Manifest, started_tasks: Collection[TaskKey]) -> None:
+def check_can_resume(job: Job, catalog: Catalog, manifest: Manifest, started_tasks: Collection[TaskKey]) -> None:
     """Raise `JobError` if `job` may not resume the dataset, because old and new rows would not be comparable."""
     stored = manifest.job
     before, after = dict(_fixed_settings(stored)), dict(_fixed_settings(job))
@@ -121,7 +121,7 @@ def _fixed_settings(job: Job) -> Iterator[tuple[str, object]]:
     The tasks' locations are left out, because tasks are compared by their content.
     """
     params = job.environment.params.model_dump(
-        mode="json", exclude={*TASK_SOURCES, *OF_THE_MACHINE, "state_capture_mode"}
+        mode="json", exclude={*TASK_SOURCE_PARAMS, *MACHINE_PARAMS, "state_capture_mode"}
     )
     yield "seed", job.seed
     yield "environment.reward_key", job.environment.reward_key

@@ -46,11 +46,11 @@ class History:
 
     def prompt_at(self, step: int) -> list[Json]:
         """Return the messages that the policy was sent at this step."""
-        start = next(number for number in range(step, -1, -1) if self.exchanges[number].opening)
+        start = next(number for number in range(step, -1, -1) if self.exchanges[number].new_prompt)
         between = self.exchanges[start:step]
         return [
-            *self.exchanges[start].opening,
-            *(message for exchange in between for message in (exchange.said, *exchange.told)),
+            *self.exchanges[start].new_prompt,
+            *(message for exchange in between for message in (exchange.reply, *exchange.observations)),
         ]
 
 

@@ -24,7 +24,7 @@ def rekeyed_rollout(row: Row, key: str | None) -> Row:
     return row | error | {"status": "error", "stop_reason": "error", "reward": None}
 
 
-def rekeyed_check(row: Row, key: str | None) -> Row:
+def rekeyed_process_reward(row: Row, key: str | None) -> Row:
     """Return a row of `states` or `steps` with the process reward that `key` selects."""
     if row["process_rewards"] is None:
         return row

@@ -48,11 +48,11 @@ def rows(selection: Selection) -> Iterator[Row]:
 def _steps(history: History, exchange: Exchange) -> Iterator[Row]:
     """Yield one turn's ATIF steps: its prompt's messages if it starts a new context, and then the agent's step."""
     turn, start = exchange.turn, history.row["first_step"]
-    if exchange.opening and not exchange.is_window:
+    if exchange.new_prompt and not exchange.is_sliding_window:
         is_copied = history.row["kind"] == "branch" and exchange.step <= start
         if exchange.step:
             yield {"source": "system", "message": "A new context begins.", "is_copied_context": is_copied or None}
-        for message in exchange.opening:
+        for message in exchange.new_prompt:
             is_reply = message["role"] == "assistant"
             copied = {"is_copied_context": is_copied or is_reply or None}
             yield {"source": _SOURCES[message["role"]], "message": message["content"], **copied}
@@ -61,11 +61,12 @@ def _steps(history: History, exchange: Exchange) -> Iterator[Row]:
         for i, name, arguments in _tool_calls(exchange)
     ]
     results = [
-        _without_nulls({"source_call_id": m.get("tool_call_id"), "content": m["content"]}) for m in exchange.told
+        _without_nulls({"source_call_id": m.get("tool_call_id"), "content": m["content"]})
+        for m in exchange.observations
     ]
     yield {
         "source": "agent",
-        "message": exchange.said["content"] or "",
+        "message": exchange.reply["content"] or "",
         "tool_calls": calls or None,
         "observation": {"results": results},
         "is_copied_context": exchange.step < start or None,

@@ -127,7 +127,7 @@ def _first_reply(reader: Reader, history: History, reasoning_by_step: dict[tuple
     """
     row, collect_format = history.row, reader.manifest.prompt_formats["collect"]
     first = history.exchanges[row["first_step"]]
-    turn, message = first.turn, with_reasoning(first.said, first.turn)
+    turn, message = first.turn, with_reasoning(first.reply, first.turn)
     if turn.action_type == "tool_calls" and not (turn.tool_results or turn.invalid_action):
         # The calls destroyed the container, so they have no results and the history leaves them out.
         message = message | {"tool_calls": as_openai_calls(turn.action)}

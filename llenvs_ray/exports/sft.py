@@ -51,12 +51,12 @@ def _is_trainable(turn: Turn) -> bool:
 
 def _samples(history: History, trained_steps: set[int], chat: ChatEncoder) -> Iterator[Row]:
     """Yield a row for each of `trained_steps`. Rows of the same context share one Arrow array of messages."""
-    starts = [exchange.step for exchange in history.exchanges if exchange.opening]
+    starts = [exchange.step for exchange in history.exchanges if exchange.new_prompt]
     for start, end in pairwise([*starts, len(history.turns)]):
-        messages, positions = list(history.exchanges[start].opening), dict[int, int]()
+        messages, positions = list(history.exchanges[start].new_prompt), dict[int, int]()
         for exchange in history.exchanges[start:end]:
             positions |= {exchange.step: len(messages)} if exchange.step in trained_steps else {}
-            messages += [exchange.said, *exchange.told]
+            messages += [exchange.reply, *exchange.observations]
         if not positions:
             continue
         context = chat.encode(messages[: max(positions.values()) + 1])

@@ -119,7 +119,7 @@ class JobOutput:
 
     def _check_continues(self, catalog: Catalog, stored: manifest.Manifest) -> None:
         try:
-            manifest.check_continues(self._job, catalog, stored, self.played_tasks)
+            manifest.check_can_resume(self._job, catalog, stored, self.played_tasks)
         except JobError:
             if self.n_rollouts or any(state.step for state in self.checkpoints):
                 raise

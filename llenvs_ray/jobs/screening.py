@@ -9,7 +9,7 @@ from llenvs_ray.core.concurrency import gather_or_cancel
 from llenvs_ray.core.config import Job
 from llenvs_ray.core.errors import JobError, RolloutError, VerifierError
 from llenvs_ray.core.ids import digest
-from llenvs_ray.core.params import OF_THE_MACHINE, EnvParams
+from llenvs_ray.core.params import MACHINE_PARAMS, EnvParams
 from llenvs_ray.core.policy_config import OracleConfig, ScriptedConfig
 from llenvs_ray.core.records import TaskKey
 from llenvs_ray.core.rollouts import Rollout, RolloutSpec
@@ -26,7 +26,7 @@ type Verdict = Literal["sound", "oracle_fails", "passes_without_work", "no_oracl
 _ORACLE = RolloutSettings(policy=OracleConfig(type="oracle"))
 _IDLE = RolloutSettings(policy=ScriptedConfig(type="scripted", commands=[]))
 _KEPT_PARAMS = (
-    *OF_THE_MACHINE,
+    *MACHINE_PARAMS,
     *("environment_type", "env_factory", "verify_factory", "pid_namespace", "share_host_network", "show_tests"),
 )
 _SOLUTION_SECONDS = 3 * 3600

@@ -16,7 +16,7 @@ from llenvs_ray.core.rows import Row
 from llenvs_ray.core.states import Checkpoint, StateKey
 from llenvs_ray.dataset import manifest, parquet, tables
 from llenvs_ray.dataset.folder import IMPORTS, DatasetFolder
-from llenvs_ray.dataset.rekeying import rekeyed_check, rekeyed_rollout
+from llenvs_ray.dataset.rekeying import rekeyed_process_reward, rekeyed_rollout
 from llenvs_ray.env.budget import seconds_charged, time_left_after, whole_budget
 from llenvs_ray.jobs import images
 from llenvs_ray.jobs.imported import ImportedTrajectory
@@ -68,11 +68,13 @@ class SourceDataset:
         steps = defaultdict[str, list[Row]](list)
         for row in self._folder.read("steps", only=ended | {state.rollout_id for state in new}):
             if saved.get(place := (row["rollout_id"], row["step"])):
-                steps["states"].append(rekeyed_check(row, self._key))
+                steps["states"].append(rekeyed_process_reward(row, self._key))
             elif place not in saved and row["rollout_id"] in ended:
-                steps["rollouts"].append(rekeyed_check(row, self._key))
+                steps["rollouts"].append(rekeyed_process_reward(row, self._key))
         rows = ((row, new.get(tables.state_key_from(row))) for row in self._folder.read("states"))
-        copied = [rekeyed_check(row, self._key) | tables.checkpoint_columns(found) for row, found in rows if found]
+        copied = [
+            rekeyed_process_reward(row, self._key) | tables.checkpoint_columns(found) for row, found in rows if found
+        ]
         target.write_batch("states", copied, steps["states"])
         ends = [rekeyed_rollout(row, self._key) for name, row in self._ends.items() if name in ended]
         target.write_batch("rollouts", ends, steps["rollouts"])

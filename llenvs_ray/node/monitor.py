@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from llenvs_ray.core import blame
-from llenvs_ray.core.blame import Blame, Share
+from llenvs_ray.core.blame import Blame, ResourceShare
 from llenvs_ray.core.errors import LlenvsError
 from llenvs_ray.node.disk import RESERVE, Level, Resource, disk_levels, is_full
 from llenvs_ray.node.memory import MemoryGroup, kills_on_machine, memory_level
@@ -47,7 +47,7 @@ class _Gauge:
     """The most that was free since the last measurement."""
     was_short: bool = False
     measured_at: int = 0
-    shares: dict[Account, Share] = field(default_factory=dict)
+    shares: dict[Account, ResourceShare] = field(default_factory=dict)
 
 
 class Monitor:
@@ -133,7 +133,7 @@ class Monitor:
                     gauge.shares, gauge.measured_at = shares, level.free
         gauge.was_short = is_short
 
-    def _measure(self, resource: Resource, level: Level, accounts: list[Account]) -> dict[Account, Share]:
+    def _measure(self, resource: Resource, level: Level, accounts: list[Account]) -> dict[Account, ResourceShare]:
         held: dict[Account, int] = {}
         if resource == "memory":
             held = {account: sum(map(procfs.memory_held, _pids(account))) for account in accounts}
@@ -146,7 +146,9 @@ class Monitor:
                 held[account] += sum(map(procfs.deleted_bytes, _pids(account))) if resource == "bytes" else 0
             falls = {account: account.disk_at_start.get(resource, level).free - level.free for account in accounts}
             taken = {account: max(fall, sum(sizes.values())) for account, fall in falls.items()}
-        return {each: Share(held[each], taken[each], each.allowances[resource], level.capacity) for each in accounts}
+        return {
+            each: ResourceShare(held[each], taken[each], each.allowances[resource], level.capacity) for each in accounts
+        }
 
     def _judge_disk(self, resource: Resource, accounts: list[Account]) -> None:
         for account in accounts:
@@ -162,8 +164,8 @@ class Monitor:
                 if found != "policy":
                     account.suffered = account.suffered or ("memory", found)
 
-    def _share(self, resource: Resource, account: Account) -> Share:
-        return self._gauges[resource].shares.get(account, Share(0, 0, 0, 0))
+    def _share(self, resource: Resource, account: Account) -> ResourceShare:
+        return self._gauges[resource].shares.get(account, ResourceShare(0, 0, 0, 0))
 
 
 _monitors: dict[Path, Monitor] = {}

@@ -51,12 +51,12 @@ class Exchange:
 
     step: int
     turn: Turn
-    opening: list[Json]
+    new_prompt: list[Json]
     """The turn's whole prompt if it starts a new context, and empty if it just continues the previous turn's."""
-    is_window: bool
-    """Whether `opening` differs from the previous context only in that it leaves out the oldest turns."""
-    said: Json
-    told: list[Json]
+    is_sliding_window: bool
+    """Whether `new_prompt` differs from the previous context only in that it leaves out the oldest turns."""
+    reply: Json
+    observations: list[Json]
 
 
 def exchanges(prompt_format: PromptFormat, instruction: str, turns: Sequence[Turn]) -> Iterator[Exchange]:

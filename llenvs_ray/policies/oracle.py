@@ -20,7 +20,7 @@ from llenvs_ray.core.files import script_text
 from llenvs_ray.core.policy_config import OracleConfig
 from llenvs_ray.core.records import TaskKey, task_step_at
 from llenvs_ray.env.policy import Decision, PolicyInput
-from llenvs_ray.policies.base import command_decision, submit_decision
+from llenvs_ray.policies.decisions import command_decision, submit_decision
 from llenvs_ray.sandbox.actions.commands import MAX_COMMAND_BYTES
 from llenvs_ray.sandbox.syntax import split_commands
 from llenvs_ray.tasks.task import Task

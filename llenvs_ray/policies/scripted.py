@@ -7,7 +7,7 @@ import asyncio
 
 from llenvs_ray.core.policy_config import ScriptedCall, ScriptedConfig
 from llenvs_ray.env.policy import Decision, PolicyInput
-from llenvs_ray.policies.base import command_decision, submit_decision, tool_call_decision
+from llenvs_ray.policies.decisions import command_decision, submit_decision, tool_call_decision
 
 
 class ScriptedPolicy:

@@ -5,8 +5,8 @@ import re
 from collections.abc import Iterable, Mapping
 from itertools import zip_longest
 
+from llenvs_ray.core.listing_summary import differing_paths
 from llenvs_ray.core.records import Turn
-from llenvs_ray.core.sketch import differing
 from llenvs_ray.core.states import Fingerprint
 
 type Faithfulness = tuple[bool | None, str | None]
@@ -45,7 +45,7 @@ def compare_fingerprints(
     """`listing` is that of the replay's files, by which those that differ are named."""
     same_kind = recorded.files and replayed.files and recorded.files.split(":")[0] == replayed.files.split(":")[0]
     if same_kind and recorded.files != replayed.files:
-        paths = differing(listing, recorded.sketch) if listing and recorded.sketch else []
+        paths = differing_paths(listing, recorded.sketch) if listing and recorded.sketch else []
         return False, "the replay gave other files" + _named(path.removeprefix(".") or "/" for path in paths)
     if recorded.shell != replayed.shell:
         return False, "the replay gave another shell state"

@@ -8,7 +8,7 @@ import re
 
 from llenvs_ray.core.errors import SnapshotError
 from llenvs_ray.core.files import script_text
-from llenvs_ray.core.sketch import sketch_of
+from llenvs_ray.core.listing_summary import summarize_listing
 from llenvs_ray.core.states import Fingerprint
 from llenvs_ray.restore.probe import Probe
 from llenvs_ray.runtimes.base import FilesDigest
@@ -32,7 +32,7 @@ async def walk(sandbox: Sandbox) -> FilesDigest | None:
     if status or not (found := _WALK.fullmatch(output.decode(errors="replace"))):
         return None
     listing = {path: digest for digest, _, path in (entry.partition("  ") for entry in found[3].split("\0")[:-1])}
-    return FilesDigest(WALKED + found[1], found[1] + found[2], sketch_of(listing), listing)
+    return FilesDigest(WALKED + found[1], found[1] + found[2], summarize_listing(listing), listing)
 
 
 async def digest_files(sandbox: Sandbox, found: Probe, *, listing: bool = False) -> FilesDigest | None:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from llenvs_ray.core.blame import Stopped
+from llenvs_ray.core.blame import StopCause
 from llenvs_ray.core.errors import LlenvsError
 from llenvs_ray.runtimes import programs
 from llenvs_ray.runtimes.base import HostHandle
@@ -20,7 +20,7 @@ _CROWD, _CROWDED_LOOKS, _NEARLY_ALL = 500, 5, 0.9
 _STATS_SECONDS, _LOOKS_PER_COMMAND = 10, 8
 
 
-async def stopped(host_handle: HostHandle | None) -> Stopped | None:
+async def stopped(host_handle: HostHandle | None) -> StopCause | None:
     """Whether the container was stopped as a whole, or a process that serves its channel cannot run."""
     stats: list[str] = []
     if host_handle and (pid := host_handle.pid):

@@ -163,7 +163,7 @@ class Sandbox:
         """Raise an error that blames the machine or the policy for the silence. Return if the cause is unclear."""
         status = await self.container.status() if error else "running"
         stopped = await procfs.stopped(self.container.host_handle)
-        match blame.for_silence(status, stopped, control_answers=control_answers):
+        match blame.for_unresponsive_container(status, stopped, control_answers=control_answers):
             case "machine":
                 raise ContainerLostError("The container was stopped or removed from outside.") from error
             case "policy":

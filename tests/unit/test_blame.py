@@ -2,7 +2,13 @@
 
 import pytest
 
-from llenvs_ray.core.blame import Share, for_memory_kill, for_missing_reward, for_shortage, for_silence
+from llenvs_ray.core.blame import (
+    ResourceShare,
+    for_memory_kill,
+    for_missing_reward,
+    for_shortage,
+    for_unresponsive_container,
+)
 
 
 @pytest.mark.parametrize(
@@ -20,7 +26,7 @@ from llenvs_ray.core.blame import Share, for_memory_kill, for_missing_reward, fo
     ],
 )
 def test_silence_is_blamed_by_the_containers_status(status, stopped, control_answers, blame):
-    assert for_silence(status, stopped, control_answers=control_answers) == blame
+    assert for_unresponsive_container(status, stopped, control_answers=control_answers) == blame
 
 
 @pytest.mark.parametrize(
@@ -34,13 +40,13 @@ def test_a_missing_reward_is_the_policys_only_with_evidence(starved, control_is_
 @pytest.mark.parametrize(
     ("share", "blame"),
     [
-        pytest.param(Share(0, 0, 10, 1000), "machine", id="not measured"),
-        pytest.param(Share(1, 900, 10, 1000), "machine", id="a bystander"),
-        pytest.param(Share(540, 900, 10, 1000), "machine", id="would have fitted alone"),
-        pytest.param(Share(880, 900, 10, 1000), "policy", id="took it all"),
-        pytest.param(Share(880, 900, 5000, 1000), "policy", id="took all of a node below the allowance"),
-        pytest.param(Share(20, 20, 10, 1000), "policy", id="over its allowance on a crowded node"),
-        pytest.param(Share(8, 8, 10, 1000), "unclear", id="within its allowance on a crowded node"),
+        pytest.param(ResourceShare(0, 0, 10, 1000), "machine", id="not measured"),
+        pytest.param(ResourceShare(1, 900, 10, 1000), "machine", id="a bystander"),
+        pytest.param(ResourceShare(540, 900, 10, 1000), "machine", id="would have fitted alone"),
+        pytest.param(ResourceShare(880, 900, 10, 1000), "policy", id="took it all"),
+        pytest.param(ResourceShare(880, 900, 5000, 1000), "policy", id="took all of a node below the allowance"),
+        pytest.param(ResourceShare(20, 20, 10, 1000), "policy", id="over its allowance on a crowded node"),
+        pytest.param(ResourceShare(8, 8, 10, 1000), "unclear", id="within its allowance on a crowded node"),
     ],
 )
 def test_a_shortage_is_blamed_on_the_container_that_took_too_much(share, blame):
@@ -48,4 +54,4 @@ def test_a_shortage_is_blamed_on_the_container_that_took_too_much(share, blame):
 
 
 def test_a_kill_at_the_containers_own_limit_is_the_policys():
-    assert for_memory_kill(Share(0, 0, 10, 1000), at_own_limit=True) == "policy"
+    assert for_memory_kill(ResourceShare(0, 0, 10, 1000), at_own_limit=True) == "policy"

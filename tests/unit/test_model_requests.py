@@ -514,7 +514,7 @@ async def test_what_a_reply_carried_is_sent_back_and_is_in_the_stored_conversati
     style = (
         PromptFormat("terminus-2", parser="json") if view.turns[0].memory else PromptFormat("openai", system_prompt="")
     )
-    assert list(exchanges(style, "", later.turns))[-1].said == sent
+    assert list(exchanges(style, "", later.turns))[-1].reply == sent
 
 
 async def test_a_server_that_refuses_its_own_reasoning_is_spared_it(view, model_server):

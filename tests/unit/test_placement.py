@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from hypothesis import given
 from hypothesis import strategies as st
 
-from llenvs_ray.core.allocation import Resources, own_resources
+from llenvs_ray.core.allocation import Resources, allocated_resources
 from llenvs_ray.core.states import NO_CHECKPOINT, SavedState, StateKey
 from llenvs_ray.scheduler.placement import Placement
 from llenvs_ray.scheduler.queue import Lane, RolloutQueue
@@ -133,4 +133,4 @@ def test_the_allocation_counts_and_not_the_machine(monkeypatch):
     monkeypatch.setattr("os.sched_getaffinity", lambda _: range(128))
     monkeypatch.setenv("SLURM_CPUS_ON_NODE", "2")
     monkeypatch.setenv("SLURM_MEM_PER_CPU", "300")
-    assert own_resources() == Resources(2, 600)
+    assert allocated_resources() == Resources(2, 600)

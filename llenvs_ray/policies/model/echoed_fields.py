@@ -7,7 +7,7 @@ same history as the original rollout did.
 import json
 
 from llenvs_ray.core.records import Turn
-from llenvs_ray.policies.base import recall
+from llenvs_ray.policies.decisions import read_memory
 from llenvs_ray.policies.model.transport import Json
 
 STANDARD_MESSAGE_FIELDS = frozenset(
@@ -35,7 +35,7 @@ def add_to_memory(echoed: Json, memory: str | None = None) -> str | None:
 
 def with_echoed_fields(message: Json, turn: Turn) -> Json:
     """Return the turn's assistant message with its echoed fields restored, ready to be sent back to the server."""
-    if not (turn.memory and (echoed := recall(turn, _MEMORY_KEY))):
+    if not (turn.memory and (echoed := read_memory(turn, _MEMORY_KEY))):
         return message
     call_fields = echoed.pop("tool_calls", None)
     if call_fields and (calls := message.get("tool_calls")):

@@ -15,7 +15,7 @@ from llenvs_ray.core.policy_config import TerminusConfig
 from llenvs_ray.core.records import Turn
 from llenvs_ray.env.history import conversation_at
 from llenvs_ray.env.policy import Decision, PolicyInput, no_action
-from llenvs_ray.policies.base import recall
+from llenvs_ray.policies.decisions import read_memory
 from llenvs_ray.policies.fences import strip_thinking
 from llenvs_ray.policies.model.client import ModelClient
 from llenvs_ray.policies.model.echoed_fields import add_to_memory, with_echoed_fields
@@ -157,4 +157,4 @@ def encode_memory(notes: dict[str, Any], context: list[Json] | None) -> str | No
 
 
 def _notes_of(turn: Turn) -> dict[str, Any]:
-    return recall(turn, _MEMORY_KEY) or {}
+    return read_memory(turn, _MEMORY_KEY) or {}

@@ -10,7 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from llenvs_ray.core.blobs import BlobStore
-from llenvs_ray.core.sketch import sketch_of
+from llenvs_ray.core.listing_summary import summarize_listing
 from llenvs_ray.runtimes.base import FilesDigest
 from llenvs_ray.runtimes.rootfs import contents, copy_up, layers
 from llenvs_ray.runtimes.rootfs.changes import WHITEOUT, UpperIndex, compare, index, merged
@@ -100,7 +100,7 @@ class ContainerRoot:
             for layer in reversed(self._stack):
                 inherited |= layer.file_digests
             self._digest, self._present = contents.tree_digest(str(self.path), inherited | self._written)
-            self._sketch = sketch_of(self._present)
+            self._sketch = summarize_listing(self._present)
             self._generation += 1
         mapped = [path for path in (_mapped_files(pid) if pid else ()) if now.get(path, WHITEOUT) != WHITEOUT]
         marked = {path: now[path]._replace(changed_ns=self._generation) for path in mapped}

@@ -16,12 +16,12 @@ _CELLS = struct.Struct(f"<{2 * _WIDTH}I")
 _MODULUS = 2**32
 
 
-def sketch_of(listing: Mapping[str, str]) -> str:
+def summarize_listing(listing: Mapping[str, str]) -> str:
     """Summarise a listing that maps each path to a digest of its file."""
     return base64.b64encode(zlib.compress(_CELLS.pack(*_cells(listing)))).decode()
 
 
-def differing(listing: Mapping[str, str], summary: str) -> list[str]:
+def differing_paths(listing: Mapping[str, str], summary: str) -> list[str]:
     """Return the paths of `listing` that the summarised listing lacks, or has with a different digest."""
     recorded = _CELLS.unpack(zlib.decompress(base64.b64decode(summary)))
     difference = [(ours - theirs) % _MODULUS for ours, theirs in zip(_cells(listing), recorded, strict=True)]

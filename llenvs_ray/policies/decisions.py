@@ -30,7 +30,7 @@ def submit_decision(policy_input: PolicyInput) -> Decision:
     return Decision(policy_input.params.submit_keyword, literal=True)
 
 
-def recall(turn: Turn, key: str) -> Any:
+def read_memory(turn: Turn, key: str) -> Any:
     """Return what is stored under `key` in a turn's memory.
 
     It is None if a different kind of policy played the turn.
