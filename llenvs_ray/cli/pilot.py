@@ -23,7 +23,7 @@ def pilot_and_show(job: Job, trajectories: int) -> int:
     except asyncio.CancelledError:
         return STOPPED
     finally:
-        pilot.mark(sample)
+        pilot.mark_as_pilot(sample)
     assert display.latest
     names = {task.key.name for task in catalog.tasks} | {key.name for key in catalog.broken}
     set_aside = len(names & display.latest.set_aside.keys())  # The others are imported trajectories.

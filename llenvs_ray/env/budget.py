@@ -9,7 +9,7 @@ from llenvs_ray.tasks.task import Task
 
 
 def whole_budget(task: Task, params: EnvParams, task_step: int) -> float:
-    """Each part of a task has a budget of its own."""
+    """Return the seconds for one task step. Each has a budget of its own."""
     cap = params.trajectory_timeout
     stated = task.steps[task_step].agent_timeout if cap else None
     return min(cap or math.inf, params.agent_timeout or stated or math.inf)

@@ -1,4 +1,4 @@
-"""An episode's time between its steps, from which the engine's own work and a server's faults are left out."""
+"""Measures the policy's time between two steps, without the engine's own work and a model server's outages."""
 
 import asyncio
 import math
@@ -33,7 +33,7 @@ class Clock:
             self.refund(time.monotonic() - began)
 
     def until(self, seconds: float) -> AbstractAsyncContextManager[None]:
-        """Leaves the block, without an error, once so many seconds have elapsed."""
+        """Return a context that cuts its block short, without an error, once this clock shows so many seconds."""
         return self._until(seconds) if math.isfinite(seconds) else nullcontext()
 
     @asynccontextmanager
@@ -52,5 +52,5 @@ class Clock:
     def _set_alarm(self, on: bool) -> None:
         if self._limit:
             alarm, seconds = self._limit
-            with suppress(RuntimeError):  # It is ringing already.
+            with suppress(RuntimeError):  # The timeout has expired already.
                 alarm.reschedule(asyncio.get_running_loop().time() + seconds - self.elapsed if on else None)

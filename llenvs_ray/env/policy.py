@@ -16,7 +16,7 @@ from llenvs_ray.sandbox.sandbox import Sandbox
 from llenvs_ray.tasks.task import Task
 
 type AgentRun = Callable[[Turn, float], Awaitable[tuple[Turn, StopReason]]]
-"""Acts in the container by itself for at most so many seconds. Gives the turn with its outcome, and why it stopped."""
+"""Lets an agent act in the container for at most so many seconds, and returns the turn and why the agent stopped."""
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class Decision:
     """The action is a command already, and passes no extractor."""
     keystrokes: bool = False
     complaint: str | None = None
-    """Nothing is run, and the policy is told this."""
+    """If this is set, nothing is run, and the policy is told this instead."""
     calls: tuple[ModelCall, ...] = ()
     memory: str | None = None
     agent: AgentRun | None = None
@@ -36,7 +36,7 @@ class Decision:
 
     @staticmethod
     def repeating(turn: Turn) -> "Decision":
-        """Without the turn's requests, whose tokens were sampled in another rollout."""
+        """Repeat a turn's action. Its model calls are left out, because their tokens belong to another rollout."""
         complaint = turn.observation if turn.invalid_action and not turn.tool_results else None
         typed = turn.action_type == "keystrokes"
         return Decision(turn.action, turn.reply, True, typed, complaint, memory=turn.memory)
@@ -51,16 +51,16 @@ class PolicyInput:
     start: int
     """The step at which the policy took over."""
     seed: int
-    """Particular to this rollout and this turn."""
-    family: str = ""
-    """The same for all rollouts from one state."""
+    """It differs for each rollout and each turn."""
+    affinity_key: str = ""
+    """It is the same for all rollouts from one state, so that they can share a server's prefix cache."""
     clock: Clock = field(default_factory=Clock)
     sandbox: Sandbox | None = None
     artifacts: Path | None = None
     """Where the rollout keeps files, if it does."""
-    tell: Callable[[str], None] = lambda _: None
+    notify: Callable[[str], None] = lambda _: None
     """Shows the user a message."""
-    spend: Callable[[int | None], None] = lambda _: None
+    report_tokens: Callable[[int | None], None] = lambda _: None
     """Takes the tokens of a request, or None where the server did not count them."""
 
 

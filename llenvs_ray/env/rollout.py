@@ -167,12 +167,12 @@ class _Attempt:
             episode.turns,
             self._policy_first_step,
             derive_seed(spec.rollout_id, step),
-            family=spec.state.state_id if spec.state else spec.rollout_id,
+            affinity_key=spec.state.state_id if spec.state else spec.rollout_id,
             clock=episode.clock,
             sandbox=episode.sandbox,
             artifacts=self._artifacts_folder,
-            tell=self._context.notify,
-            spend=self._context.on_tokens,
+            notify=self._context.notify,
+            report_tokens=self._context.on_tokens,
         )
         async with episode.clock.until(episode.thinking_time + _ALARM_MARGIN_SECONDS):
             return await self._policy.act(policy_input)

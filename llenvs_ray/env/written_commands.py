@@ -16,11 +16,13 @@ _ANSWER_HEAD = 200
 
 
 class NotReplayableError(Exception):
-    """Its message goes on from "step N"."""
+    """A step may have run an unknown command. The message completes a sentence that begins with "step N"."""
 
 
 def written_command(reply: str, answer: str, *, uses_tools: bool) -> str | None:
-    """None if nothing ran. `answer` is what the agent was told next, and `uses_tools` is true of its other steps.
+    """Return the command that ran, or None if none did.
+
+    `answer` is what the agent was told next. `uses_tools` says whether its other steps have tool calls.
 
     Raises `NotReplayableError` where something may have run, and the reply does not show what.
     """

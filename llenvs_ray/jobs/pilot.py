@@ -60,7 +60,7 @@ def clear(pilot: Job) -> None:
         shutil.rmtree(pilot.output)
 
 
-def mark(pilot: Job) -> None:
+def mark_as_pilot(pilot: Job) -> None:
     """Record that the folder is a pilot's, so that the next pilot may remove it."""
     if (folder := DatasetFolder(pilot.output)).has_manifest:
         folder.write_json(_MARKER_FILE, {"is_pilot": True})

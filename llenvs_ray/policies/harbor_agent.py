@@ -119,7 +119,7 @@ class HarborAgentPolicy:
             with suppress(Exception):  # The logs can be truncated, or contain anything that the model wrote.
                 await asyncio.to_thread(self._agent.populate_context_post_run, context)
         call = _token_usage(context)
-        policy_input.spend((call.prompt_tokens or 0) + (call.completion_tokens or 0))
+        policy_input.report_tokens((call.prompt_tokens or 0) + (call.completion_tokens or 0))
         if policy_input.artifacts:
             target = policy_input.artifacts / (policy_input.task.steps[task_step].name or "")
             await asyncio.to_thread(artifacts.keep, [artifacts.Artifact(_LOG_FOLDER, _LOG_FOLDER[1:], logs)], target)

@@ -1,4 +1,4 @@
-"""Whether a replay gave what the original did. Pure logic, over turns and fingerprints."""
+"""Decides whether a replay gave what the original did. Pure logic over turns and fingerprints."""
 
 import os
 import re
@@ -10,21 +10,23 @@ from llenvs_ray.core.records import Turn
 from llenvs_ray.core.states import Fingerprint
 
 type Faithfulness = tuple[bool | None, str | None]
-"""Whether a replay is faithful, None where that cannot be told, and why."""
+"""Whether a replay is faithful, or None if that cannot be told, and the reason."""
 
 _MOST_NAMED = 5
 _QUOTED_CHARS = 80
 _SILENCE = re.compile(r"\[(Command completed successfully with no output|exit code: \d+)\]")
 
-# A shell reports a job's end at whichever prompt comes next, and no replay gives back the times that `ls -l` shows.
-_JOB_NOTICE_OR_TIME = re.compile(
-    r"^\[\d+\][-+]? .*\n?|(\b[A-Z][a-z]{2} [ \d]\d |\d{4}-\d\d-\d\d[ T])?\d\d:\d\d(:\d\d(\.\d+)?)?", re.MULTILINE
+_INCIDENTAL = re.compile(
+    r"^\[\d+\][-+]? .*\n?"  # A shell reports a job's end at whichever prompt comes next.
+    r"|(\b[A-Z][a-z]{2} [ \d]\d |\d{4}-\d\d-\d\d[ T])?\d\d:\d\d(:\d\d(\.\d+)?)?"  # A time, such as `ls -l` shows.
+    r"|^environment: line \d+: ",  # An error of the channel's own script, whose lines differ between releases.
+    re.MULTILINE,
 )
 
 
 def step_difference(step: int, recorded: Turn, replayed: Turn) -> str | None:
-    """An imported step has no exit code, and its output is in another program's form."""
-    if recorded.imported:
+    """Describe how a replayed step's exit code or output differs from the record, if it does."""
+    if recorded.imported:  # It has no exit code, and its output is in another program's form.
         return None
     if _ending(replayed) != _ending(recorded):
         return f"step {step} ended with {_ending(replayed)} in the replay, not {_ending(recorded)}"
@@ -35,14 +37,14 @@ def step_difference(step: int, recorded: Turn, replayed: Turn) -> str | None:
 
 
 def why_not_comparable(recorded: Fingerprint) -> str | None:
-    """What a state has that no replay can be shown to give back, such as a process's memory."""
+    """Name what a state holds that no replay can be shown to give back, such as a process's memory."""
     return f"not compared: {recorded.unseen}" if recorded.unseen and recorded.tmpfs is None else None
 
 
 def compare_fingerprints(
     recorded: Fingerprint, replayed: Fingerprint, listing: Mapping[str, str] | None
 ) -> Faithfulness:
-    """`listing` is that of the replay's files, by which those that differ are named."""
+    """`listing` has a digest for each of the replay's files. It serves to name the files that differ."""
     same_kind = recorded.files and replayed.files and recorded.files.split(":")[0] == replayed.files.split(":")[0]
     if same_kind and recorded.files != replayed.files:
         paths = differing_paths(listing, recorded.sketch) if listing and recorded.sketch else []
@@ -77,5 +79,5 @@ def _ending(turn: Turn) -> str:
 
 def _printed(turn: Turn) -> list[str]:
     texts = [result.output for result in turn.tool_results] or [turn.observation]
-    texts = [_JOB_NOTICE_OR_TIME.sub("", text).strip() for text in texts]
+    texts = [_INCIDENTAL.sub("", text).strip() for text in texts]
     return [line for text in texts for line in ("" if _SILENCE.fullmatch(text) else text).split("\n")]

@@ -1,4 +1,4 @@
-"""Which tasks can have exact snapshots, from their definitions and this machine alone. No container starts."""
+"""Tells which tasks can have exact snapshots, from their definitions and this machine. It starts no container."""
 
 from dataclasses import dataclass
 

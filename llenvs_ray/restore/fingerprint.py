@@ -26,8 +26,8 @@ _UNCOMPARED = (b"declare -x HOSTNAME=", SCREEN_LINE, *SETTINGS_LINES)
 left out because states that earlier versions stored do not have them."""
 
 
-async def walk(sandbox: Sandbox) -> FilesDigest | None:
-    """From inside, which takes as long as listing the whole image. None for an image without GNU find."""
+async def digest_from_inside(sandbox: Sandbox) -> FilesDigest | None:
+    """Digest the files from inside the container, which lists the whole image. Returns None without GNU find."""
     status, output = await sandbox.channel.call("script", script_text(__package__, "walk.sh"))
     if status or not (found := _WALK.fullmatch(output.decode(errors="replace"))):
         return None
@@ -36,7 +36,7 @@ async def walk(sandbox: Sandbox) -> FilesDigest | None:
 
 
 async def digest_files(sandbox: Sandbox, found: Probe, *, listing: bool = False) -> FilesDigest | None:
-    return await sandbox.container.digest_files(idle=found.idle, listing=listing) or await walk(sandbox)
+    return await sandbox.container.digest_files(idle=found.idle, listing=listing) or await digest_from_inside(sandbox)
 
 
 async def fingerprint(sandbox: Sandbox, found: Probe, files: FilesDigest | None, *, with_tmpfs: bool) -> Fingerprint:
@@ -53,7 +53,8 @@ async def fingerprint(sandbox: Sandbox, found: Probe, files: FilesDigest | None,
 
 
 def _beyond_the_container(prepared: PreparedTask) -> str | None:
-    """One of Harbor's environments runs a compose file by itself, so the engine cannot tell what that adds."""
+    """Name the services or volumes that belong to the state, and that no fingerprint covers."""
+    # Harbor's environments run a compose file by themselves, so the engine cannot tell what it adds.
     has_compose_file = (
         not prepared.runtime.builds_images and (prepared.task.harbor.paths.environment_dir / COMPOSE_FILE).exists()
     )
@@ -63,7 +64,7 @@ def _beyond_the_container(prepared: PreparedTask) -> str | None:
 
 
 async def _tmpfs_listing(sandbox: Sandbox, found: Probe) -> tuple[str, ...] | None:
-    """None unless files in memory are all that the probe found, and they can be listed."""
+    """List the files in memory. Returns None if the probe found anything else, or they cannot be listed."""
     findings = [line.partition(" ")[::2] for line in found.findings]
     if not found.beyond_files or any(kind not in ("tmpfs", "edited", "staging") for kind, _ in findings):
         return None

@@ -1,4 +1,4 @@
-"""What a dump of processes takes for granted about the machine that it was taken on."""
+"""Records what a dump of processes assumes about its machine, so that it is not restored on one that differs."""
 
 import os
 import re
@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
-# A program picks its code by these once, as it starts, and would crash where one is gone. CRIU does not check them.
+# A program checks for these CPU features once, as it starts, and would crash on a CPU without one. CRIU ignores them.
 _X86_INSTRUCTIONS = re.compile(
     r"(s?sse|avx|amx|fma|bmi|v?aes|sha|xsave|v?pclmul|rd(rand|seed)).*|popcnt|movbe|adx|f16c|gfni|mpx|pku"
 )
 _X86_REGISTERS = {"avx", "avx512f", "amx_tile", "mpx", "pku"}
-"""Each enlarges what `xsave` writes. libc measures that once too, and would overrun its buffer where one is new."""
+"""Each of these enlarges what `xsave` writes. libc sizes its buffer once, and would overrun it on a CPU with more."""
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,7 @@ class Machine:
     instructions: tuple[str, ...]
 
     def why_not_on(self, other: "Machine") -> str | None:
-        """Another kernel is worth a try, so that is no reason."""
+        """Say why a dump from this machine cannot be restored on `other`. A different kernel is worth a try."""
         if self.runtime != other.runtime:
             return f"the snapshot was taken under {self.runtime}, and {other.runtime} cannot restore it"
         if self.architecture != other.architecture:

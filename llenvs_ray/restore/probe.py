@@ -1,4 +1,4 @@
-"""What a container holds right now beside its files, and so what a snapshot of it would miss."""
+"""The probe finds what a container holds beside its files, such as processes, and so what a snapshot would miss."""
 
 from collections import Counter, defaultdict
 from dataclasses import dataclass
@@ -9,7 +9,7 @@ from llenvs_ray.sandbox.prepared_task import IDLE
 from llenvs_ray.sandbox.sandbox import Sandbox
 
 _MAX_NAMED = 10
-_KINDS = {  # The name of the risk, and how a restore's reason puts it.
+_KINDS = {  # For each kind of finding: its name as a risk, and its wording in a restore's reason.
     "process": ("extra_processes", "running: {}"),
     "port": ("new_listening_ports", "listening on {}"),
     "mount": ("mounts_changed", "mounted or unmounted: {}"),
@@ -20,7 +20,7 @@ _KINDS = {  # The name of the risk, and how a restore's reason puts it.
     "edited": ("edited_mounts", "{} was changed"),
     "engine": ("engine_changed", "the process that starts commands has other {}"),
     "connection": ("open_connections", "a connection is open {}"),
-    "staging": ("staging_content", None),  # Part of the files here, so no snapshot loses it.
+    "staging": ("staging_content", None),  # These are ordinary files, so no snapshot loses them.
 }
 _NO_DUMP_HOLDS = ("edited", "engine", "connection")
 
@@ -28,11 +28,11 @@ _NO_DUMP_HOLDS = ("edited", "engine", "connection")
 @dataclass(frozen=True)
 class Probe:
     findings: tuple[str, ...]
-    """Sorted lines of a kind and a detail."""
+    """The sorted lines that `probe.sh` printed. Each has a kind, a space and a detail."""
 
     @property
     def idle(self) -> bool:
-        """No process is running but the engine's own."""
+        """Whether no process is running but the engine's own."""
         return not any(line.startswith("process ") for line in self.findings)
 
     @property
@@ -46,7 +46,7 @@ class Probe:
         return self._losses(*_NO_DUMP_HOLDS)
 
     def risk(self, before: Risk | None) -> Risk:
-        """Against the first probe of the trajectory. `before` is that of the state before."""
+        """Compare with the first probe of the trajectory. `before` is the risk of the previous state."""
         baseline = before.baseline if before else self.findings
         new = _by_kind(tuple((Counter(self.findings) - Counter(baseline)).elements()))
         reasons = tuple(f"{_KINDS[kind][0]}:{','.join(details)}" for kind, details in new.items())

@@ -27,7 +27,7 @@ class Pruner:
             if not self._holders[name]:
                 del self._holders[name]
                 with suppress(FileNotFoundError):
-                    # One that was written again is part of a state that has not been reported yet.
+                    # A file that was written again belongs to a new state, which has not been reported yet.
                     if self._written.pop(name) == self._modified(name):
                         self._store.blobs.remove(name)
 

@@ -8,7 +8,7 @@ from llenvs_ray.core.errors import ContainerDestroyedError, RestoreError, StartE
 from llenvs_ray.core.records import Turn, task_step_at
 from llenvs_ray.core.states import Fingerprint
 from llenvs_ray.restore.comparison import Faithfulness, compare_fingerprints, step_difference
-from llenvs_ray.restore.fingerprint import WALKED, digest_files, fingerprint, walk
+from llenvs_ray.restore.fingerprint import WALKED, digest_files, digest_from_inside, fingerprint
 from llenvs_ray.restore.probe import probe
 from llenvs_ray.sandbox.actions.modes import action_mode
 from llenvs_ray.sandbox.channel import ChannelClosedError
@@ -46,14 +46,14 @@ async def compare_with_record(sandbox: Sandbox, recorded: Fingerprint | None) ->
         return None, "not compared: nothing was recorded of the state"
     for pause in (*_SETTLING, None):
         try:
-            found = await probe(sandbox)
+            probed = await probe(sandbox)
             is_walked = (recorded.files or "").startswith(WALKED)
-            files = await (walk(sandbox) if is_walked else digest_files(sandbox, found, listing=True))
-            replayed = await fingerprint(sandbox, found, files, with_tmpfs=recorded.tmpfs is not None)
+            files = await (digest_from_inside(sandbox) if is_walked else digest_files(sandbox, probed, listing=True))
+            replayed = await fingerprint(sandbox, probed, files, with_tmpfs=recorded.tmpfs is not None)
         except ChannelClosedError as error:
             return None, str(error)
         verdict = compare_fingerprints(recorded, replayed, files.listing if files else None)
-        if verdict[0] is not False or found.idle or pause is None:
+        if verdict[0] is not False or probed.idle or pause is None:
             break
         await asyncio.sleep(pause)
     return verdict

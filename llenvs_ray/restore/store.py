@@ -1,4 +1,4 @@
-"""The durable store. A snapshot is a small JSON record that names its blobs, and is itself one."""
+"""The store of snapshots. A snapshot is a small JSON record that names its blobs, and is itself stored as a blob."""
 
 import json
 from collections.abc import Iterable
@@ -17,11 +17,11 @@ FORMAT_VERSION = 1
 @dataclass(frozen=True)
 class Snapshot:
     image_id: str
-    """The layers mean nothing on any other image."""
+    """The image that the layers are changes to. They mean nothing on any other."""
     capture: Capture
     shell_state: bytes | None
     machine: Machine | None = None
-    """Where the capture has processes."""
+    """The machine that the processes were dumped on, if the snapshot has any."""
 
 
 class SnapshotStore:
@@ -47,7 +47,7 @@ class SnapshotStore:
         return _parsed(self.blobs.read(f"{snapshot_id}.json"))
 
     def blobs_of(self, snapshot_id: str) -> list[str]:
-        """Raises `SnapshotError` for a damaged record. One that is gone has none."""
+        """Name the snapshot's files, or none if it is gone. Raises `SnapshotError` if its record is damaged."""
         return [f"{snapshot_id}.json", *self.get(snapshot_id).capture.blobs] if self.has(snapshot_id) else []
 
     def link(self, snapshot_id: str, source: "SnapshotStore") -> None:
@@ -56,11 +56,11 @@ class SnapshotStore:
             self.blobs.link(name, source.blobs)
 
     def keep_only(self, snapshot_ids: Iterable[str]) -> None:
-        """Remove all else, such as what a killed run stored for states that never became durable."""
+        """Remove every other file, such as what a killed run stored for states that never became durable."""
         try:
             self.blobs.keep_only({name for snapshot_id in set(snapshot_ids) for name in self.blobs_of(snapshot_id)})
-        except SnapshotError:
-            self.blobs.keep_only({path.name for path in self.blobs.folder.glob("[!.]*.*")})  # Any may be that record's.
+        except SnapshotError:  # A damaged record could name any blob, so only unfinished files are removed.
+            self.blobs.keep_only({path.name for path in self.blobs.folder.glob("[!.]*.*")})
 
 
 @lru_cache(1024)

@@ -165,7 +165,7 @@ async def test_retry_after_is_waited_for_and_is_not_the_policys_time(view, model
 async def test_a_server_that_is_absent_and_then_loading_uses_up_no_retries(view, model_server):
     port, told = unused_port(), []
     policy = policy_of(model_server, base_url=f"http://127.0.0.1:{port}/v1", max_retries=0)
-    acting = asyncio.create_task(policy.act(replace(view, tell=told.append)))
+    acting = asyncio.create_task(policy.act(replace(view, notify=told.append)))
     while not told and not acting.done():
         await asyncio.sleep(0.01)
     with ModelServer(port, answers=[*[error(503, "Loading")] * 5, "pwd"]):
@@ -181,7 +181,7 @@ async def test_the_wait_for_a_server_is_bounded(view, model_server):
 
 async def test_siblings_share_an_endpoint_in_every_actor_and_leave_one_that_is_gone(view, model_server):
     async def answers(policy):
-        return [(await policy.act(replace(view, family=str(family)))).action for family in range(24)]
+        return [(await policy.act(replace(view, affinity_key=str(affinity_key)))).action for affinity_key in range(24)]
 
     model_server.script("first")
     with ModelServer(answers=["second"]) as other:
@@ -386,7 +386,7 @@ async def test_a_reply_that_is_not_whole_runs_nothing_and_is_not_sampled_again(p
     ]:
         model_server.requests.clear()
         model_server.script(answer)
-        decision = await policy.act(replace(view, spend=spent.append))
+        decision = await policy.act(replace(view, report_tokens=spent.append))
         assert decision.complaint and decision.calls[-1].finish_reason == finish_reason, answer
         assert len(model_server.requests) == 1
     assert None not in spent

@@ -77,7 +77,7 @@ class ModelClient:
         request = {"messages": messages, "seed": seed} | ({"tools": list(tools)} if tools else {})
         attempts = _Attempts()
         while True:
-            endpoint = self._choose_endpoint(policy_input.family)
+            endpoint = self._choose_endpoint(policy_input.affinity_key)
             async with AsyncExitStack() as stack:
                 with policy_input.clock.paused():
                     for limiter in (self._serial_lock, self._slots) if attempts.is_serialized else (self._slots,):
@@ -85,7 +85,7 @@ class ModelClient:
                 began = time.monotonic()
                 try:
                     reply = await endpoint.ask(request, policy_input.turns)
-                    policy_input.spend(reply.tokens)
+                    policy_input.report_tokens(reply.tokens)
                     endpoint.check_token_ids(reply)
                     break
                 except RequestError as failure:
@@ -112,14 +112,14 @@ class ModelClient:
     async def aclose(self) -> None:
         await self._transport.close()
 
-    def _choose_endpoint(self, family: str) -> Endpoint:
+    def _choose_endpoint(self, affinity_key: str) -> Endpoint:
         """Choose an endpoint, preferring those that have not been unavailable lately.
 
         Every actor ranks the endpoints in the same order for a given family of rollouts, so that the family's shared
         prompt stays in one server's prefix cache.
         """
         recent = time.monotonic() - _DEPRIORITIZED_SECONDS
-        return min(self.endpoints, key=lambda each: (max(each.unavailable_at, recent), digest(family, each.url)))
+        return min(self.endpoints, key=lambda each: (max(each.unavailable_at, recent), digest(affinity_key, each.url)))
 
     async def _backoff_after(
         self,
@@ -191,5 +191,5 @@ class ModelClient:
             raise ModelUnreachableError(f"{error} No server answered within `max_outage_sec`, {limit:g} s.") from None
         if self._outage_began == math.inf:
             self._outage_began = now
-            policy_input.tell(f"{error} Waiting for it for up to {limit:g} s.")
+            policy_input.notify(f"{error} Waiting for it for up to {limit:g} s.")
         return _POLL_SECONDS
