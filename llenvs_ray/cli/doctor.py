@@ -37,7 +37,7 @@ _NOTES = {
 
 
 def examine(required: str | None) -> bool:
-    """Print one line a check. True if jobs can run, with the required kind of snapshot."""
+    """Print one line for each check. Return whether jobs can run, with the `required` kind of snapshot."""
 
     async def show_all(runtime: Runtime) -> set[str]:
         return {name async for name, problem in _checks(runtime) if not show(name, problem, _WITHOUT[name])}
@@ -56,7 +56,7 @@ def examine(required: str | None) -> bool:
 
 
 def show(name: str, problem: str | None, consequence: str = "") -> bool:
-    """True if there is no problem."""
+    """Print a check's result, and return whether it passed."""
     verdict = f"no: {printable(problem).rstrip('.')}. {consequence}" if problem else "ok" + _NOTES.get(name, "")
     typer.echo(f"{name:<15} {verdict}".rstrip())
     return not problem

@@ -5,15 +5,15 @@ from collections.abc import Iterable
 from functools import cache, lru_cache
 from pathlib import Path
 
-from llenvs_ray.node.disk import Level
+from llenvs_ray.node.disk import ResourceLevel
 from llenvs_ray.runtimes.procfs import cgroup_of, count_in, memory_limit, memory_used, number_in, text_of
 
 _NEAR = 0.98
 _MACHINE_COUNTER = Path("/proc/vmstat")
 
 
-class MemoryGroup:
-    """The memory cgroup of one container. Without root, it is often one that the whole job shares."""
+class MemoryCgroup:
+    """The memory cgroup of one container. Without root, this is often a cgroup that the whole job shares."""
 
     def __init__(self, pid: int, limit_mb: int | None) -> None:
         own = _cgroup_of_process(os.getpid())
@@ -23,7 +23,7 @@ class MemoryGroup:
         self._counter = next(filter(os.path.exists, counters), _MACHINE_COUNTER)  # The root of cgroups v2 has none.
         self._kills = self._count_kills()
         self.limited_by = _limited_from(folder if folder == own else folder.parent) if folder else ()
-        """The cgroups whose limits it shares with other containers."""
+        """The cgroups whose memory limits this container shares with others."""
 
     def has_new_kills(self) -> bool:
         before, self._kills = self._kills, max(self._count_kills(), self._kills)
@@ -40,17 +40,17 @@ class MemoryGroup:
 
 
 def kills_on_machine() -> int:
-    """In all cgroups together. While this stays the same, no cgroup needs to be looked at."""
+    """Return the OOM kills of all cgroups together. While this number stays the same, no cgroup needs reading."""
     return count_in(text_of(_MACHINE_COUNTER), "oom_kill ")
 
 
-def memory_level(cgroups: Iterable[Path]) -> Level:
-    """That of the machine or of one of the cgroups, whichever has least free. The file cache counts as free."""
+def memory_level(cgroups: Iterable[Path]) -> ResourceLevel:
+    """Return the level of the machine or of a cgroup, whichever has least free. The file cache counts as free."""
     info = text_of("/proc/meminfo")
-    levels = [Level(1024 * count_in(info, "MemAvailable:"), 1024 * count_in(info, "MemTotal:"))]
+    levels = [ResourceLevel(1024 * count_in(info, "MemAvailable:"), 1024 * count_in(info, "MemTotal:"))]
     for folder in cgroups:
         if limit := memory_limit(folder):
-            levels.append(Level(max(limit - memory_used(folder), 0), limit))
+            levels.append(ResourceLevel(max(limit - memory_used(folder), 0), limit))
     return min(levels)
 
 

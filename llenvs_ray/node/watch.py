@@ -1,4 +1,4 @@
-"""One rollout's watch on its node. It raises if the node disturbed the rollout, unless the rollout was the cause."""
+"""Tells whether the node disturbed one rollout, by a shortage that the rollout did not cause or by a suspension."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -7,13 +7,13 @@ from contextvars import ContextVar
 from llenvs_ray.core.errors import DiskFullError, OutOfMemoryError, RolloutError, SuspendedError
 from llenvs_ray.core.suspension import suspended_since, suspended_so_far
 from llenvs_ray.node.disk import disk_levels, is_full
-from llenvs_ray.node.memory import MemoryGroup
-from llenvs_ray.node.monitor import Account, monitor_of
+from llenvs_ray.node.memory import MemoryCgroup
+from llenvs_ray.node.monitor import RolloutUsage, monitor_of
 from llenvs_ray.runtimes.base import Container, Runtime
 from llenvs_ray.tasks.task import Task
 
 _ALLOWED_MB, _ALLOWED_INODES = 1024, 100_000
-"""What a task may need of disk or memory where it does not say."""
+"""What a rollout may use of disk or memory without blame, if its task states no need."""
 _current: ContextVar["NodeWatch | None"] = ContextVar("watch", default=None)
 
 
@@ -24,47 +24,47 @@ class NodeWatch:
         self._suspended = suspended_so_far()
         config = task.harbor.config.environment
         disk, memory = (2**20 * (stated or _ALLOWED_MB) for stated in (config.storage_mb, config.memory_mb))
-        self._account = Account(
+        self._usage = RolloutUsage(
             {"bytes": disk, "inodes": _ALLOWED_INODES, "memory": memory}, disk_levels(self._monitor.scratch)
         )
 
     @staticmethod
     def current(runtime: Runtime, task: Task) -> "NodeWatch":
-        """The one that is `covering` the caller, or else a new one."""
+        """Return the watch whose `covering` block the caller is in, or else a new one."""
         return _current.get() or NodeWatch(runtime, task, caller_may_pause=True)
 
     @contextmanager
     def covering(self) -> Iterator[None]:
-        """Containers that start in this block are the rollout's too, such as those that grade it."""
-        self._monitor.open(self._account)
+        """Count the containers that start in this block as the rollout's own, such as those that grade it."""
+        self._monitor.open(self._usage)
         token = _current.set(self)
         try:
             yield
         finally:
             _current.reset(token)
-            self._monitor.close(self._account)
+            self._monitor.close(self._usage)
 
     def add(self, container: Container, memory_mb: int | None) -> None:
         if host_handle := container.host_handle:
-            self._account.containers[container] = MemoryGroup(host_handle.pid, memory_mb)
-            self._account.names = self._account.names | {host_handle.name}  # The monitor may be reading the old set.
-            self._monitor.open(self._account)
+            self._usage.containers[container] = MemoryCgroup(host_handle.pid, memory_mb)
+            self._usage.names = self._usage.names | {host_handle.name}  # The monitor may be reading the old set.
+            self._monitor.open(self._usage)
 
     async def remove(self, container: Container) -> None:
-        """Call this while the container's cgroup is still there."""
-        if container in self._account.containers:
+        """Stop watching a container. Call this while its cgroup still exists."""
+        if container in self._usage.containers:
             await self._monitor.catch_up(kills=True)
-        if self._account.containers.pop(container, None):
-            self._monitor.close(self._account)
+        if self._usage.containers.pop(container, None):
+            self._monitor.close(self._usage)
 
     async def check(self, *, kills: bool = True) -> None:
         """Raise if the rollout was disturbed. Without `kills` this costs less, and may miss the latest OOM kill."""
         if seconds := await suspended_since(self._suspended):
             raise SuspendedError(f"The engine was suspended for {seconds:.0f} s, so time limits may have run out.")
-        await self._monitor.catch_up(kills=kills and bool(self._account.containers))
-        if not self._account.suffered:
+        await self._monitor.catch_up(kills=kills and bool(self._usage.containers))
+        if not self._usage.shortage:
             return
-        resource, blame = self._account.suffered
+        resource, blame = self._usage.shortage
         error: RolloutError
         if resource == "memory":
             error = OutOfMemoryError("The node ran out of memory, so the kernel may have killed a command.")
@@ -75,7 +75,7 @@ class NodeWatch:
         raise error
 
     async def forgive_pause(self) -> float:
-        """Call this before a step. Returns the seconds for which the caller was suspended since the last one."""
+        """Before a step, excuse a suspension of a caller that may pause, and return its length in seconds."""
         seconds = await suspended_since(self._suspended) if self._caller_may_pause else 0
         self._suspended += seconds
         return seconds
@@ -85,4 +85,4 @@ class NodeWatch:
         if not is_full(self._monitor.scratch):
             return False
         await self._monitor.catch_up(kills=False)
-        return self._account.has_filled_disk and not self._account.suffered
+        return self._usage.has_filled_disk and not self._usage.shortage

@@ -1,4 +1,7 @@
-"""What the engine needs of a container runtime. It speaks of layers, never of a runtime's own images of a state."""
+"""The Protocols through which the engine uses a container runtime.
+
+A snapshot is always described as layers and a dump, never as an image in some runtime's own format.
+"""
 
 from __future__ import annotations
 
@@ -19,7 +22,7 @@ if TYPE_CHECKING:  # The node daemon imports this module, and must not load pyda
 NOT_OUR_RUNTIME = "Harbor's environments have no snapshots"
 SEVERAL_CONTAINERS = "a compose task has no snapshots"
 CACHE_BYTES = 20 * 10**9
-"""How much of unpacked snapshots a node keeps that no container stands on, unless a job says otherwise."""
+"""The default limit on the unpacked snapshots that a node keeps while no container uses them."""
 
 
 @dataclass(frozen=True)
@@ -43,13 +46,13 @@ def _default_dump_options() -> HarborSnapshotOptions:
 class ContainerSpec:
     image: Image
     command: tuple[str, ...]
-    """The first process, run as the image's user in the image's directory."""
+    """The first process. It runs as the image's user, in the image's working directory."""
     env: dict[str, str] = field(default_factory=dict)
     network: bool = False
     host_network: bool = False
-    """That network is the host's own."""
+    """Whether the container shares the host's network, in place of having a private one."""
     own_pids: bool = True
-    """It has a PID namespace. Only Apptainer can do without."""
+    """Whether the container has a PID namespace. Only Apptainer can run one without."""
     cpus: float | None = None
     memory_mb: int | None = None
     dump: HarborSnapshotOptions = field(default_factory=_default_dump_options)
@@ -59,28 +62,28 @@ class ContainerSpec:
 
 
 class FilesDigest(NamedTuple):
-    """Of a container's files."""
+    """A fingerprint of a container's files."""
 
     digest: str
-    """Leaves out their times. It starts with the name of the way that it was taken, and a colon."""
+    """A hash of the files without their times, prefixed with the method that computed it, as in `overlay:`."""
     stamp: str
-    """Within one container, it differs after any change at all."""
+    """A value that differs after any change to the files. It is comparable only within one container."""
     sketch: str | None = None
-    """Of `listing`, to store in its place."""
+    """A compact summary of `listing` (see `core.sketch`), which is stored in its place."""
     listing: dict[str, str] | None = None
     """A digest for each path that differs from the image. A runtime gives it only on request."""
 
 
 @dataclass(frozen=True)
 class Capture:
-    """A container at one instant, as names of blobs."""
+    """A snapshot of a container at one instant, as the names of blobs."""
 
     layers: tuple[str, ...]
-    """Changes to the image's files, oldest first. A plus joins the blobs of one."""
+    """The changes to the image's files, oldest first. Each layer is the names of its blobs, joined by `+`."""
     memory: str | None = None
-    """Its processes, which are only valid on exactly those layers."""
+    """A dump of the container's processes, which can only be restored on exactly these layers."""
     digest_files: FilesDigest | None = field(default=None, compare=False)
-    """Where taking it gave one at no cost."""
+    """The digest of the files, if taking the snapshot computed one anyway."""
 
     @property
     def blobs(self) -> list[str]:
@@ -92,28 +95,29 @@ type Origin = tuple[Capture, BlobStore]
 
 
 class HostHandle(NamedTuple):
-    """How to find a container from outside."""
+    """How to find a container from the node that it runs on."""
 
     name: str
-    """Its folders in `Runtime.disk_usage` start with this."""
+    """The prefix of the container's folders in `Runtime.disk_usage`."""
     pid: int = 0
-    """The id of its first process on this machine. It is 0 where the kernel does not show its processes apart."""
+    """The node's id for the container's first process, or 0 if the node cannot list its processes through that."""
     stats_command: Sequence[str] = ()
-    """Where it has a kernel of its own, a command for this machine that prints each process's `/proc/PID/stat`."""
+    """For a container with its own kernel, as under gVisor: a command that prints each of its `/proc/PID/stat`."""
 
 
 class NamespaceTarget(NamedTuple):
-    """What the keeper needs to start a process in a running container by itself."""
+    """What the node daemon needs to start a process in a running container's namespaces."""
 
     session: str
     name: str
     pid: int
-    """Of its first process."""
+    """The node's id for the container's first process."""
     spec_file: str
-    """Its OCI spec, or as much of one as the runtime has."""
+    """The path of the container's OCI spec. Under Apptainer it holds only the environment variables."""
 
 
 def users_script() -> str:
+    """Return the shell functions that scripts use to run a command as another user."""
     return script_text(__package__, "users.sh")
 
 
@@ -121,37 +125,37 @@ class Pipe(Protocol):
     """The standard streams of a process in a container."""
 
     async def read(self) -> tuple[int, bytes]:
-        """The next chunk of output and its stream, 1 or 2. Raises `EOFError` once the process is gone."""
+        """Return the next chunk of output with its stream, 1 or 2. Raise `EOFError` once the process is gone."""
 
     async def write(self, data: bytes) -> None:
-        """Raises `ConnectionError` once the process is gone."""
+        """Write to standard input. Raise `ConnectionError` once the process is gone."""
 
     def close(self) -> None: ...
 
 
 class Container(Protocol):
     image: Image
-    """The spec's, with whatever the runtime only learns by starting it."""
+    """The spec's image, completed with whatever the runtime only learns by starting it."""
 
     @property
     def host_handle(self) -> HostHandle | None:
-        """None where the runtime is not the engine's own, and so may run it on another machine."""
+        """None for Harbor's environments, which may run the container on another machine."""
 
     async def attach(self, argv: Sequence[str]) -> Pipe:
-        """Start a process as root.
+        """Start a process as root, and return its streams.
 
-        It is no part of a capture, or else a copy's first attach reaches it again, and starts it anew when it exits
-        with status 76.
+        Usually a snapshot leaves that process out. If a snapshot does include it, as under gVisor, a copy's first
+        `attach` connects to it again, and the runtime starts it afresh whenever it exits with status 76.
         """
 
     def terminal(self, argv: Sequence[str], *, tty: bool) -> list[str]:
-        """A command for this machine that runs `argv` as root, on the caller's own standard streams."""
+        """Return a command for this node that runs `argv` as root, on the caller's own standard streams."""
 
     async def namespace_target(self) -> NamespaceTarget | None:
-        """None where its processes are not this node's own."""
+        """Return None if the container's processes do not run on this node's kernel."""
 
     async def digest_files(self, *, idle: bool, listing: bool = False) -> FilesDigest | None:
-        """None where the files cannot be read from outside."""
+        """Return None if the files cannot be read from outside. `idle` promises that no process is writing."""
 
     async def capture(self, blobs: BlobStore, *, memory: bool, idle: bool) -> Capture:
         """Store what changed since the last capture, and leave the container running as it was.
@@ -169,7 +173,7 @@ class Runtime(Protocol):
 
     @property
     def builds_images(self) -> bool:
-        """False where an image is only built as its container starts, out of the engine's sight."""
+        """False if an image is only built as its container starts, where the engine does not see the build."""
 
     @property
     def why_no_layers(self) -> str | None:
@@ -181,34 +185,34 @@ class Runtime(Protocol):
 
     @property
     def short_folder(self) -> Path:
-        """A private folder on this node that goes when the runtime does, with a path short enough for sockets."""
+        """A private node-local folder with a path short enough for sockets. It is removed when the runtime closes."""
 
     @property
     def scratch(self) -> Path:
-        """The like, for large files."""
+        """A private node-local folder for layers and dumps. It is removed when the runtime closes."""
 
     async def image(self, source: ImageSource) -> Image:
-        """Find, pull or build an image, once per content."""
+        """Find, pull or build an image. A source with the same content is only pulled or built once."""
 
     def shelving(self) -> Runtime:
-        """A handle whose `image` also brings the shared image store up to date."""
+        """Return a handle whose `image` also brings the shared image store up to date."""
 
     async def share(self, image_id: str) -> None:
-        """Make an image of this node's one that other nodes can start."""
+        """Make sure that other nodes can start an image that this node has."""
 
     async def export_image(self, image: Image, archive: Path) -> None: ...
 
     async def earlier_image(self, image_id: str, archive: Path) -> Image | None:
-        """The image with that id, from this machine or else from its export, if either has it."""
+        """Return the image with that id, from this node or else from its exported `archive`, if either has it."""
 
     async def start(self, spec: ContainerSpec, origin: Origin | None = None) -> Container:
         """Start a container, on the image alone or as a copy of a capture."""
 
     async def disk_usage(self) -> dict[str, tuple[int, int]]:
-        """The bytes and the inodes that each container's folder holds on the scratch disk."""
+        """Return the bytes and the inodes that each container's folder takes on the scratch disk."""
 
     def owned_by(self, owner: str) -> Runtime:
-        """A handle whose containers `reap(owner)` removes."""
+        """Return a handle whose containers `reap(owner)` removes."""
 
     async def reap(self, owner: str) -> None:
         """Remove the containers of an owner that died."""

@@ -1,4 +1,4 @@
-"""Clearing up under whichever runtimes this node has."""
+"""Removes what killed runs left on this node, under whichever runtimes the node has."""
 
 from contextlib import suppress
 
@@ -11,10 +11,10 @@ from llenvs_ray.runtimes.programs import which
 
 
 def clean_up(*, images: bool) -> tuple[int, int]:
-    """How many killed runs were cleared up after, and how many task images were removed from the node's stores."""
+    """Return the number of killed runs that were cleaned up, and the number of task images that were removed."""
     stores = [podman] if which("podman") else []
     sessions = set(remove_abandoned(next(iter(stores), None)))
-    with suppress(MachineError):  # It is not installed, or could never have run.
+    with suppress(MachineError):  # podman-hpc is not installed, or could never have run here.
         sessions.update(remove_abandoned(hpc := discover().podman))
         stores.append(hpc)
     return len(sessions), sum(map(remove_task_images, stores)) if images else 0

@@ -27,13 +27,13 @@ def _stall_seconds() -> float:
 
 
 STALL_SECONDS = _stall_seconds()
-"""For work whose progress can be seen, such as a dump: how long it may show none."""
+"""How long work with visible progress, such as a dump, may go without showing any."""
 SHORT_SECONDS = 2 * STALL_SECONDS
-"""For a call that usually takes under a second."""
+"""The deadline of a call that usually takes under a second."""
 LONG_SECONDS = 3600
-"""For a call whose time depends on the size of an image."""
+"""The deadline of a call whose time depends on the size of an image."""
 _GRACE_SECONDS = 3
-"""How long a call may go on once its result is no longer wanted. Most end by themselves, and so leave nothing."""
+"""How long a call may go on once its result is not wanted. Most calls end in that time, and so leave nothing."""
 _TICK_SECONDS, _REAPING_TICKS = 0.25, 40
 _SLOWEST_BYTES_PER_SECOND = 2**20
 
@@ -62,7 +62,7 @@ _watchdog_started = threading.Lock()
 
 
 def seconds_for(size: int) -> float:
-    """The deadline of a call that reads or writes `size` bytes, and shows no progress."""
+    """Return the deadline of a call that reads or writes `size` bytes and shows no progress."""
     return SHORT_SECONDS + size // _SLOWEST_BYTES_PER_SECOND
 
 
@@ -134,13 +134,13 @@ def kill_tree(pid: int) -> None:
 
 
 def reap_orphans(pids: list[int]) -> None:
-    """The keeper adopts the descendants of its calls, so those that were killed would stay as its zombies."""
+    """Reap killed processes in the background. The node daemon adopts orphans, so they would stay as its zombies."""
 
     def reap() -> None:
         for _ in range(_REAPING_TICKS):
             time.sleep(_TICK_SECONDS)
             for pid in pids:
-                with suppress(ChildProcessError):  # It is not adopted yet, or another process has reaped it.
+                with suppress(ChildProcessError):  # The process is not adopted yet, or is already reaped.
                     os.waitpid(pid, os.WNOHANG)
             pids[:] = [pid for pid in pids if os.path.exists(f"/proc/{pid}")]
             if not pids:
@@ -150,7 +150,7 @@ def reap_orphans(pids: list[int]) -> None:
 
 
 def _watch() -> None:
-    """Time is counted in ticks, so a while in which the whole job was suspended counts as one."""
+    """Kill overdue calls. Time is counted in ticks, so a suspension of the whole job counts as a single tick."""
     while True:
         time.sleep(_TICK_SECONDS)
         for call in _calls.copy():

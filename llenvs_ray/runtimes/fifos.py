@@ -21,13 +21,13 @@ class FifoPipe:
             os.mkfifo(str(number), dir_fd=folder)
             return os.open(str(number), mode | os.O_NONBLOCK | os.O_NOFOLLOW, dir_fd=folder)
 
-        try:  # Opened before the other ends are, so that neither side waits for the other.
+        try:  # Our ends are opened first, so that neither side waits for the other.
             self._input, self._outputs = make(0, os.O_RDWR), {number: make(number, os.O_RDONLY) for number in (1, 2)}
         finally:
             os.close(folder)
 
     def finish_handover(self) -> None:
-        """From here on, a write fails once the reader is gone."""
+        """Call this once the process has opened its ends. From then on, a write fails when the reader is gone."""
         writing = os.open(f"/proc/self/fd/{self._input}", os.O_WRONLY | os.O_NONBLOCK)
         os.close(self._input)
         self._input = writing
@@ -37,7 +37,7 @@ class FifoPipe:
         loop = asyncio.get_running_loop()
         while self._outputs:
             await self._until(loop.add_reader, loop.remove_reader, *self._outputs.values())
-            # The pane's stream goes last, so that a flood there starves no reply.
+            # Stream 2 carries the terminal's output. It is read last, so that a flood there delays no reply.
             for stream, descriptor in self._outputs.items():
                 try:
                     if data := os.read(descriptor, 2**16):
@@ -74,12 +74,12 @@ class FifoPipe:
             await ready
         finally:
             self._waiting.discard(ready)
-            for descriptor in descriptors if self._outputs else ():  # Once closed, the numbers may be another's.
+            for descriptor in descriptors if self._outputs else ():  # After `close`, the numbers may be in use again.
                 unwatch(descriptor)
 
 
 async def start_with_pipe(parent: Path, start: Callable[[str], Awaitable[object]]) -> FifoPipe:
-    """`start` is given the pipe's folder, and returns once its process has opened the far ends."""
+    """Make a pipe and call `start` with its folder. `start` returns once its process has opened the other ends."""
     pipe = FifoPipe(parent)
     try:
         try:
@@ -93,7 +93,7 @@ async def start_with_pipe(parent: Path, start: Callable[[str], Awaitable[object]
 
 
 def open_process_ends(folder: str, stack: ExitStack) -> dict[str, Any]:
-    """A `FifoPipe`'s streams, as the arguments of a process. Raises `OSError` where its owner is gone."""
+    """Open the process's ends of a `FifoPipe`, as arguments for `Popen`. Raise `OSError` if its owner is gone."""
     ends = {}
     for number, name in enumerate(("stdin", "stdout", "stderr")):
         ends[name] = os.open(f"{folder}/{number}", os.O_NONBLOCK | (os.O_WRONLY if number else os.O_RDONLY))

@@ -1,4 +1,4 @@
-"""Waiting for a healthcheck."""
+"""Waits for a container's healthcheck to pass."""
 
 import asyncio
 import shlex
@@ -9,7 +9,7 @@ from llenvs_ray.core.errors import StartError
 from llenvs_ray.tasks.images import Healthcheck
 
 type HealthProbe = Callable[[Healthcheck], Awaitable[tuple[int | None, str]]]
-"""Runs a check once, for its status and output."""
+"""Runs a healthcheck once, and returns its exit status and output."""
 
 
 async def await_health(who: str, check: Healthcheck | None, attempt: HealthProbe) -> None:

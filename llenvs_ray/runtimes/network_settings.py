@@ -1,4 +1,7 @@
-"""A site's way to the outside: proxy and mirror variables, and its certificates. They stay out of images and layers."""
+"""How containers reach the outside at the user's site: proxy and mirror variables, and CA certificates.
+
+These settings are kept out of images and layers.
+"""
 
 import os
 import re
@@ -41,29 +44,33 @@ class NetworkSettings:
 
     @property
     def variables(self) -> dict[str, str]:
-        """For a container that has no channel, and so does not get the files."""
+        """The variables without those that name `files`, for a sidecar, which has no channel to receive files."""
         return {name: value for name, value in self.env.items() if value not in (_BUNDLE, _APT)}
 
     def files(self) -> dict[str, bytes]:
-        """By their path in a container."""
+        """Return the files to put in a container, by their path there."""
         apt = f'Acquire::https::CAInfo "{_BUNDLE}";\n'.encode()
         return {_BUNDLE: self.bundle.read_bytes(), _APT: apt} if self.bundle else {}
 
     @contextmanager
     def build_options(self, dockerfile: Path) -> Iterator[list[str]]:
-        """A RUN only sees the arguments that its stage declares, so the build gets a Dockerfile that does."""
+        """Yield the options that pass these settings to `podman build`.
+
+        A RUN only sees the arguments that its stage declares, so the build gets a copy of the Dockerfile that declares
+        them.
+        """
         if not self.env:
             yield [f"--file={dockerfile}"]
             return
-        with tempfile.TemporaryDirectory(prefix="llenvs-ray.site.", dir="/tmp") as folder:
-            (shown := Path(folder, "shown")).mkdir()
-            shown.chmod(0o755)
+        with tempfile.TemporaryDirectory(prefix="llenvs-ray.build.", dir="/tmp") as folder:
+            (mounted := Path(folder, "shown")).mkdir()
+            mounted.chmod(0o755)
             for path, content in self.files().items():
-                (file := shown / Path(path).name).write_bytes(content)
+                (file := mounted / Path(path).name).write_bytes(content)
                 file.chmod(0o644)
             Path(folder, "Dockerfile").write_bytes(with_arguments(dockerfile.read_bytes(), self.env))
             options = [
                 f"--file={folder}/Dockerfile",
                 *(f"--build-arg={name}={value}" for name, value in self.env.items()),
             ]
-            yield [*options, f"--volume={shown}:{_FOLDER}:ro,z"] if self.bundle else options
+            yield [*options, f"--volume={mounted}:{_FOLDER}:ro,z"] if self.bundle else options

@@ -1,4 +1,4 @@
-"""What the kernel says about a container's processes. It is read from outside, so it works whatever they have done."""
+"""Reads a container's processes and cgroups from outside, which works whatever the processes have done."""
 
 import asyncio
 import os
@@ -16,12 +16,12 @@ _CGROUPS = Path("/sys/fs/cgroup")
 _CHANNEL_NAME = "llenvs-ray"
 _STAT = re.compile(r"\d+ \((?P<name>.*)\) (?P<state>\S) \d+ (?P<group>\d+) ", re.DOTALL)
 _BLOCK_BYTES, _NO_LIMIT = 512, 2**60
-_CROWD, _CROWDED_LOOKS, _NEARLY_ALL = 500, 5, 0.9
-_STATS_SECONDS, _LOOKS_PER_COMMAND = 10, 8
+_CROWD, _CROWDED_POLLS, _NEARLY_ALL = 500, 5, 0.9
+_STATS_SECONDS, _POLLS_PER_COMMAND = 10, 8
 
 
 async def stopped(host_handle: HostHandle | None) -> StopCause | None:
-    """Whether the container was stopped as a whole, or a process that serves its channel cannot run."""
+    """Return how the container is kept from answering, if it is: frozen, overcrowded, or with a stopped channel."""
     stats: list[str] = []
     if host_handle and (pid := host_handle.pid):
         if (first := _STAT.match(text_of(f"/proc/{pid}/stat"))) and (first["state"] == "T" or _is_frozen(pid)):
@@ -40,30 +40,30 @@ async def stopped(host_handle: HostHandle | None) -> StopCause | None:
 
 
 class StopWatcher:
-    """Looks, once a second while the engine waits for a container, whether that wait is in vain."""
+    """Tells whether waiting for a container is futile. The engine asks once a second while it waits."""
 
     def __init__(self, host_handle: HostHandle | None) -> None:
-        self._on_host, self._looks, self._looks_stopped = host_handle, 0, 0
+        self._host_handle, self._polls, self._polls_stopped = host_handle, 0, 0
 
     async def stays_stopped(self) -> bool:
-        """Once is not enough, because the channel itself stops a command's processes before it kills them."""
-        self._looks += 1
-        is_costly = self._on_host and self._on_host.stats_command
-        if is_costly and not self._looks_stopped and self._looks % _LOOKS_PER_COMMAND:
+        """A single sighting is not enough, because the channel stops a command's processes before it kills them."""
+        self._polls += 1
+        is_costly = self._host_handle and self._host_handle.stats_command
+        if is_costly and not self._polls_stopped and self._polls % _POLLS_PER_COMMAND:
             return False
-        found = await stopped(self._on_host)
-        self._looks_stopped = self._looks_stopped + 1 if found else 0
-        return self._looks_stopped >= (_CROWDED_LOOKS if found == "crowded_out" else 2)
+        found = await stopped(self._host_handle)
+        self._polls_stopped = self._polls_stopped + 1 if found else 0
+        return self._polls_stopped >= (_CROWDED_POLLS if found == "crowded_out" else 2)
 
 
 def memory_held(first_pid: int) -> int:
-    """The bytes that its processes hold, without the file cache."""
+    """Return the bytes of memory that a container's processes hold, without the file cache."""
     statuses = (text_of(f"{folder}/status") for folder in _processes(first_pid))
     return 1024 * sum(count_in(status, "RssAnon:") + count_in(status, "RssShmem:") for status in statuses)
 
 
 def deleted_bytes(first_pid: int) -> int:
-    """The size of the deleted files that its processes hold open, which no folder lists."""
+    """Return the size of the deleted files that a container's processes hold open, which no folder lists."""
     sizes = {}
     for folder in _processes(first_pid):
         with suppress(OSError):
@@ -75,7 +75,7 @@ def deleted_bytes(first_pid: int) -> int:
 
 
 def cgroup_of(pid: int, controller: str) -> Path | None:
-    """The folder of a process's cgroup, under cgroups v1 or v2."""
+    """Return the folder of a process's cgroup, under cgroups v1 or v2."""
     paths: dict[str, str] = {}
     for line in text_of(f"/proc/{pid}/cgroup").splitlines():
         _, controllers, path = line.split(":", 2)
@@ -86,7 +86,7 @@ def cgroup_of(pid: int, controller: str) -> Path | None:
 
 
 def text_of(path: Path | str) -> str:
-    """A kernel file's content, which is empty once its process or cgroup is gone."""
+    """Return a kernel file's content, or an empty string once its process or cgroup is gone."""
     try:
         with open(path, "rb", buffering=0) as file:
             return file.read().decode(errors="replace")
@@ -95,13 +95,13 @@ def text_of(path: Path | str) -> str:
 
 
 def count_in(text: str, name: str) -> int:
-    """The number on the line that starts with `name`, or 0."""
+    """Return the number on the line that starts with `name`, or 0."""
     _, found, rest = f"\n{text}".partition(f"\n{name}")
     return int(rest.split(maxsplit=1)[0]) if found else 0
 
 
 def number_in(file: Path) -> int:
-    """The number that a cgroup's file holds, or 0 if it is missing or says `max`."""
+    """Return the number that a cgroup's file holds, or 0 if the file is missing or says `max`."""
     return int(text) if (text := text_of(file).strip()).isdigit() else 0
 
 
@@ -111,7 +111,7 @@ def memory_limit(cgroup: Path) -> int | None:
 
 
 def memory_used(cgroup: Path) -> int:
-    """Without the file cache, which the kernel frees when it must."""
+    """Return a cgroup's memory use without the file cache, which the kernel frees when it must."""
     stat, is_v1 = text_of(cgroup / "memory.stat"), cgroup.is_relative_to(_CGROUPS / "memory")
     cache = sum(count_in(stat, f"{'total_' * is_v1}{kind}active_file ") for kind in ("", "in"))
     return number_in(cgroup / ("memory.usage_in_bytes" if is_v1 else "memory.current")) - cache

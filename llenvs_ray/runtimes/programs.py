@@ -1,4 +1,4 @@
-"""Where the container programs are found, and what they run with."""
+"""Finds and runs the container programs, such as Podman, runc and CRIU."""
 
 import os
 import resource
@@ -20,10 +20,13 @@ SEARCH_PATH = os.pathsep.join(
         *("/usr/sbin", "/sbin", f"{sys.prefix}/bin", f"{sys.prefix}/apptainer/bin"),
     ]
 )
-"""Set-up puts programs in the virtual environment when it must. Podman and runc find CRIU by name."""
+"""Includes the virtual environment, where set-up installs some programs. Podman and runc find CRIU by name."""
 
 ENV = {**os.environ, "PATH": SEARCH_PATH}
-"""Taken on import, because HOME points elsewhere while Ray starts, and rootless Podman needs the real one."""
+"""The environment for those programs.
+
+It is copied on import, because HOME points elsewhere while Ray starts, and rootless Podman needs the real one.
+"""
 
 
 def which(program: str) -> str | None:
@@ -45,7 +48,7 @@ def run(
 
 
 def output_of(command: Sequence[str], seconds: float = LONG_SECONDS, /, **variables: str) -> str:
-    """Raises `RuntimeCallError` with the end of its complaint."""
+    """Return a program's output. If it fails, raise `RuntimeCallError` with the end of its standard error."""
     done = run(command, seconds, env=ENV | variables)
     if done.returncode:
         raise_if_at_a_limit(done.stderr)
@@ -54,7 +57,7 @@ def output_of(command: Sequence[str], seconds: float = LONG_SECONDS, /, **variab
 
 
 def ulimits() -> dict[str, int]:
-    """Podman's defaults can exceed the caller's hard limits, and then no container starts."""
+    """Return limits within the caller's hard limits. Podman's defaults can exceed those, and then nothing starts."""
     pid_max = int(Path("/proc/sys/kernel/pid_max").read_text())  # Podman lowers its own limit to this.
     wanted = {"nofile": (resource.RLIMIT_NOFILE, 2**20), "nproc": (resource.RLIMIT_NPROC, pid_max)}
     hard = {name: (resource.getrlimit(kind)[1], most) for name, (kind, most) in wanted.items()}

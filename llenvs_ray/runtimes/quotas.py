@@ -1,4 +1,4 @@
-"""The machine's limits that a container program runs into. No retry gets past one, so each stops the run."""
+"""Recognises the machine's limits in a container program's errors. No retry gets past one, so each stops the run."""
 
 import re
 
@@ -16,7 +16,7 @@ _LIMITS = {
 }
 
 
-def raise_if_at_a_limit(said: str) -> None:
+def raise_if_at_a_limit(output: str) -> None:
     for pattern, advice in _LIMITS.items():
-        if re.search(pattern, said, re.IGNORECASE):
-            raise MachineError(f"{advice}. The runtime said: {said.strip()[-300:]}")
+        if re.search(pattern, output, re.IGNORECASE):
+            raise MachineError(f"{advice}. The runtime said: {output.strip()[-300:]}")

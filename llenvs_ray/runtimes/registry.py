@@ -36,7 +36,7 @@ RUNTIMES: dict[str, RuntimeType] = {
 
 
 def is_own(params: EnvParams) -> bool:
-    """False for an environment of Harbor's. Raises `JobError` for a type that is neither."""
+    """Return whether the runtime is the engine's own, and not Harbor's. Raise `JobError` if it is neither."""
     kind = params.environment_type
     if params.env_factory or kind in RUNTIMES:
         return not params.env_factory

@@ -1,4 +1,7 @@
-"""A session is one opening of the runtime. Its name is on all that it creates, and says whether its process lives."""
+"""Names for sessions. A session is one opening of a runtime by one process.
+
+Everything that a session creates carries its name, and the name shows whether that process is still alive.
+"""
 
 import os
 import re
@@ -9,7 +12,7 @@ from llenvs_ray.core.ids import digest
 
 LABEL = "llenvs-ray.session"
 SOCKETS = Path("/tmp")
-"""Socket paths must be short and on this node, whatever TMPDIR says."""
+"""Where sessions have their folders. A socket's path must be short and node-local, whatever TMPDIR says."""
 _NAME = re.compile(r"llenvs-ray-(?P<pid>\d+)-(?P<node>[0-9a-f]{4})(?P<birth>[0-9a-f]{4})[0-9a-f]{4}")
 
 
@@ -28,7 +31,7 @@ def _node() -> str:
 
 
 def _birth(pid: int) -> str | None:
-    """Tells a process from a later one with the same id."""
+    """Return a hash of a process's start time, which tells it from a later process with the same id."""
     try:
         state, *fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
     except (FileNotFoundError, ProcessLookupError):

@@ -1,4 +1,4 @@
-"""The few system calls that Python does not wrap."""
+"""The few system calls that the node daemon needs and Python does not wrap."""
 
 import ctypes
 import fcntl
@@ -29,12 +29,12 @@ def keep_mounts_private() -> None:
 
 
 def unmount(target: Path) -> None:
-    """Does nothing where nothing is mounted."""
+    """Detach the mount at `target`, if there is one."""
     _libc.umount2(bytes(target), _MNT_DETACH)
 
 
 def mounts_under(folder: Path) -> list[Path]:
-    """Newest first, which is the order in which to unmount them."""
+    """Return the mount points newest first, which is the order in which to unmount them."""
     escaped = [line.split(b" ")[4] for line in Path("/proc/self/mountinfo").read_bytes().splitlines()]
     points = [Path(os.fsdecode(re.sub(rb"\\([0-7]{3})", lambda m: bytes([int(m[1], 8)]), p))) for p in escaped]
     return [point for point in reversed(points) if point.is_relative_to(folder)]
@@ -50,7 +50,7 @@ def make_loopback_namespace(target: Path) -> None:
         bind(Path("/proc/thread-self/ns/net"), target)
 
     target.touch()
-    # A namespace belongs to a thread, so this one must end with the call.
+    # `unshare` moves the calling thread into the namespace, so it runs in a thread that ends afterwards.
     with ThreadPoolExecutor(1) as thread:
         thread.submit(enter).result()
 

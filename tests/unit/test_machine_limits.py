@@ -14,7 +14,7 @@ def test_cgroups_v2_tell_a_containers_own_limit_from_the_nodes(tmp_path, monkeyp
     write_files(tmp_path, job | {"c/memory.max": f"{2**20}", "c/memory.events": "oom 0\noom_kill 0\n"})
     monkeypatch.setattr(memory, "cgroup_of", lambda pid, _: tmp_path / ("c" if pid == 7 else "engine"))
     monkeypatch.setattr(memory, "_cgroup_of_process", lambda _: tmp_path / "engine")
-    group = memory.MemoryGroup(7, 1)
+    group = memory.MemoryCgroup(7, 1)
     assert memory.memory_level(group.limited_by) == (400, 1000) and not group.has_new_kills()
     for own, kills in ((0, 1), (1, 2)):
         (tmp_path / "c/memory.events").write_text(f"oom {own}\noom_kill {kills}\n")

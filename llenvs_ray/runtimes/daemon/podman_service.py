@@ -1,4 +1,4 @@
-"""Podman's API service, which is started again when it dies. Containers outlive it."""
+"""Runs Podman's API service for one session, and starts it again when it dies. Containers outlive the service."""
 
 import socket
 import subprocess

@@ -1,4 +1,4 @@
-"""Opening and closing a session, and clearing up after those that were killed."""
+"""Starts and stops a session's node daemon, and cleans up after sessions that were killed."""
 
 import fcntl
 import json
@@ -29,7 +29,7 @@ _SHARED_FILESYSTEMS = ("nfs", "lustre", "gpfs", "fhgfs", "ceph", "panfs", "cifs"
 
 @contextmanager
 def open_session(settings: DaemonSettings) -> Iterator[DaemonClient]:
-    """Its name, and why it can have no layers."""
+    """Start a node daemon, and yield a client for it. On exit, the daemon removes all that the session made."""
     if os.geteuid() and (why := why_no_subordinate_ids(from_files_only=not settings.podman)):
         raise MachineError(f"Containers cannot run without root here: {why}.")
     remove_abandoned(settings.podman)
@@ -48,7 +48,7 @@ def open_session(settings: DaemonSettings) -> Iterator[DaemonClient]:
         ) from None
     with (
         (sockets / "daemon.log").open("w+", errors="replace") as log,
-        # Its own session keeps Ctrl-C away from it. Leaving this block closes its input and waits for it to clear up.
+        # A process session of its own keeps Ctrl-C away from the daemon.
         subprocess.Popen(
             _daemon_command(settings.podman, "serve", session, str(scratch)),
             env=ENV,
@@ -76,7 +76,7 @@ def open_session(settings: DaemonSettings) -> Iterator[DaemonClient]:
 def remove_abandoned(podman: PodmanCommand | None) -> list[str]:
     """Remove every session of this user and node whose process is gone, and return their names.
 
-    `podman` also finds those whose folders are gone.
+    With `podman`, this also finds sessions whose folders are gone but whose containers remain.
     """
     names = set()
     if podman:
@@ -99,14 +99,14 @@ def _close(daemon: subprocess.Popen[bytes], session: str, podman: PodmanCommand 
     assert daemon.stdin is not None
     daemon.stdin.close()
     daemon.send_signal(signal.SIGCONT)
-    with suppress(StalledError), watched(daemon, "The node daemon", 4 * SHORT_SECONDS):  # `_remove` takes over from it.
+    with suppress(StalledError), watched(daemon, "The node daemon", 4 * SHORT_SECONDS):  # `_remove` then takes over.
         daemon.wait()
-    if (SOCKETS / session).exists():  # The keeper was killed.
+    if (SOCKETS / session).exists():  # The daemon was killed before it could clean up.
         _remove(session, podman)
 
 
 def _remove(session: str, podman: PodmanCommand | None) -> None:
-    """Leaves a session whose keeper is still at it after a while, so that no run waits for good on an earlier one."""
+    """Remove a session. If its daemon takes long to clean up, leave the session, so that no run waits forever."""
     # This runs outside the daemon's user namespace, because a new one cannot reach the processes of the old one.
     for kind in sweep.supervisor_types(session):
         kind.kill_leftovers(session)
@@ -115,7 +115,7 @@ def _remove(session: str, podman: PodmanCommand | None) -> None:
     own_scratch = ""
     with ExitStack() as held, suppress(FileNotFoundError):
         if scratch.name == session + _SCRATCH_SUFFIX and scratch.lstat().st_uid == os.geteuid():
-            # A keeper that outlived its engine holds this lock until it has cleared up.
+            # A daemon that outlived its engine holds this lock until it has cleaned up.
             held.callback(os.close, descriptor := os.open(scratch, os.O_RDONLY))
             if not _lock(descriptor):
                 return
@@ -144,7 +144,7 @@ def _daemon_command(podman: PodmanCommand | None, *arguments: str) -> list[str]:
 
 
 def _scratch_parent() -> Path:
-    """Layers can be large, and /tmp is often held in memory. A TMPDIR that nodes share does not count."""
+    """Avoid /tmp, which is often held in memory, because layers can be large. Ignore a TMPDIR that nodes share."""
     return Path(
         os.environ.get("LLENVS_RAY_SCRATCH") or _unless_shared(os.environ.get("TMPDIR")) or "/var/tmp"
     ).resolve()
@@ -155,6 +155,6 @@ def _unless_shared(folder: str | None) -> str | None:
         return None
     try:
         kind = run(["stat", "--file-system", "--format=%T", folder], STALL_SECONDS).stdout
-    except StalledError:  # Only a network filesystem does that.
+    except StalledError:  # Only a network filesystem stalls on `stat`.
         return None
     return None if kind.strip() in _SHARED_FILESYSTEMS else folder

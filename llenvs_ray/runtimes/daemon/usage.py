@@ -1,4 +1,4 @@
-"""How much of the scratch disk each container holds. This runs in the keeper, which can read every user's files."""
+"""Measures each container's use of the scratch disk. This runs in the daemon, which can read every user's files."""
 
 import os
 from contextlib import suppress
@@ -8,7 +8,7 @@ _BLOCK_BYTES = 512
 
 
 def disk_usage(containers: Path) -> dict[str, tuple[int, int]]:
-    """The bytes and the inodes of each folder in `containers`, without what is mounted below it."""
+    """Return the bytes and the inodes of each folder in `containers`, without what is mounted below it."""
     with suppress(FileNotFoundError):
         device = containers.stat().st_dev
         return {folder.name: _usage(folder, device) for folder in containers.iterdir()}

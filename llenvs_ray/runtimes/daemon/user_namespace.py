@@ -1,4 +1,4 @@
-"""A user namespace with this user's subordinate ids, where there is no Podman to make one."""
+"""Makes a user namespace with this user's subordinate ids, for a session that has no Podman to make one."""
 
 import os
 import pwd
@@ -13,7 +13,7 @@ _MAP = "read -r _ && newuidmap $PPID 0 $1 1 1 $2 $3 && newgidmap $PPID 0 $4 1 1 
 
 
 def why_no_subordinate_ids(*, from_files_only: bool) -> str | None:
-    """Podman can also ask the site's directory service."""
+    """Without `from_files_only`, accept ids from a directory service too, which only Podman can look up."""
     switch = Path("/etc/nsswitch.conf")
     if not from_files_only and switch.exists() and "\nsubid:" in f"\n{switch.read_text()}":
         return None

@@ -19,12 +19,14 @@ _STREAM = re.compile(r"^llenvs-ray-([12]) (\S*)", re.MULTILINE)
 
 
 class PolledPipe:
+    """Polls the process's output with one exec after another."""
+
     def __init__(self, environment: Any) -> None:
         self._environment = environment
         self._folder = f"/dev/.llenvs-{secrets.token_hex(4)}"
         self._chunks: deque[tuple[int, bytes]] = deque()
         self.polling: asyncio.Task[str] | None = None
-        """Outlives its reader: an exec that is cancelled leaves its client running."""
+        """The current poll. It is never cancelled, because a cancelled exec leaves its client program running."""
 
     async def start(self, argv: Sequence[str]) -> Self:
         await self._call("start", *argv)
@@ -43,7 +45,7 @@ class PolledPipe:
             if len(data) <= _MAX_INLINE_BYTES:
                 await self._call("write", base64.b64encode(data).decode())
                 return
-            # Not into the folder: Docker cannot copy to a tmpfs.
+            # The upload cannot go to the pipe's folder, because Docker cannot copy to a tmpfs.
             target = f"/.llenvs-{secrets.token_hex(4)}"
             with tempfile.NamedTemporaryFile(prefix="llenvs-ray.") as file:
                 file.write(data)
@@ -69,6 +71,6 @@ class PolledPipe:
         except Exception as error:
             raise RuntimeCallError(f"An exec in Harbor's environment failed: {error}") from error
         if result.return_code:
-            said = (result.stderr or result.stdout or "").strip()[-300:]
-            raise RuntimeCallError(f"An exec in Harbor's environment ended with status {result.return_code}: {said}")
+            output = (result.stderr or result.stdout or "").strip()[-300:]
+            raise RuntimeCallError(f"An exec in Harbor's environment ended with status {result.return_code}: {output}")
         return result.stdout or ""

@@ -26,7 +26,7 @@ from llenvs_ray.tasks.task import Task
 
 PREFIX = "harbor:"
 _CANNOT_EXECUTE = (126, 127)
-_SEAT = 'echo "llenvs-ray-seat $UID $PWD"'
+_PRINT_USER_AND_WORKDIR = 'echo "llenvs-ray-user $UID $PWD"'
 _log = logging.getLogger(__name__)
 
 
@@ -40,10 +40,10 @@ class HarborContainer:
     async def start(self, timeout: float) -> None:
         async with asyncio.timeout(timeout):
             await self.environment.start(force_build=False)
-            result = await self.environment.exec(_SEAT)
-        if not (seat := re.search(r"llenvs-ray-seat (\d+) ([^\r\n]+)", result.stdout or "")):
+            result = await self.environment.exec(_PRINT_USER_AND_WORKDIR)
+        if not (printed := re.search(r"llenvs-ray-user (\d+) ([^\r\n]+)", result.stdout or "")):
             raise OSError(f"bash does not run in it: {result.stderr or result.stdout}")
-        self.image = replace(self.image, user=seat[1], workdir=seat[2])
+        self.image = replace(self.image, user=printed[1], workdir=printed[2])
 
     async def attach(self, argv: Sequence[str]) -> Pipe:
         self._pipes.append(pipe := PolledPipe(self.environment))
@@ -62,7 +62,7 @@ class HarborContainer:
         raise SnapshotError(NOT_OUR_RUNTIME)
 
     async def status(self) -> ContainerStatus:
-        """An exec cannot tell who stopped a container, so only a missing shell is laid on the policy."""
+        """An exec cannot tell who stopped a container, so only a missing shell is blamed on the policy."""
         with suppress(Exception):
             result = await self.environment.exec("true", cwd="/", timeout_sec=30, user="root")
             if result.return_code in _CANNOT_EXECUTE:
@@ -71,9 +71,9 @@ class HarborContainer:
 
     async def remove(self) -> None:
         try:
-            spares = self._would_delete_an_image()
-            await self.environment.stop(delete=not spares)
-            if spares:
+            keeps_images = self._would_delete_an_image()
+            await self.environment.stop(delete=not keeps_images)
+            if keeps_images:
                 await asyncio.to_thread(_delete_project, self._trial.name)
         except Exception as error:  # Each environment has errors of its own.
             _log.warning("Harbor's environment %s may still be running: %s", self._trial.name, error)
@@ -183,7 +183,7 @@ class HarborRuntime:
 
 
 def _delete_project(name: str) -> None:
-    """The volumes and images that podman-compose made under that name. Podman runs with Harbor's settings, not ours."""
+    """Delete the volumes and images that podman-compose made for a project. Podman runs with Harbor's settings."""
 
     def podman(*arguments: str) -> list[str]:
         return subprocess.check_output(["podman", *arguments], stderr=subprocess.PIPE, text=True, timeout=120).split()

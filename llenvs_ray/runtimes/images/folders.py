@@ -1,4 +1,4 @@
-"""An image as a directory on this node, for containers' roots to stand on. Each is made once in a session."""
+"""Turns an image into a directory on this node, from which root filesystems are made. This runs in the daemon."""
 
 from pathlib import Path
 
@@ -15,7 +15,7 @@ _STORE_SECONDS = 10 * SHORT_SECONDS
 
 
 def image_folder(settings: DaemonSettings, image: str, folder: Path) -> tuple[Path, int]:
-    """With the bytes that it takes."""
+    """Mount or unpack an image in `folder`. Return its root directory, and the bytes that it takes on the disk."""
     file = settings.image_file(image)
     if settings.image_format != "archive" and not file.exists():
         raise MachineError(
@@ -29,7 +29,7 @@ def image_folder(settings: DaemonSettings, image: str, folder: Path) -> tuple[Pa
         return folder, 0
     assert settings.podman
     load_if_missing(settings, image)
-    # Held through a mount of our own, so that Podman's store keeps no count of ours after a crash.
+    # A bind mount keeps the image available, so that a crash leaves no mount count behind in Podman's store.
     mounted = output_of(settings.podman("image", "mount", image), _STORE_SECONDS)
     try:
         syscalls.bind(Path(mounted.strip()), folder)
@@ -39,6 +39,7 @@ def image_folder(settings: DaemonSettings, image: str, folder: Path) -> tuple[Pa
 
 
 def load_if_missing(settings: DaemonSettings, image: str) -> None:
+    """Load the image from the shared image store, if Podman's store on this node lacks it."""
     podman, file = settings.podman, settings.image_file(image)
     if not (podman and settings.image_format == "archive" and file.exists()):
         return

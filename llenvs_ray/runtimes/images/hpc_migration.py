@@ -1,4 +1,7 @@
-"""`podman-hpc migrate`, which takes no lock and exits with 0 when it fails. So here it is locked, and checked."""
+"""Squashes an image with `podman-hpc migrate`.
+
+That command takes no lock and exits with 0 when it fails, so this module locks it and checks its result.
+"""
 
 import json
 import struct
@@ -17,23 +20,23 @@ from llenvs_ray.runtimes.programs import ENV, which
 from llenvs_ray.runtimes.quotas import raise_if_at_a_limit
 
 _SUPERBLOCK = struct.Struct("<4s36xQ")
-"""A squashfs file's mark, and its length. Both are written last."""
+"""A squashfs file's magic number and length. Both are written last."""
 
 
 async def migrate(hpc: HpcInstallation, image_id: str, scratch: Path) -> Path:
-    """The image's squashed file."""
+    """Return the image's squashed file, making it first if there is none."""
     async with AsyncFileLock(hpc.squash_dir / ".llenvs-ray.lock"):
         if file := _squashed(hpc.squash_dir, image_id):
             return file
-        said = await in_thread(_migrate, hpc, image_id, scratch)
+        output = await in_thread(_migrate, hpc, image_id, scratch)
         if file := _squashed(hpc.squash_dir, image_id):
             return file
-    raise_if_at_a_limit(said)
-    raise BuildError(f"podman-hpc did not migrate image {image_id[:12]} to {hpc.squash_dir}. It said: {said[-600:]}")
+    raise_if_at_a_limit(output)
+    raise BuildError(f"podman-hpc did not migrate image {image_id[:12]} to {hpc.squash_dir}. It said: {output[-600:]}")
 
 
 def _migrate(hpc: HpcInstallation, image_id: str, scratch: Path) -> str:
-    # It would take what an interrupted migration left for a finished one.
+    # podman-hpc would mistake the file of an interrupted migration for a finished one.
     for file in (hpc.squash_dir / "overlay/l").glob("*.squash"):
         if not _is_whole(file):
             file.unlink()
@@ -49,14 +52,14 @@ def _migrate(hpc: HpcInstallation, image_id: str, scratch: Path) -> str:
         return programs.run(argv, LONG_SECONDS, env=env).stderr.strip()
 
     def forget_if_broken() -> None:
-        """Other nodes would see the image, and so not fetch it."""
+        """Remove a record that has no squashed file. Other nodes would see it, and so not fetch the image."""
         if _record(hpc.squash_dir, image_id) and not _squashed(hpc.squash_dir, image_id):
             run("rmsqi")
 
     forget_if_broken()
-    said = run("migrate")
+    output = run("migrate")
     forget_if_broken()
-    return said
+    return output
 
 
 def _record(folder: Path, image_id: str) -> dict[str, str] | None:

@@ -1,5 +1,5 @@
 #!/bin/sh
-# Stands in for Podman during a migration, which squashes an image in a container and takes no options for it.
+# Wraps Podman during `podman-hpc migrate`, which squashes an image in a container but accepts no options for it.
 command=$1
 shift
 # shellcheck disable=SC2086

@@ -1,4 +1,4 @@
-"""Images in Podman's store on this node. One that is there is never pulled or built again."""
+"""Podman's own image store on this node. An image that is there is never pulled or built again."""
 
 import asyncio
 import os
@@ -32,7 +32,7 @@ def name_of(source: ImageSource) -> str:
 
 
 def qualified(name: str) -> str:
-    """Tasks are written for Docker, where a name without a registry means Docker Hub."""
+    """Add a registry to an image's name. Tasks are written for Docker, where a name without one means Docker Hub."""
     first, slash, _ = name.partition("/")
     return name if slash and (first == "localhost" or "." in first or ":" in first) else f"docker.io/{name}"
 
@@ -50,7 +50,7 @@ class PodmanStore:
         return found
 
     async def has_layers(self, name: str) -> bool:
-        """Under podman-hpc, `find` also sees the squashed images."""
+        """Return whether a build could use the image. Under podman-hpc, `find` also sees squashed images."""
         with suppress(RuntimeCallError):
             await in_thread(output_of, self.podman("image", "exists", name))
             return True
@@ -76,7 +76,7 @@ class PodmanStore:
         raise BuildError(f"Podman made the image {name}, but does not list it.")
 
     async def export(self, image_id: str, archive: Path) -> None:
-        """In the image's own format, because a conversion would give it another id."""
+        """Write the image to an archive in its own format, because a conversion would give it another id."""
         is_oci = "oci" in (await podman_api(self.session).request("get", f"/images/{image_id}/json"))["ManifestType"]
         command = self.podman("save", "--quiet", f"--format={'oci' if is_oci else 'docker'}-archive", image_id)
         with staged(archive.parent) as file:
@@ -87,7 +87,7 @@ class PodmanStore:
             publish(file, archive)
 
     async def load(self, image_id: str, archive: Path, name: str | None = None) -> ImageRecord | None:
-        """The image with that id, from the archive unless it is here."""
+        """Return the image with that id, loading it from the archive if the store lacks it."""
         if not await self.find(image_id) and archive.exists():
             with suppress(RuntimeCallError):  # A damaged archive loads nothing, or an image with another id.
                 await in_thread(output_of, self.podman("load", f"--input={archive}"))
@@ -95,11 +95,15 @@ class PodmanStore:
         return await self.find(image_id)
 
     async def _make(self, source: ImageSource, name: str, network: NetworkSettings) -> None:
-        """By `image` commands, because podman-hpc's own `pull` migrates under no lock, and its `build` adds an ENV."""
+        """Pull or build the image.
+
+        This uses the `image` subcommands, because podman-hpc's own `pull` migrates without a lock and its `build` adds
+        an ENV.
+        """
         if not source.context:
             await _run(self.podman("image", "pull", qualified(name)), source)
             return
-        # Most sites' Podman cannot resolve a short name without asking. It does find one in its store.
+        # Most installations cannot resolve a short name without a prompt, but do find one that is in the store.
         for base in source.bases():
             if qualified(base) != base and not await self.has_layers(base):
                 with suppress(BuildError):  # The site's own rules for short names may still find it.

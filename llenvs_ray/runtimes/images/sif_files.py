@@ -1,4 +1,4 @@
-"""Making and unpacking SIF files. This runs in a keeper, as root of its namespace, so that files keep their owners."""
+"""Makes and unpacks SIF files. This runs in the daemon, as root of its namespace, so files keep their owners."""
 
 import json
 import re
@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from llenvs_ray.runtimes.daemon.node_daemon import NodeDaemon
 
 CPUS = "/sys/devices/system/cpu"
-"""All that a container gets of the host's /sys."""
+"""The only part of the host's /sys that a container gets."""
 
 
 @cache
@@ -22,7 +22,7 @@ def apptainer_version() -> tuple[int, ...]:
 
 
 def private_folders() -> dict[str, str]:
-    """In the keeper's scratch folder, and not in a home that all nodes share."""
+    """Return variables that keep Apptainer's cache in the scratch folder, and out of a home that all nodes share."""
     (folder := Path("apptainer").absolute()).mkdir(exist_ok=True)
     return {"APPTAINER_TMPDIR": str(folder), "APPTAINER_CACHEDIR": str(folder), "APPTAINER_MESSAGELEVEL": "-1"}
 
@@ -39,17 +39,17 @@ def pull_image(_: "NodeDaemon", address: str, target: Path) -> dict[str, Any]:
 
 
 def _build_sif(source: Path | str, target: Path) -> None:
-    """From a directory, or from an image's address."""
+    """`source` is a directory, or the address of an image in a registry."""
     origin = source.absolute() if isinstance(source, Path) else source
     quick = (
         ["--mksquashfs-args=-comp lz4"] if apptainer_version() >= (1, 4) else []
-    )  # Its default, gzip, takes far longer.
+    )  # The default, gzip, is far slower.
     build = ["apptainer", "build", "--disable-cache", *quick, str(target), str(origin)]
     output_of(["bash", "-c", script_text(__package__, "as_root.sh"), "bash", *build], **private_folders())
 
 
 def _read_config(sif: Path) -> dict[str, Any]:
-    """The OCI configuration, which Apptainer keeps in a file that it made from an OCI image."""
+    """Return the OCI configuration, which Apptainer keeps in a SIF file that it made from an OCI image."""
     for number in re.findall(r"^(\d+) .*JSON", output_of(["apptainer", "sif", "list", str(sif)]), re.MULTILINE):
         if "oci-config.json" in output_of(["apptainer", "sif", "info", number, str(sif)]):
             return dict(json.loads(output_of(["apptainer", "sif", "dump", number, str(sif)])))
@@ -57,7 +57,7 @@ def _read_config(sif: Path) -> dict[str, Any]:
 
 
 def unpack_sif(sif: Path, folder: Path) -> tuple[Path, int]:
-    """Mounting one would need FUSE. With about the bytes that it takes."""
+    """Unpack a SIF file, because mounting it would need FUSE. Return its root directory and its rough size."""
     root = folder / "root"
     output_of(["apptainer", "build", "--sandbox", str(root.absolute()), str(sif)], **private_folders())
     if not (root / "sys").is_symlink():

@@ -1,7 +1,7 @@
-"""Images on shared storage: each is made once, and every node then runs the very same one.
+"""The image store: a folder on shared storage, so that each image is made once and every node runs the same one.
 
-An image is a file named by its id, in its runtime's own form. A small record of it is kept under the id, and under the
-identity of each source that gave it.
+An image is a file named by its id, in its provider's format. A small JSON record of the image is stored under its id,
+and under the identity of each source that produced it.
 """
 
 import json
@@ -37,7 +37,10 @@ class ImageStore:
         return self.folder / f"{image_id}.{self.format}"
 
     def find(self, key: str) -> ImageRecord | None:
-        """By an id, or a source's identity. Clusters purge old files, so a record alone does not count."""
+        """Look up an image by its id, or by a source's identity.
+
+        Clusters purge old files, so a record whose image file is gone does not count.
+        """
         record = self._record(key)
         try:
             found: ImageRecord = json.loads(record.read_bytes())
@@ -58,7 +61,7 @@ class ImageStore:
 
     @asynccontextmanager
     async def locked(self, key: str) -> AsyncIterator[None]:
-        """Against every process on every node."""
+        """Hold a lock on `key` against every process on every node."""
         lock = AsyncFileLock(self.folder / f".{key}.lock")
         with self._writing():
             self.folder.mkdir(parents=True, exist_ok=True)

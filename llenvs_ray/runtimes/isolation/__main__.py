@@ -1,4 +1,4 @@
-"""The helpers' server: `LISTENER ADDRESS`. It forks one helper for each connection, which is one grading."""
+"""The server that forks a grading helper for each connection. Its arguments are `LISTENER_FD ADDRESS`."""
 
 import os
 import select
@@ -13,7 +13,7 @@ from llenvs_ray.runtimes.isolation.helper import serve
 
 
 def main(listener: socket.socket) -> None:
-    # The mount namespace that this process started in was only for its executable.
+    # Go back to the daemon's mount namespace. The first one only served to make the interpreter read-only.
     with open(f"/proc/{os.getppid()}/ns/mnt", "rb") as daemons:
         os.setns(daemons)
     os.umask(0o22)

@@ -45,7 +45,7 @@ class IsolatedView:
     async def ask(
         self, request: object, payload: IO[bytes] | None = None, seconds: float = 0
     ) -> tuple[int | None, bytes]:
-        """A request that is cancelled goes on, so that its reply is not taken for that of the next one."""
+        """Send a request. A cancelled one still runs to its end, so that its reply is not taken for the next one's."""
         exchange = asyncio.create_task(self._exchange(request, payload, seconds))
         exchange.add_done_callback(lambda done: done.cancelled() or done.exception())
         return await asyncio.shield(exchange)
@@ -75,7 +75,7 @@ class IsolatedView:
 async def isolated_view(
     namespace_target: NamespaceTarget, *, shows_tests: bool, oom_score: int, max_output: int
 ) -> AsyncIterator[IsolatedView]:
-    """On leaving, the verifier's processes and private files are gone from the container."""
+    """Yield the verifier's view of a container. On exit, the verifier's processes and private files are removed."""
     session = namespace_target.session
     folder, confinement = await call_daemon(
         session, NodeDaemon.prepare_isolation, namespace_target.name, namespace_target.spec_file

@@ -1,7 +1,7 @@
 """The process that serves one grading. Its root is the container's, so no path or link leads to the node's files.
 
 Each request is a line of JSON with a method and its arguments. Each reply is a line of JSON with an `error`, or with a
-`status` and the `size` of the bytes that follow it. The first line that arrives holds the `Settings`.
+`status` and the `size` of the bytes that follow it. The first line that arrives holds the `IsolationSettings`.
 """
 
 import json
@@ -68,7 +68,7 @@ class GradingHelper:
     def execute(
         self, argv: list[str], user: str, cwd: str, env: dict[str, str], timeout: float, limit: int
     ) -> HelperReply:
-        """Its status, or None at the timeout, and the first `limit` bytes of both its streams."""
+        """Run a program. Return its status, or None at the timeout, and the first `limit` bytes of its output."""
         pid, output = self._spawner.start(argv, user, cwd, env, self._output_end), bytearray()
         connection, deadline = self._connection.fileno(), time.monotonic() + timeout
         while not (ended := os.waitpid(pid, os.WNOHANG))[0]:
@@ -88,18 +88,18 @@ class GradingHelper:
 
     def unpack(self, target: str, size: int) -> HelperReply:
         """Extract the tar archive of `size` bytes that follows the request."""
-        content: Any = _Limited(self._stream, size)
+        content: Any = _LimitedReader(self._stream, size)
         try:
             with self._spawner.as_container_root(), tarfile.open(fileobj=content, mode="r|") as archive:
                 os.makedirs(target, exist_ok=True)
-                archive.extractall(target, numeric_owner=True, filter=_making_way)
+                archive.extractall(target, numeric_owner=True, filter=_clear_member_path)
         finally:
             while content.read(_CHUNK):
                 pass
         return 0, b""
 
     def read(self, path: str, count: int) -> HelperReply:
-        """The start of a regular file, or with a negative count its end. The status is 1 if there is no such file."""
+        """Return the start of a regular file, or its end for a negative count. Status 1 means no such file."""
         with suppress(OSError), self._spawner.as_container_root(), open_regular(path) as file:
             if count < 0:
                 file.seek(max(os.fstat(file.fileno()).st_size + count, 0))
@@ -112,7 +112,7 @@ class GradingHelper:
         return 0, b""
 
     def close(self) -> HelperReply:
-        """Ends the verifier's processes and undoes the mounts. The status is 1 if those were moved meanwhile."""
+        """End the verifier's processes and undo the mounts. Status 1 means that the mounts were moved meanwhile."""
         stayed, ended = self._mounts.stayed_in_place(), self._spawner.end_processes()
         self._spawner.enter_container()
         self._mounts.unpin()
@@ -121,7 +121,7 @@ class GradingHelper:
         return int(not stayed), b""
 
 
-class _Limited:
+class _LimitedReader:
     def __init__(self, stream: BufferedRWPair, size: int) -> None:
         self._stream, self._left = stream, size
 
@@ -131,8 +131,8 @@ class _Limited:
         return data
 
 
-def _making_way(member: tarfile.TarInfo, target: str) -> tarfile.TarInfo:
-    """Removes what is in a member's place, so that it replaces a link and is not written through it."""
+def _clear_member_path(member: tarfile.TarInfo, target: str) -> tarfile.TarInfo:
+    """Remove whatever is at a tar member's path, so that the member replaces a link and is not written through it."""
     path = os.path.join(target, member.name)
     if os.path.isdir(path) and not os.path.islink(path):
         if not member.isdir():

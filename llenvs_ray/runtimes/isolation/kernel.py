@@ -19,7 +19,7 @@ _CAPABILITY_VERSION = 0x20080522
 
 
 def clone_mount(folder: int) -> int:
-    """A bind mount of an open directory and the mounts below it, which is attached nowhere yet."""
+    """Return a detached bind mount of an open directory and the mounts below it."""
     flags = _OPEN_TREE_CLONE | os.O_CLOEXEC | _AT_EMPTY_PATH | _AT_RECURSIVE
     return _call("syscall", _OPEN_TREE, folder, b"", flags)
 
@@ -61,7 +61,7 @@ def watch_for_rename(inotify: int, path: str) -> int:
 
 
 def remove_watch(inotify: int, watch: int) -> bool:
-    """False if it was gone already."""
+    """Return False if the watch was gone already."""
     return bool(_libc.inotify_rm_watch(inotify, watch) == 0)
 
 
@@ -71,7 +71,7 @@ def send_signal(process: int, number: int) -> None:
 
 
 def leave_session_keyring() -> None:
-    """The user's own may hold Kerberos tickets. This fails only where there is no keyring to inherit or to make."""
+    """Join a new keyring, because the user's may hold Kerberos tickets. This fails only if there are no keyrings."""
     if number := _KEYCTL.get(os.uname().machine):
         _libc.syscall(number, 1, None)
 
@@ -100,7 +100,7 @@ def keep_capabilities_through_setuid() -> None:
 
 
 def set_capabilities(effective: int, permitted: int, inheritable: int = 0) -> None:
-    """Each is a bit mask."""
+    """Each argument is a bit mask of capabilities."""
     halves = [mask >> shift & 0xFFFFFFFF for shift in (0, 32) for mask in (effective, permitted, inheritable)]
     _call("capset", struct.pack("Ii", _CAPABILITY_VERSION, 0), struct.pack("6I", *halves))
 

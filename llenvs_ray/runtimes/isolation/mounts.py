@@ -20,7 +20,7 @@ _LOST_RACE = (errno.ENOENT, errno.EEXIST, errno.ENOTDIR, errno.ELOOP, errno.EISD
 
 class PrivateMounts:
     def __init__(self, folder: str, shows_tests: bool, inotify: int) -> None:
-        """Made while the node's files are still in sight."""
+        """Create this before the helper enters the container, because `folder` is on the node."""
         if os.statvfs(folder).f_flag & os.ST_NOEXEC:
             kernel.unshare_mounts()
             kernel.mount_tmpfs(folder)
@@ -38,7 +38,7 @@ class PrivateMounts:
             os.close(opened)
 
     def pin(self) -> None:
-        """Call this in the container's mount namespace. The policy's processes may be changing the same paths."""
+        """Make the paths mount points. Call this in the container's mount namespace, where the policy may race it."""
         for path in (TESTS, os.path.dirname(LOGS), LOGS):
             if not any(self._try_to_pin(path) for _ in range(_TRIES)):
                 raise OSError(f"a process keeps replacing {path}")
@@ -53,12 +53,12 @@ class PrivateMounts:
             self._attach(mount, path)
 
     def stayed_in_place(self) -> bool:
-        """Whether both paths have led to the private directories all along. It can be asked once."""
+        """Return whether both paths have led to the private directories all along. Call this only once."""
         unmoved = [kernel.remove_watch(self._inotify, watch) for watch in self._watches]
         return all(unmoved) and all(_leads_to(path, mount) for path, mount in self._private.items())
 
     def unpin(self) -> None:
-        """Call this in the container's mount namespace. It puts back whatever the policy had at those paths."""
+        """Put back whatever the policy had at those paths. Call this in the container's mount namespace."""
         with suppress(OSError):
             self._undo.close()
 
@@ -94,7 +94,10 @@ class PrivateMounts:
 
 
 def _make_directory(path: str, undo: ExitStack) -> str:
-    """Returns the directory whose content belongs at `path`, which differs where a link to one was moved aside."""
+    """Make sure that `path` is a real directory, and return the directory whose content belongs there.
+
+    The two differ when `path` was a link to a directory, which is moved aside.
+    """
     content = path
     with suppress(FileNotFoundError):
         if stat.S_ISDIR(os.lstat(path).st_mode):

@@ -28,7 +28,7 @@ class _Comparison(ctypes.Structure):
 
 @lru_cache(16)
 def compile_filter(section: str) -> bytes:
-    """The BPF program for a section, which is given as JSON so that equal ones are compiled once."""
+    """Return the BPF program for a section, which is given as JSON so that equal sections are compiled once."""
     try:
         library = ctypes.CDLL("libseccomp.so.2")
     except OSError:

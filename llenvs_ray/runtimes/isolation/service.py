@@ -1,4 +1,4 @@
-"""The keeper's side: it starts the helpers' server when the first grading needs it, and reads containers' specs."""
+"""The node daemon's part: it starts the helpers' server for the first grading, and reads containers' specs."""
 
 import json
 import os
@@ -26,7 +26,7 @@ class IsolationService:
         self._lock = threading.Lock()
 
     def prepare(self, name: str, spec_file: str) -> tuple[str, Confinement]:
-        """An empty folder that goes with the container `name`, and what its OCI spec confines a process to."""
+        """Return an empty folder that is removed with the container `name`, and the confinement in its OCI spec."""
         with self._lock:
             if not self._server or self._server.poll() is not None:
                 self.close()
@@ -51,7 +51,7 @@ class IsolationService:
             server.communicate()
 
     def _start(self) -> subprocess.Popen[bytes]:
-        """The server ends when its standard input closes, and so does not outlive a keeper that is killed."""
+        """The server ends when its standard input closes, and so does not outlive a daemon that is killed."""
         self._address.unlink(missing_ok=True)
         with socket.socket(socket.AF_UNIX) as listener:
             listener.bind(str(self._address))
@@ -70,9 +70,10 @@ class IsolationService:
 
 
 def _protect_interpreter() -> None:
-    """A container's `bash` can be a script that names `/proc/self/exe`, and so gets hold of the helper's Python.
+    """Put the Python interpreter on a read-only mount.
 
-    Run from a read-only mount, that file cannot be changed through such a handle.
+    A container's `bash` can be a script that names `/proc/self/exe`, and so get a handle on the helper's interpreter.
+    On a read-only mount, the file cannot be changed through that handle.
     """
     interpreter = os.path.realpath(sys.executable)
     kernel.unshare_mounts()

@@ -23,7 +23,7 @@ _KILL_ROUNDS = 500
 
 class ProcessSpawner:
     def __init__(self, settings: IsolationSettings) -> None:
-        """Made while the node's files are still in sight."""
+        """Create this before the helper enters the container, because it opens files of the node."""
         self._settings, first = settings, f"/proc/{settings['pid']}"
         self._root = os.open(f"{first}/root", os.O_DIRECTORY)
         self._namespaces = {
@@ -52,7 +52,7 @@ class ProcessSpawner:
 
     @contextmanager
     def as_container_root(self) -> Iterator[None]:
-        """Within this, a link of the container's leads nowhere that the container's own root user could not go."""
+        """Drop to the container's capabilities, so that its links lead nowhere that its own root user could not go."""
         kernel.set_capabilities(self._allowed & self._held, self._held)
         try:
             yield
@@ -60,7 +60,7 @@ class ProcessSpawner:
             kernel.set_capabilities(self._held, self._held)
 
     def start(self, argv: list[str], user: str, cwd: str, env: dict[str, str], output: int) -> int:
-        """Returns its id. One that cannot start says why on `output`, and exits with status 126."""
+        """Start a process and return its id. If it cannot start, it says why on `output` and exits with status 126."""
         if pid := os.fork():
             return pid
         try:
@@ -74,7 +74,7 @@ class ProcessSpawner:
             os._exit(126)
 
     def end_processes(self) -> bool:
-        """Kill every process in the helper's mount namespace. False if some do not end."""
+        """Kill every process in the helper's mount namespace. Return False if some do not end."""
         own = os.stat("self/ns/mnt", dir_fd=self._node_proc)
         for _ in range(_KILL_ROUNDS):
             if not sum(self._kill_if_in(own, pid) for pid in os.listdir("/proc") if pid.isdigit()):
@@ -102,7 +102,7 @@ class ProcessSpawner:
                 os.write(cgroup, b"0")
         for namespace in self._namespaces.values():
             os.setns(namespace)
-        with suppress(PermissionError):  # It already has a higher one.
+        with suppress(PermissionError):  # The process already has a higher score.
             self._write_own("oom_score_adj", str(settings["oom_score"]))
         if settings["apparmor"]:
             self._write_own("attr/exec", f"exec {settings['apparmor']}")
@@ -146,7 +146,7 @@ class ProcessSpawner:
 
 
 def open_regular(path: str) -> BinaryIO:
-    """Raises `OSError` for a FIFO or a device, whose reader could wait for good."""
+    """Open a regular file. Raise `OSError` for a FIFO or a device, whose reader could wait forever."""
     descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)
     if not stat.S_ISREG(os.fstat(descriptor).st_mode):
         os.close(descriptor)
@@ -188,13 +188,13 @@ def _capabilities(process: str, kind: str) -> int:
 
 
 def _open_cgroups(process: str) -> list[int]:
-    """The files through which to join those cgroups of `process` that the helper is not in."""
+    """Open the files through which a process joins those cgroups of `process` that the helper is not in."""
     with open(f"{process}/cgroup", "rb") as theirs, open("/proc/self/cgroup", "rb") as ours:
         lines = set(theirs) - set(ours)
     files = []
     for line in lines:
         _, controllers, path = os.fsdecode(line).rstrip("\n").split(":", 2)
-        # Version 1 moves a single thread without a global lock. Its unified hierarchy, if any, has no controllers.
+        # In cgroups v1, `tasks` moves a thread without a global lock. A unified hierarchy beside v1 has no controllers.
         file = f"{controllers.removeprefix('name=')}{path}/tasks" if controllers else f"{path}/cgroup.procs"
         with suppress(FileNotFoundError, PermissionError):
             files.append(os.open(f"{_CGROUPS}/{file}", os.O_WRONLY))

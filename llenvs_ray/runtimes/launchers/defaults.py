@@ -1,4 +1,4 @@
-"""Podman's defaults, which the other runtimes give a container too."""
+"""Podman's defaults for a container, which the gVisor and Apptainer launchers follow too."""
 
 DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 CAPABILITIES = {
@@ -14,4 +14,4 @@ CAPABILITIES = {
     "SYS_CHROOT": 18,
     "SETFCAP": 31,
 }
-"""With the kernel's number for each."""
+"""A container's capabilities, each with the kernel's number for it."""

@@ -1,4 +1,4 @@
-"""Calling runc or runsc. A detached process keeps the streams of the call, so complaints go to a file."""
+"""Calls an OCI runtime: runc or runsc. A detached container inherits the call's streams, so errors go to a file."""
 
 import json
 import subprocess
@@ -25,7 +25,7 @@ def call(
     variables: Mapping[str, str] | None = None,
     **streams: Any,
 ) -> None:
-    """`program` ends with its global flags. `seconds` and `progress` are its deadline, as for `watched`."""
+    """`program` includes the runtime's global flags. `seconds` and `progress` set the deadline, as for `watched`."""
     with tempfile.NamedTemporaryFile("w+", errors="replace", dir=scratch) as log:
         command = [*program, f"--log={log.name}", "--log-format=json", action, *arguments]
         env = {**ENV, **(variables or {})}
@@ -35,5 +35,7 @@ def call(
         ):
             status = process.wait()
         if status:
-            said = [json.loads(line)["msg"] for line in log if line.startswith("{")]
-            raise RuntimeCallError(f"The runtime's {action} failed: {said[-1][:400] if said else f'status {status}'}")
+            output = [json.loads(line)["msg"] for line in log if line.startswith("{")]
+            raise RuntimeCallError(
+                f"The runtime's {action} failed: {output[-1][:400] if output else f'status {status}'}"
+            )

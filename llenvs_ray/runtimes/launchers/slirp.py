@@ -1,4 +1,7 @@
-"""A user-mode network stack apiece, as under Podman: siblings cannot reach each other, nor the host's loopback."""
+"""Gives a container its own user-mode network stack, as Podman does.
+
+The container can then reach the outside, but neither other containers nor the host's loopback.
+"""
 
 import os
 import subprocess
@@ -12,20 +15,34 @@ RESOLVER = "10.0.2.3"
 
 
 def connect(namespace: Path, *options: str) -> subprocess.Popen[bytes]:
-    """It ends with the keeper, or when it is killed."""
-    ready, told = os.pipe()
-    command = ["slirp4netns", "--configure", "--disable-host-loopback", f"--ready-fd={told}", "--exit-fd=0", *options]
-    if "--enable-sandbox" in options:  # It unmounts all that it sees, and of shared mounts the host's copies too.
+    """Start slirp4netns for a network namespace. It runs until it is killed, or until the node daemon ends."""
+    ready_reader, ready_writer = os.pipe()
+    command = [
+        "slirp4netns",
+        "--configure",
+        "--disable-host-loopback",
+        f"--ready-fd={ready_writer}",
+        "--exit-fd=0",
+        *options,
+    ]
+    # That option unmounts all that slirp4netns sees, including the host's side of shared mounts.
+    if "--enable-sandbox" in options:
         command = ["unshare", "--mount", *command]
     command += ["--netns-type=path", str(namespace), "tap0"]
     quiet = subprocess.DEVNULL
-    with open(ready, "rb") as news:
-        with open(told, "wb"):
+    with open(ready_reader, "rb") as ready:
+        with open(ready_writer, "wb"):
             slirp = subprocess.Popen(
-                command, env=ENV, stdin=subprocess.PIPE, stdout=quiet, stderr=quiet, pass_fds=[told], process_group=0
+                command,
+                env=ENV,
+                stdin=subprocess.PIPE,
+                stdout=quiet,
+                stderr=quiet,
+                pass_fds=[ready_writer],
+                process_group=0,
             )
         with watched(slirp, "slirp4netns", SHORT_SECONDS):
-            is_ready = news.read(1)
+            is_ready = ready.read(1)
         if not is_ready:
             slirp.kill()
             slirp.communicate()

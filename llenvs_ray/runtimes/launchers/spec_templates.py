@@ -1,4 +1,9 @@
-"""Keeping what Podman made for one container, and making the bundle of another from it. This runs in the keeper."""
+"""OCI spec templates, from which containers start without Podman. This module runs in the node daemon.
+
+For each image and set of settings, Podman sets up one container and runs nothing in it. That container's OCI spec and
+bind-mounted files are the template. Every container that starts from it gets the same namespaces, capabilities, seccomp
+filter and limits, with a root filesystem, a cgroup and a network of its own.
+"""
 
 import json
 import os
@@ -18,7 +23,7 @@ _COPY = ("cp", "-a", "--no-preserve=xattr,context")
 
 
 def save(_: NodeDaemon, name: str, template: Path, spec_file: Path, podman_id: str) -> None:
-    """Of a container that Podman has set up and not started. `upper` has what that added to its root."""
+    """Make a template of the container `name`, which Podman has set up and not started. This is a daemon request."""
     spec, draft = json.loads(spec_file.read_bytes()), template.with_suffix(".draft")
     shutil.rmtree(draft, ignore_errors=True)
     (draft / "binds").mkdir(parents=True)
@@ -29,7 +34,7 @@ def save(_: NodeDaemon, name: str, template: Path, spec_file: Path, podman_id: s
             options = ["nosuid", "noexec", "nodev", "mode=1777", f"size={shutil.disk_usage(source).total}"]
             mount |= {"type": "tmpfs", "source": "shm", "options": options}
         else:
-            mount["source"] = f"binds/{number}"  # Within the bundle.
+            mount["source"] = f"binds/{number}"  # The path is relative to the bundle.
             output_of([*_COPY, source, str(draft / mount["source"])], SHORT_SECONDS)
     spec["linux"]["cgroupsPath"] = spec["linux"].get("cgroupsPath", "").replace(podman_id, _NAME_PLACEHOLDER)
     (draft / SPEC).write_text(json.dumps(spec))
@@ -38,14 +43,14 @@ def save(_: NodeDaemon, name: str, template: Path, spec_file: Path, podman_id: s
 
 
 def add_files(template: Path, root: Path) -> None:
-    """Such as the working directory. A snapshot has them already, unless a command removed them."""
+    """Copy in what Podman added to the root, such as the working directory. A snapshot needs none of it."""
     output_of([*_COPY, f"{template}/added/.", str(root)], SHORT_SECONDS)
 
 
 def make_bundle(
     template: Path, bundle: Path, command: Sequence[str], network: Path | None, *, is_copy: bool
 ) -> dict[str, Any]:
-    """Returns its spec. `network` is a namespace to take in place of Podman's."""
+    """Write an OCI bundle, and return its spec. `network` is a network namespace to use in place of Podman's."""
     spec: dict[str, Any] = json.loads((template / SPEC).read_bytes())
     shutil.copytree(template / "binds", bundle / "binds", symlinks=True)
     spec["root"]["path"], spec["process"]["args"] = os.path.realpath(bundle / "root"), command

@@ -1,1 +1,1 @@
-"""Podman, as root or rootless, through a private API service."""
+"""Access to Podman, as root or rootless, for the image providers and the launchers."""

@@ -1,4 +1,4 @@
-"""Async calls to a session's two processes: Podman's API service and the keeper."""
+"""Async calls to a session's private Podman API service."""
 
 import asyncio
 import json
@@ -52,7 +52,7 @@ class PodmanAPI:
     async def request(self, method: str, path: str, body: object = None, **params: object) -> Any:
         options = {"data": json.dumps(body)} if body else {}
         call = partial(getattr(self._api, method), path, params=params, timeout=_CALL_TIMEOUT, **options)
-        for tries_left in reversed(range(3 if method in ("get", "delete") else 1)):  # Those can be repeated.
+        for tries_left in reversed(range(3 if method in ("get", "delete") else 1)):  # These two are safe to repeat.
             try:
                 response = await asyncio.get_running_loop().run_in_executor(_threads, call)
                 break
@@ -62,10 +62,10 @@ class PodmanAPI:
                     raise RuntimeCallError(f"Podman did not answer {path}: {error.__cause__ or error}") from error
         if response.status_code >= 400:
             is_json = response.content.startswith(b"{")
-            said = response.json().get("message") if is_json else response.text
-            raise_if_at_a_limit(str(said))
+            output = response.json().get("message") if is_json else response.text
+            raise_if_at_a_limit(str(output))
             kind = NotFoundError if response.status_code == 404 else RuntimeCallError
-            raise kind(f"Podman: {said}")
+            raise kind(f"Podman: {output}")
         return response.json() if response.content.strip() else None
 
     async def start_exec(self, exec_id: str) -> ExecPipe:
@@ -86,7 +86,7 @@ class PodmanAPI:
         return ExecPipe(reader, writer)
 
     async def _connect(self) -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
-        """Waits for a service that the keeper is starting again."""
+        """Connect to the service, and wait for it if the node daemon is starting it again."""
         deadline = time.monotonic() + _RESTART_SECONDS
         while True:
             try:

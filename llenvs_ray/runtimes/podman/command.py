@@ -15,7 +15,7 @@ class PodmanCommand:
     options: Sequence[str] = ()
 
     def __call__(self, command: str, *arguments: str) -> list[str]:
-        """Options follow the command, because podman-hpc only passes those on."""
+        """Return a command line. Options follow the subcommand, because podman-hpc passes on only those that do."""
         # crun refuses hybrid cgroups, and the engine starts copies with runc.
         runtime = ["--runtime=runc"] if which("runc") else []
         return [*self.program, command, "--log-level=error", *runtime, *self.options, *arguments]

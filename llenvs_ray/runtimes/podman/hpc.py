@@ -1,4 +1,4 @@
-"""The site's configuration of podman-hpc."""
+"""Finds out how NERSC's podman-hpc is configured. It has a store on each node, and squashed images that all share."""
 
 import getpass
 import os
@@ -20,7 +20,7 @@ _PATHS = ("graph_root", "run_root", "config_home")
 class HpcInstallation:
     podman: PodmanCommand
     builder: PodmanCommand
-    """Does not see the squashed images. Their layers are empty folders, which a pull or a build would reuse."""
+    """Podman without the squashed images, whose layers are empty folders that a pull or a build would reuse."""
     squash_dir: Path
     podman_bin: str
 
@@ -33,19 +33,19 @@ def discover() -> HpcInstallation:
         raise MachineError("squashfuse is not installed, and podman-hpc's images cannot be mounted without it.")
     if not os.access("/dev/fuse", os.R_OK | os.W_OK):
         raise MachineError("podman-hpc mounts its images through /dev/fuse, which this user cannot open.")
-    # With PMI_FD, as under srun, it would add an option that only `run` takes.
+    # With PMI_FD set, as under srun, podman-hpc would add an option that only `run` takes.
     program = ["env", "-u", "PMI_FD", f"USER={getpass.getuser()}"]
     try:
         report = output_of([*program, "podman-hpc", "infohpc"], SHORT_SECONDS)
     except RuntimeCallError as error:
         raise MachineError(f"podman-hpc does not work here: {error}") from None
     found = dict(re.findall(r"^(\w+) \(.*?\): (.*)$", report, re.MULTILINE))
-    # Its defaults go by the user's id, which is 0 inside the keeper's namespace.
+    # podman-hpc derives these paths from the user's id, which is 0 inside the daemon's namespace.
     program += [f"PODMANHPC_{name.upper()}={found[name]}" for name in _PATHS]
     squash_dir = Path(ENV.get("SQUASH_DIR") or f"{ENV.get('SCRATCH', '/tmp')}/storage")
-    # It asks for cgroupfs, under which a container with limits does not start without root.
+    # podman-hpc asks for cgroupfs, under which a container with limits does not start without root.
     manager = ["--cgroup-manager=systemd"] if os.geteuid() and "pids" not in unenforced() else []
     builder = PodmanCommand((*program, "podman-hpc"), ["--storage-driver=overlay", *manager])
-    # It names the squashed images to `run` and `images` alone.
+    # podman-hpc itself passes the store of squashed images only to `run` and `images`.
     podman = PodmanCommand(builder.program, [*builder.options, f"--storage-opt=additionalimagestore={squash_dir}"])
     return HpcInstallation(podman, builder, squash_dir, found["podman_bin"])

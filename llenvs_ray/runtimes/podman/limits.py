@@ -13,7 +13,7 @@ MAX_PROCESSES = 4096
 _CPU_PERIOD_US = 100_000
 _CGROUPS = Path("/sys/fs/cgroup")
 _CONTROLLERS = frozenset({"cpu", "memory", "pids"})
-_REFUSALS = (  # Where cgroups v2 and v1 count them.
+_REFUSALS = (  # The files and counters in which cgroups v2 and v1 record that a limit was hit.
     ("pids", "pids.events", "max"),
     ("pids", "pids/pids.events", "max"),
     ("memory", "memory.events", "oom_kill"),
@@ -23,11 +23,11 @@ _REFUSALS = (  # Where cgroups v2 and v1 count them.
 
 @cache
 def unenforced() -> frozenset[str]:
-    """The controllers that Podman cannot use. It refuses a container that asks for one of them."""
+    """Return the cgroup controllers that Podman cannot use. It refuses a container that asks for one of them."""
     uid, root = os.geteuid(), _CGROUPS
     if uid == 0 and not (root / "cgroup.controllers").exists():
         return frozenset(name for name in _CONTROLLERS if not (root / name).exists())
-    # An ordinary user has those that systemd delegates, which takes cgroups v2 and the session's bus.
+    # An ordinary user has the controllers that systemd delegates, which needs cgroups v2 and the session's D-Bus.
     if uid and not os.path.exists(Path(os.environ.get("XDG_RUNTIME_DIR") or f"/run/user/{uid}", "bus")):
         return _CONTROLLERS
     listing = (root / f"user.slice/user-{uid}.slice/user@{uid}.service" if uid else root) / "cgroup.controllers"

@@ -1,4 +1,4 @@
-"""The stored form of a layer's files or a memory image, written and read by GNU tar.
+"""The stored form of a layer's files or of a dump, written and read by GNU tar.
 
 An archive's first member is `header.json`, with the format version. Its files are under `root/`, without their times.
 """
@@ -54,7 +54,7 @@ def unpack_folder(name: str, blobs: BlobStore, folder: Path) -> tuple[Path, int]
 
 
 def unpack(archive: Path, folder: Path) -> int:
-    """Returns the archive's size."""
+    """Extract an archive into `folder`, and return the archive's size."""
     with tarfile.open(archive, "r|") as members:
         first = members.next()
         content = members.extractfile(first) if first else None
@@ -71,7 +71,7 @@ def unpack(archive: Path, folder: Path) -> int:
 
 
 def _environment() -> dict[str, str]:
-    """A user's own options for tar could leave files out of a layer."""
+    """Clear TAR_OPTIONS, because a user's own options could leave files out of a layer."""
     return ENV | {"TAR_OPTIONS": ""}
 
 

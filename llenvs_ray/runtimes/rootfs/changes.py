@@ -1,7 +1,7 @@
-"""What changed in a mounted overlay between two moments.
+"""Finds what changed in a mounted overlay between two moments.
 
-The upper directory only says where to look. Content is always read through the mount, so a layer holds plain files
-and none of one kernel's or one user's overlay markings.
+The upper directory only says where to look. Content is always read through the mount, so a layer holds plain files, and
+none of the overlay attributes that differ between kernels and users.
 """
 
 import os
@@ -18,12 +18,12 @@ class UpperEntry(NamedTuple):
     inode: int
     changed_ns: int
     overlay_marks: tuple[bytes, ...] = ()
-    """A directory's marks of being replaced or renamed, and so cut off from the lower one at its path."""
+    """A directory's `opaque` and `redirect` attributes, which mean that it hides the lower one at its path."""
 
 
 WHITEOUT = UpperEntry(-1, 0, 0)
 type UpperIndex = dict[str, UpperEntry]
-"""An upper directory by path, parents first. Paths start with `.`."""
+"""The entries of an upper directory by path, parents first. Paths start with `.`."""
 
 
 @dataclass
@@ -34,7 +34,7 @@ class FileChanges:
     replaced: list[str] = field(default_factory=list)
     """Directories that hide what earlier layers have at their path."""
     inodes: dict[str, int] = field(default_factory=dict)
-    """Of written paths, in the upper directory. Without root, the mount gives one file's names different inodes."""
+    """The upper directory's inode for each written path. Without root, the mount hides which names are linked."""
 
 
 def overlay_xattr_prefix(rootless: bool) -> str:
@@ -42,14 +42,14 @@ def overlay_xattr_prefix(rootless: bool) -> str:
 
 
 def index(upper: PurePath, xattr_prefix: str) -> UpperIndex:
-    """This runs after every step, so it spends as little on a file as it can."""
+    """List an upper directory. This runs after every step, so it does as little for each file as it can."""
     marks = (f"{xattr_prefix}opaque", f"{xattr_prefix}redirect")
     entries, pending, new = {}, ["."], tuple.__new__
     while pending:
         folder = pending.pop()
         try:
             descriptor = os.open(f"{upper}/{folder}", os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
-        except (FileNotFoundError, NotADirectoryError):  # Only where a running process got there first.
+        except (FileNotFoundError, NotADirectoryError):  # A running process has removed or replaced it.
             continue
         try:
             overlay_marks = tuple(
@@ -106,7 +106,7 @@ def compare(before: UpperIndex, after: UpperIndex, mount: PurePath) -> FileChang
 
 
 def merged(present: Collection[str], upper: UpperIndex, mount: PurePath, bases: Sequence[PurePath]) -> FileChanges:
-    """All that a root has changed in `bases`, its lowest directories, as one layer.
+    """Return all that a root has changed since `bases`, its lowest directories, as the changes of one layer.
 
     `present` are the paths that a layer or a step wrote, and that still exist.
     """
@@ -135,7 +135,7 @@ def _walk(root: PurePath, top: str) -> Iterator[str]:
     pending = [top]
     while pending:
         path = pending.pop()
-        with suppress(FileNotFoundError, NotADirectoryError):  # Only where a running process got there first.
+        with suppress(FileNotFoundError, NotADirectoryError):  # A running process has removed or replaced it.
             status = os.lstat(f"{root}/{path}")
             yield path
             if stat.S_ISDIR(status.st_mode):

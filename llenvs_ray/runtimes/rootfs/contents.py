@@ -1,4 +1,4 @@
-"""A digest of a root's files that leaves out their times, and is the same however they are spread over layers."""
+"""Digests of a root's files. They ignore times, and do not depend on how the files are spread over layers."""
 
 import errno
 import hashlib
@@ -12,9 +12,9 @@ _ZEROS = bytes(_BLOCK)
 
 
 def file_digest(path: str) -> str:
-    """The kind, mode, owner, extended attributes and content of one file, as a short digest."""
+    """Return a short digest of one file's kind, mode, owner, extended attributes and content."""
     checksum = hashlib.sha256()
-    with suppress(OSError):  # A running process can take it away.
+    with suppress(OSError):  # A running process can remove the file.
         status = os.lstat(path)
         names = [n for n in os.listxattr(path, follow_symlinks=False) if ".overlay." not in n and "selinux" not in n]
         attributes = [(name, os.getxattr(path, name, follow_symlinks=False)) for name in sorted(names)]
@@ -30,9 +30,9 @@ def file_digest(path: str) -> str:
 
 
 def tree_digest(mount: str, changed: Mapping[str, str]) -> tuple[str, dict[str, str]]:
-    """`changed` describes every path that a layer or a step ever wrote. Those that are gone by now do not count.
+    """Return the digest of a whole root, and the entries of `changed` that still exist.
 
-    Also returns the entries of `changed` that do count.
+    `changed` has a digest for every path that a layer or a step ever wrote.
     """
     checksum, pending, present = hashlib.sha256(), ["."], {".": changed.get(".", "")}
     while pending:
@@ -47,11 +47,11 @@ def tree_digest(mount: str, changed: Mapping[str, str]) -> tuple[str, dict[str, 
 
 
 def _add_content(path: str, checksum: "hashlib._Hash") -> None:
-    """Blocks of zeros are passed over, so a sparse file is quick and where its holes lie does not matter."""
+    """Skip blocks of zeros, so that a sparse file is quick to digest and the place of its holes does not matter."""
     descriptor, offset = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), 0
     try:
         while block := os.pread(descriptor, _BLOCK, offset):
-            if offset == 0 and path.endswith(".pyc"):  # Its header holds the time of its source.
+            if offset == 0 and path.endswith(".pyc"):  # A .pyc header holds the time of its source file.
                 block = block[:8] + block[12:]
             if _ZEROS.startswith(block):
                 offset = os.lseek(descriptor, offset + _BLOCK, os.SEEK_DATA) // _BLOCK * _BLOCK

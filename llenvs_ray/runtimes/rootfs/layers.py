@@ -1,7 +1,7 @@
-"""One step's changes to the files, stored and unpacked.
+"""Stores and unpacks layers. A layer is one step's changes to the files.
 
 A layer is two blobs. The archive has no times, so equal steps of different trajectories share it. The index has the
-times, and what tar cannot say: removed paths, replaced directories and socket files.
+times, and what tar cannot express: removed paths, replaced directories and socket files.
 """
 
 import json
@@ -23,12 +23,12 @@ from llenvs_ray.runtimes.rootfs.changes import FileChanges
 
 
 @dataclass(frozen=True)
-class Layer:
+class UnpackedLayer:
     root: Path
     """A lower directory for an overlay."""
     file_digests: dict[str, str]
     links: list[tuple[int, list[str]]]
-    """Each file that has several names: its size, and those."""
+    """For each file with several hard links: its size and its paths."""
     size: int
     """The bytes of its archive."""
 
@@ -38,10 +38,10 @@ def archive_of(name: str, blobs: BlobStore) -> Path:
 
 
 def pack(root: Path, changes: FileChanges, file_digests: Mapping[str, str], blobs: BlobStore) -> str:
-    """Returns the names of its blobs, joined by a plus."""
+    """Store the changes as a layer, and return the names of its two blobs, joined by `+`."""
     found = {}
     for path in sorted(changes.written):
-        with suppress(FileNotFoundError):  # Only where a running process got there first.
+        with suppress(FileNotFoundError):  # A running process has removed it.
             found[path] = os.lstat(f"{root}/{path}")
     sockets = {path: (s.st_mode, s.st_uid, s.st_gid) for path, s in found.items() if stat.S_ISSOCK(s.st_mode)}
     names = defaultdict(list)
@@ -60,12 +60,12 @@ def pack(root: Path, changes: FileChanges, file_digests: Mapping[str, str], blob
     return f"{archive}+{blobs.put([json.dumps(index).encode()], '.json')}"
 
 
-def unpack(name: str, blobs: BlobStore, folder: Path, xattr_prefix: str) -> tuple[Layer, int]:
-    """With about the bytes that it takes."""
+def unpack(name: str, blobs: BlobStore, folder: Path, xattr_prefix: str) -> tuple[UnpackedLayer, int]:
+    """Unpack a layer as an overlay's lower directory. Return it with roughly the bytes that it takes."""
     archive, index_file = map(blobs.verified, name.split("+"))
     index, root = _read_index(index_file), folder / "root"
 
-    # These come first: no symbolic link exists yet to lead them astray.
+    # Whiteouts and opaque directories are made first, while no symbolic link exists that could redirect a path.
     def place(path: str) -> Path:
         (root / path).parent.mkdir(parents=True, exist_ok=True)
         return root / path
@@ -78,7 +78,7 @@ def unpack(name: str, blobs: BlobStore, folder: Path, xattr_prefix: str) -> tupl
     return (layer := _fill(root, archive, index)), layer.size
 
 
-def apply(files: Sequence[Path], root: Path) -> Layer:
+def apply(files: Sequence[Path], root: Path) -> UnpackedLayer:
     """Change a plain directory named `root` as a layer would. `files` are its two blobs."""
     archive, index = files[0], _read_index(files[1])
     with tarfile.open(archive, "r:") as members:
@@ -102,7 +102,7 @@ def _read_index(file: Path) -> dict[str, Any]:
     return index
 
 
-def _fill(root: Path, archive: Path, index: dict[str, Any]) -> Layer:
+def _fill(root: Path, archive: Path, index: dict[str, Any]) -> UnpackedLayer:
     for path, (mode, uid, gid) in index["sockets"].items():
         (root / path).parent.mkdir(parents=True, exist_ok=True)
         os.mknod(root / path, stat.S_IFSOCK)
@@ -112,13 +112,13 @@ def _fill(root: Path, archive: Path, index: dict[str, Any]) -> Layer:
     for path, (modified, _) in index["files"].items():
         os.utime(f"{root}/{path}", ns=(modified, modified), follow_symlinks=False)
     file_digests = {path: digested for path, (_, digested) in index["files"].items()}
-    return Layer(root, file_digests, index["links"], archive.stat().st_size)
+    return UnpackedLayer(root, file_digests, index["links"], archive.stat().st_size)
 
 
-def relink(mount: Path, stack: Sequence[Layer]) -> None:
-    """Join hard links in the upper directory. In a lower one, a write to one name would not reach the others.
+def relink(mount: Path, stack: Sequence[UnpackedLayer]) -> None:
+    """Recreate hard links in the upper directory. In a lower one, a write to one name would not reach the others.
 
-    That copies them, so a start takes longer where there are many. `stack` is newest first.
+    This copies the files, so a start takes longer when there are many. `stack` is newest first.
     """
     groups = [
         [path for path in paths if not any(path in later.file_digests for later in stack[:depth])]

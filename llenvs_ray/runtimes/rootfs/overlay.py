@@ -56,6 +56,6 @@ class OverlayRootFilesystem:
             root.mark_as_captured()
         return root
 
-    def _unpacked(self, holder: str, layer: str, blobs: BlobStore) -> layers.Layer:
+    def _unpacked(self, holder: str, layer: str, blobs: BlobStore) -> layers.UnpackedLayer:
         unpack = partial(layers.unpack, layer, blobs, xattr_prefix=self._xattr_prefix)
         return self._cache.hold(holder, layer, unpack, layers.archive_of(layer, blobs))

@@ -44,7 +44,7 @@ class ContainerRoot:
         xattr_prefix: str,
         image: Path,
         stored: tuple[str, ...],
-        stack: list[layers.Layer],
+        stack: list[layers.UnpackedLayer],
     ) -> None:
         """`upper` is the folder in which every change shows: an overlay's upper directory, or else `path` itself.
 

@@ -1,6 +1,7 @@
-"""Runs a command in a container: `enter.py PID SETTINGS ARGV...`. It is run as a file, and so imports nothing of ours.
+"""Runs a command in a container: `enter.py PID SETTINGS ARGV...`.
 
-`apptainer exec` can only join an instance, whose first process is Apptainer's and not the task's.
+`apptainer exec` cannot do this: it can only join an instance, whose first process is Apptainer's and not the task's.
+This file runs as a script, and so imports nothing from the package.
 """
 
 import ctypes
@@ -37,7 +38,8 @@ def enter(pid: str, settings_file: str, argv: list[str]) -> int:
         os.setsid()
     for number in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(number, signal.SIG_DFL)
-    for folder in settings["env"]["PATH"].split(":"):  # `execvpe` imports, and Python's own files are out of sight.
+    # `execvpe` would import modules, and Python's files are outside this root.
+    for folder in settings["env"]["PATH"].split(":"):
         if os.access(program := os.path.join(folder, argv[0]), os.X_OK):
             os.execve(program, argv, settings["env"])
     return 127

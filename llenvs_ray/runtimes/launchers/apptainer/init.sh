@@ -1,7 +1,8 @@
 # shellcheck shell=bash disable=SC2154  # users.sh is sent ahead of this file.
-# A container's first process, as root. $1 is the image's user, $2 its directory, and the rest the command to become.
+# A container's first process, as root. $1 is the image's user, $2 the working directory, and the rest the command.
 #
-# The variables come on standard input, once the network is up. Apptainer would evaluate them as shell, and add its own.
+# The environment variables come on standard input, once the network is up. They are not passed through Apptainer, which
+# would evaluate them as shell and add its own.
 
 echo ready
 mapfile -d '' wanted

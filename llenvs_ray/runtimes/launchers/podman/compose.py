@@ -1,4 +1,4 @@
-"""A compose task's containers, which look like its `main` container from outside."""
+"""The containers of a compose task. To the engine they are one `Container`, which acts as the `main` service."""
 
 import asyncio
 from collections.abc import Awaitable, Iterable, Sequence
@@ -52,11 +52,11 @@ class ComposeProject:
         await _gather_all(
             member.create(self._settings(services[name], binds)) for name, member in self._members.items()
         )
-        # One at a time, because the first to use a volume fills it from its image.
+        # The services are set up one at a time, because the first to use a volume fills it from its image.
         pids = {name: await self._members[name].initialise() for name in services}
         await self._daemon.call(connect_services, {MAIN: pids[MAIN]} | pids)
         try:
-            await asyncio.gather(*(self._until(name, "service_healthy") for name in services))
+            await asyncio.gather(*(self._condition_task(name, "service_healthy") for name in services))
         finally:
             for waiting in self._waits.values():
                 waiting.cancel()
@@ -89,22 +89,22 @@ class ComposeProject:
     async def remove(self) -> None:
         await _gather_all(member.remove() for member in self._members.values())
         for volume in self._volumes.values():
-            with suppress(RuntimeCallError):  # What Podman fails to remove now is removed with the session.
+            with suppress(RuntimeCallError):  # Such a volume is removed when the session closes.
                 await self._api.request("delete", f"/volumes/{volume}", force=True)
         await self._daemon.call(NodeDaemon.release, self._name)
 
-    def _until(self, name: str, condition: str) -> asyncio.Task[None]:
+    def _condition_task(self, name: str, condition: str) -> asyncio.Task[None]:
         if (name, condition) not in self._waits:
-            self._waits[name, condition] = asyncio.create_task(self._reach(name, condition))
+            self._waits[name, condition] = asyncio.create_task(self._wait_for_condition(name, condition))
         return self._waits[name, condition]
 
-    async def _reach(self, name: str, condition: str) -> None:
+    async def _wait_for_condition(self, name: str, condition: str) -> None:
         member = self._members[name]
         if condition == "service_started":
-            await asyncio.gather(*(self._until(*needed) for needed in self._task.services[name].after.items()))
+            await asyncio.gather(*(self._condition_task(*needed) for needed in self._task.services[name].after.items()))
             await member.start()
             return
-        await self._until(name, "service_started")
+        await self._condition_task(name, "service_started")
         if condition == "service_healthy":
             try:
                 await await_health(f"Service {name}", member.image.healthcheck, member.run_healthcheck)
@@ -126,7 +126,11 @@ class ComposeProject:
             raise StartError(f"Service {name} exited with status {exit_status[0]}. {exit_status[1]}")
 
     async def _bind_folder(self) -> Path:
-        """Where a service can write, the rollout gets a copy: the task and the other rollouts must not see it."""
+        """Return the folder that bind mounts come from.
+
+        If a service can write there, this is a private copy, so that neither the task nor another rollout sees the
+        writes.
+        """
         folder, binds = self._task.harbor.paths.environment_dir, [m for m in self._mounts if m.kind == "bind"]
         if all(mount.read_only for mount in binds):
             return folder
@@ -151,7 +155,7 @@ class ComposeProject:
 
 
 async def _gather_all(calls: Iterable[Awaitable[None]]) -> None:
-    """Unlike `gather`, lets the others finish before it raises, so that none goes on behind a removal."""
+    """Like `asyncio.gather`, but let every call finish before raising, so that none goes on during a removal."""
     for result in await asyncio.gather(*calls, return_exceptions=True):
         if result:
             raise result

@@ -1,4 +1,4 @@
-"""A container whose whole life is Podman's: a service of a compose task, or one that runc cannot start directly."""
+"""A container that Podman runs from start to end: a compose service, or one that runc cannot start directly."""
 
 import asyncio
 import os
@@ -47,7 +47,7 @@ class PodmanContainer:
         await self._api.request("post", "/containers/create", request)
 
     async def initialise(self) -> int:
-        """Make its namespaces and start nothing yet. Returns the id of the process that waits in them."""
+        """Make the container's namespaces without starting it, and return the id of the process that waits there."""
         await self._api.request("post", f"{self._path}/init")
         return await self._pid()
 
@@ -60,28 +60,28 @@ class PodmanContainer:
         await self._api.request("post", f"{self._path}/start")
 
     async def attach(self, argv: Sequence[str]) -> Pipe:
-        """An exec's own streams pass through two more processes, so it only says when it has opened ours."""
-        said = b""
+        """Start a process on FIFOs. An exec's own streams pass through two more processes, which is slower."""
+        output = b""
 
         async def start(ends: str) -> None:
-            nonlocal said
+            nonlocal output
             command = ["bash", "-c", _TAKE_FIFOS, f"/dev/{Path(ends).name}", *argv]
             request = {"Cmd": command, "User": "0:0", "WorkingDir": "/", "AttachStdout": True, "AttachStderr": True}
             exec_id = (await self._api.request("post", f"{self._path}/exec", request))["Id"]
             with closing(await self._api.start_exec(exec_id)) as own:
                 async with asyncio.timeout(_ATTACH_SECONDS):
-                    while not said.endswith(b"llenvs-ray\n"):
-                        said = (said + (await own.read())[1])[-300:]
+                    while not output.endswith(b"llenvs-ray\n"):
+                        output = (output + (await own.read())[1])[-300:]
 
         try:
             return await start_with_pipe(Path(f"/proc/{await self._pid()}/root/dev"), start)
         except (EOFError, TimeoutError):
-            raise RuntimeCallError(f"bash does not start in it. {said.decode(errors='replace')}") from None
+            raise RuntimeCallError(f"bash does not start in it. {output.decode(errors='replace')}") from None
         except OSError as error:
             raise RuntimeCallError(f"The container's /dev cannot be reached: {error.strerror}.") from error
 
     async def run_healthcheck(self, check: Healthcheck) -> tuple[int | None, str]:
-        """By an exec of its own, because a sidecar's image need not have bash."""
+        """Run the check as an exec, and not through a channel, because a sidecar's image need not have bash."""
         request = {"Cmd": list(check.argv), "AttachStdout": True, "AttachStderr": True}
         exec_id = (await self._api.request("post", f"{self._path}/exec", request))["Id"]
         tail = b""
@@ -97,7 +97,7 @@ class PodmanContainer:
         return found["ExitCode"], tail.decode(errors="replace").strip()
 
     async def exit_status(self) -> tuple[int, str] | None:
-        """Once it has ended: its exit code, and the end of its log."""
+        """Return the exit code and the end of the log, or None if the container has not ended."""
         details = await self._inspect()
         if details["State"]["Status"] not in ("exited", "stopped"):
             return None
@@ -125,7 +125,7 @@ class PodmanContainer:
             raise SnapshotError(NO_DUMPS)
         pid = None if idle else await self._pid()
         try:
-            async with self._paused() if pid and os.geteuid() == 0 else nullcontext():  # A user has no freezer.
+            async with self._paused() if pid and os.geteuid() == 0 else nullcontext():  # Pausing needs root.
                 return await self._daemon.call(NodeDaemon.capture_files, self.name, blobs, pid)
         except RuntimeCallError as error:
             raise SnapshotError(str(error)) from error
@@ -142,7 +142,7 @@ class PodmanContainer:
         return "exited" if state["Status"] in ("exited", "stopped") and from_within else "lost"
 
     async def remove(self) -> None:
-        # What Podman fails to remove now is removed with the session.
+        # A container that Podman fails to remove here is removed when the session closes.
         with suppress(RuntimeCallError):
             await self._api.request("delete", self._path, force=True, ignore=True, timeout=0)
         await self._daemon.call(NodeDaemon.release, self.name)

@@ -1,6 +1,6 @@
-"""A private network among one rollout's containers. It runs in the keeper, and needs neither root nor a host interface.
+"""A private network among one rollout's compose services, which needs neither root nor an interface on the host.
 
-The bridge is inside the first container's namespace, and so ends with it.
+The bridge lies inside the first container's network namespace, and so disappears with it.
 """
 
 from pathlib import Path
@@ -14,7 +14,7 @@ _SUBNET = "10.213.0"
 
 
 def connect_services(_: NodeDaemon, pids: dict[str, int]) -> None:
-    """Join containers that are set up but not started, and let each find the others by name."""
+    """Link containers that are set up but not started, and add their names to /etc/hosts. This is a daemon request."""
     addresses = {name: f"{_SUBNET}.{number}" for number, name in enumerate(pids, 2)}
     hub, *others = pids.values()
     wiring = [f"link add {_DEVICE} type bridge forward_delay 0"]

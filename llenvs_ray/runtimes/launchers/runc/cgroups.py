@@ -1,4 +1,4 @@
-"""The few things that the engine does to a container's cgroups itself, because runc may be what has stalled."""
+"""Thaws and removes a container's cgroups without runc, because runc may be the program that has stalled."""
 
 import os
 import signal
@@ -15,7 +15,7 @@ _REMOVAL_TRIES, _REMOVAL_PAUSE = 50, 0.1
 
 
 def thaw(cgroups: Iterable[str | Path]) -> None:
-    """In cgroups v1, a frozen process does not even die of SIGKILL."""
+    """Unfreeze the cgroups. In cgroups v1, a frozen process does not even die of SIGKILL."""
     for cgroup in cgroups:
         for name, value in _THAWING.items():
             if (file := Path(cgroup, name)).exists():
@@ -24,7 +24,7 @@ def thaw(cgroups: Iterable[str | Path]) -> None:
 
 
 def of_spec(cgroups_path: str) -> list[Path]:
-    """Where runc may have made a spec's cgroups. Those under systemd are left out, since it removes them itself."""
+    """Return where runc may have made a spec's cgroups. Leave out systemd's, which systemd removes itself."""
     return [top / cgroups_path[1:] for top in (_ROOT, *_ROOT.iterdir())] if cgroups_path.startswith("/") else []
 
 

@@ -1,4 +1,4 @@
-"""runc's command line. A session has a state folder of its own, so nothing else's containers are in sight."""
+"""runc's command line. Each session has its own state folder, so runc sees no other program's containers."""
 
 import json
 import os
@@ -27,7 +27,7 @@ def state(session: str, name: str) -> Any:
 
 
 def delete(session: str, name: str) -> None:
-    """With its processes and its cgroup. False if runc has no such container."""
+    """Delete a container with its processes and cgroups, if runc knows it."""
     if (state_folder(session) / name).exists() and not _delete_ended(session, name):
         paths = cgroup_paths(session, name)
         cgroups.thaw(paths)
@@ -37,7 +37,7 @@ def delete(session: str, name: str) -> None:
 
 
 def cgroup_paths(session: str, name: str) -> list[str]:
-    """Empty where runc has no such container, or made no cgroups for it."""
+    """Return an empty list if runc has no such container, or made no cgroups for it."""
     with suppress(OSError, ValueError, KeyError):
         return list((state(session, name)["cgroup_paths"] or {}).values())
     return []
@@ -45,17 +45,20 @@ def cgroup_paths(session: str, name: str) -> list[str]:
 
 def end_calls(session: str) -> None:
     """Kill the calls to runc that a dead run left, with CRIU under them, and thaw what they froze."""
-    mark = os.fsencode(f"runc\0--root={SOCKETS / session}/")
+    marker = os.fsencode(f"runc\0--root={SOCKETS / session}/")
     for pid in filter(str.isdigit, os.listdir("/proc")) if _names(session) else ():
         with suppress(OSError):
-            if mark in Path(f"/proc/{pid}/cmdline").read_bytes():
+            if marker in Path(f"/proc/{pid}/cmdline").read_bytes():
                 kill_tree(int(pid))
     for name in _names(session):
         cgroups.thaw(cgroup_paths(session, name))
 
 
 def _delete_ended(session: str, name: str) -> bool:
-    """Spares a call to runc where empty cgroups are all that is left. The kernel refuses to remove one in use."""
+    """Delete a container without calling runc, if only empty cgroups are left, and return whether that worked.
+
+    This is safe because the kernel refuses to remove a cgroup that is in use.
+    """
     with suppress(OSError, ValueError, KeyError):
         kept = state(session, name)
         config, paths = kept["config"], {os.path.realpath(path) for path in (kept["cgroup_paths"] or {}).values()}

@@ -15,11 +15,11 @@ from llenvs_ray.core.errors import RuntimeCallError
 from llenvs_ray.runtimes.deadlines import STALL_SECONDS, StalledError, seconds_for
 from llenvs_ray.runtimes.launchers import oci
 from llenvs_ray.runtimes.launchers.runc import command
-from llenvs_ray.runtimes.launchers.runc.dumps import Dump
+from llenvs_ray.runtimes.launchers.runc.dumps import UnpackedDump
 from llenvs_ray.runtimes.launchers.spec_templates import CRIU_SETTINGS
 from llenvs_ray.runtimes.programs import ENV, which
 
-_ERROR = re.compile(r"Error \(.*?\): (?!rlimit: Can't setup)(.*)")  # CRIU logs that one, and carries on.
+_ERROR = re.compile(r"Error \(.*?\): (?!rlimit: Can't setup)(.*)")  # CRIU carries on after an rlimit error.
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class Criu:
     session: str
     name: str
     bundle: Path
-    """The container's bundle."""
+    """The folder of the container's OCI bundle."""
     flags: Sequence[str]
     """runc's global flags."""
 
@@ -55,16 +55,16 @@ class Criu:
         arguments = [f"--image-path={folder}", "--leave-running", *options]
         self._call(program, "checkpoint", arguments, seconds=STALL_SECONDS, progress=written)
 
-    def restore(self, dump: Dump, options: Sequence[str]) -> None:
+    def restore(self, dump: UnpackedDump, options: Sequence[str]) -> None:
         self._new_work_folder("restore")
         folders = [(self.bundle / "root").resolve() / path.relative_to("/") for path in dump.touched]
-        self._configure("pre-resume", map(_set_time_back, folders), dump.closes_tcp)
+        self._configure("pre-resume", map(_restore_mtime_command, folders), dump.closes_tcp)
         arguments = [f"--image-path={dump.folder}", "--tcp-established", "--file-locks", *options]
         seconds = seconds_for(sum(file.stat().st_size for file in dump.folder.iterdir()))
         self._call(command.runc(self.session, *self.flags), "restore", arguments, seconds=seconds)
 
     def left_container_altered(self) -> bool:
-        """Whether the last dump got as far as changing the container, which only CRIU itself can undo."""
+        """Return whether the last dump stopped halfway, with changes to the container that only CRIU can undo."""
         log = self._log("checkpoint")
         return "Lock network" in log and "Unfreezing tasks" not in log
 
@@ -74,7 +74,7 @@ class Criu:
         return work
 
     def _configure(self, moment: str, commands: Iterable[str], tcp_close: bool) -> None:
-        """CRIU is to run `commands` at that moment of its work, when it has all the container's processes stopped."""
+        """Have CRIU run `commands` at the hook `moment`, while it has all the container's processes stopped."""
         settings = ["tcp-close"] * tcp_close
         if text := "\n".join(commands):
             _write_script(self.bundle / "action", f'[ "$CRTOOLS_SCRIPT_ACTION" = {moment} ] || exit 0\nset -e\n{text}')
@@ -83,7 +83,7 @@ class Criu:
 
     def _call(self, program: list[str], action: str, arguments: list[str], **deadline: Any) -> None:
         # CRIU keeps the files of a tmpfs with tar, whose default format cuts their times to seconds.
-        variables = {"TAR_OPTIONS": "--format=posix"} | self._without_site_settings()
+        variables = {"TAR_OPTIONS": "--format=posix"} | self._env_ignoring_system_config()
         arguments = [*arguments, f"--work-path={self.bundle / action}", self.name]
         try:
             oci.call(program, action, arguments, self.bundle, variables=variables, **deadline)
@@ -93,8 +93,8 @@ class Criu:
             causes = _ERROR.findall(self._log(action))
             raise RuntimeCallError(f"CRIU {action} failed: {'; '.join(causes[:2]) or error}") from error
 
-    def _without_site_settings(self) -> dict[str, str]:
-        """Variables under which CRIU reads no settings but the engine's. A site's could make it leave things out."""
+    def _env_ignoring_system_config(self) -> dict[str, str]:
+        """Return variables under which CRIU reads only the engine's settings. Others could make it omit state."""
         defaults = (Path("/etc/criu/default.conf"), Path(ENV.get("HOME", "/"), ".criu/default.conf"))
         if "CRIU_CONFIG_FILE" not in ENV and not any(file.exists() for file in defaults):
             return {}
@@ -109,7 +109,7 @@ class Criu:
         return ""
 
 
-def _set_time_back(folder: Path) -> str:
+def _restore_mtime_command(folder: Path) -> str:
     seconds, nanoseconds = divmod(folder.stat().st_mtime_ns, 10**9)
     return f"touch -m -d @{seconds}.{nanoseconds:09} {shlex.quote(str(folder))}"
 

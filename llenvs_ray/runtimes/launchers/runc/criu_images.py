@@ -16,7 +16,7 @@ _LENGTH = struct.Struct("<I")
 
 
 def entries(image: Path) -> Iterator[CriuMessage]:
-    """CRIU leaves out an image that would be empty."""
+    """Yield the messages of an image file. A missing file has none, because CRIU does not write empty ones."""
     if not image.exists():
         return
     with image.open("rb") as file:
@@ -33,12 +33,12 @@ def rewrite(image: Path, messages: list[CriuMessage]) -> None:
 
 
 def number(message: CriuMessage, field: int) -> int:
-    """A missing field is 0."""
+    """Return an integer field, or 0 if it is missing."""
     return value if isinstance(value := message.get(field, [0])[0], int) else 0
 
 
 def data(message: CriuMessage, field: int) -> bytes:
-    """A string or an inner message. A missing field is empty."""
+    """Return a string or nested message as bytes, which are empty if the field is missing."""
     return value if isinstance(value := message.get(field, [b""])[0], bytes) else b""
 
 

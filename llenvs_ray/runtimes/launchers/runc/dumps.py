@@ -21,22 +21,25 @@ _REMAP_FILE_ID, _REMAP_GHOST_ID, _REMAP_KIND, _GHOST_MODE = 1, 2, 3, 3
 _INVENTORY_TCP_CLOSE = 10
 _KIND_GHOST = 1
 _IN_MEMORY = (PurePosixPath("/dev/shm"), PurePosixPath("/dev"))
-"""CRIU fills these mounts itself, so what they hold cannot be looked at beforehand."""
+"""CRIU fills these tmpfs mounts itself, so their contents cannot be inspected before the restore."""
 
 
 @dataclass(frozen=True)
-class Dump:
+class UnpackedDump:
     folder: Path
     open_paths: frozenset[str]
-    """The paths of the files that its processes have open or mapped."""
+    """The paths of the files that the dumped processes have open or mapped."""
     touched: frozenset[PurePosixPath]
     """The directories in which CRIU makes and removes entries as it restores."""
     closes_tcp: bool
-    """Whether it was taken with `tcp_close`. The probe judged it by that, whatever the restoring job says."""
+    """Whether the dump was taken with `tcp_close`.
+
+    The restore follows this and not the restoring job, because the snapshot's fidelity was judged by it.
+    """
 
 
-def unpack(name: str, blobs: BlobStore, root: Path, folder: Path) -> tuple[Dump, int]:
-    """`root` has the files that the dump was taken on. Also returns the bytes that the dump takes."""
+def unpack(name: str, blobs: BlobStore, root: Path, folder: Path) -> tuple[UnpackedDump, int]:
+    """Return the dump and the bytes that it takes. `root` holds the files that the dump was taken on."""
     folder, size = archives.unpack_folder(name, blobs, folder)
     try:
         return _prepare(folder, root.resolve()), size
@@ -44,7 +47,7 @@ def unpack(name: str, blobs: BlobStore, root: Path, folder: Path) -> tuple[Dump,
         raise SnapshotError(f"the dump is in a form that this llenvs-ray cannot read ({error!r})") from error
 
 
-def _prepare(folder: Path, root: Path) -> Dump:
+def _prepare(folder: Path, root: Path) -> UnpackedDump:
     entries = list(criu_images.entries(folder / "files.img"))
     files = {criu_images.number(entry, _FILE_ID): entry for entry in entries if _FILE_REGULAR in entry}
     paths = {number: _path(entry) for number, entry in files.items()}
@@ -76,7 +79,7 @@ def _prepare(folder: Path, root: Path) -> Dump:
         criu_images.rewrite(folder / "files.img", entries)
     open_paths = frozenset(f".{path}" for number, path in paths.items() if number not in ghosts)
     closes_tcp = criu_images.number(next(criu_images.entries(folder / "inventory.img")), _INVENTORY_TCP_CLOSE)
-    return Dump(folder, open_paths, frozenset(touched), bool(closes_tcp))
+    return UnpackedDump(folder, open_paths, frozenset(touched), bool(closes_tcp))
 
 
 def _path(entry: criu_images.CriuMessage) -> PurePosixPath:
@@ -96,5 +99,5 @@ def _within(root: Path, path: PurePosixPath) -> Path:
 
 
 def _is_directory(root: Path, path: PurePosixPath) -> bool:
-    """Whether it is one, and is reached through no symbolic link."""
+    """Return whether `path` is a directory that is reached through no symbolic link."""
     return os.path.realpath(place := _within(root, path)) == str(place) and place.is_dir()

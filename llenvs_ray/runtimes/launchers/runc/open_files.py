@@ -1,4 +1,4 @@
-"""Files that a container's processes hold in a way that no copy can have again. This runs in the keeper, as root."""
+"""Finds open or mapped files that a copy's processes could not use as the original's do. This needs root."""
 
 import ctypes
 import mmap
@@ -16,9 +16,12 @@ _SQLITE_SUFFIXES = (".db", ".sqlite", ".sqlite3")
 
 
 def why_no_copy(processes: Iterable[Path], upper: Path) -> str | None:
-    """`processes` are the container's folders in /proc, and `upper` is the upper directory of its root."""
+    """Return why a dump would not restore faithfully, or None.
+
+    `processes` are the container's folders in /proc, and `upper` is the upper directory of its overlay.
+    """
     for process in processes:
-        with suppress(OSError):  # It has ended.
+        with suppress(OSError):  # The process has ended.
             if path := _stale_mapping(process, upper):
                 return f"a process still has the bytes that {path} had when it was mapped, and a copy would not"
             if path := _writable_database(process):
@@ -27,9 +30,9 @@ def why_no_copy(processes: Iterable[Path], upper: Path) -> str | None:
 
 
 def _stale_mapping(process: Path, upper: Path) -> str | None:
-    """An overlay leaves a read-only mapping on the lower file when the first write moves that file up."""
+    """Return a file whose read-only mapping still shows the lower layer, after a write copied the file up."""
     for address, offset, name in _MAPPING.findall((process / "maps").read_bytes()):
-        with suppress(OSError, ValueError):  # It is not in the upper directory, or ends before that offset.
+        with suppress(OSError, ValueError):  # The file is not in the upper directory, or ends before that offset.
             os.getxattr(file := f"{upper}{os.fsdecode(name)}", "trusted.overlay.origin", follow_symlinks=False)
             if os.path.realpath(file) == file and not _maps_same_page(process, int(address, 16), file, int(offset, 16)):
                 return os.fsdecode(name)
@@ -37,7 +40,7 @@ def _stale_mapping(process: Path, upper: Path) -> str | None:
 
 
 def _maps_same_page(process: Path, address: int, file: str, offset: int) -> bool:
-    """Also true where the process has a private copy of that page, which tells nothing."""
+    """Return whether the process maps the file's current page. A private copy tells nothing, and so counts too."""
     descriptor = os.open(file, os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW)
     try:
         with mmap.mmap(descriptor, 1, access=mmap.ACCESS_COPY, offset=offset) as own:
@@ -48,7 +51,7 @@ def _maps_same_page(process: Path, address: int, file: str, offset: int) -> bool
 
 
 def _frame(process: Path, address: int) -> int | None:
-    """The physical page that a file's page is mapped from. Reading it first makes it present."""
+    """Return the physical page behind a mapped address of a file. Reading the address first faults the page in."""
     with open(process / "mem", "rb", 0) as memory, open(process / "pagemap", "rb", 0) as pages:
         os.pread(memory.fileno(), 1, address)
         entry = memoryview(os.pread(pages.fileno(), 8, address // mmap.PAGESIZE * 8)).cast("Q")[0]
@@ -56,7 +59,10 @@ def _frame(process: Path, address: int) -> int | None:
 
 
 def _writable_database(process: Path) -> str | None:
-    """SQLite compares its file's inode number before it starts a rollback journal. In WAL mode it starts none."""
+    """Return an SQLite database that the process has open for writing, unless it is in WAL mode.
+
+    Before SQLite starts a rollback journal it checks the file's inode number, which differs in a copy.
+    """
     for link in (process / "fd").iterdir():
         with suppress(OSError):
             is_read_write = link.lstat().st_mode & 0o600 == 0o600

@@ -1,4 +1,4 @@
-"""Reaping what runc leaves to the keeper. A container cannot end while one of its processes is unreaped."""
+"""Reaps the processes that runc leaves to the node daemon. A container cannot end while one is unreaped."""
 
 import os
 import re
@@ -7,7 +7,7 @@ import threading
 from contextlib import suppress
 from pathlib import Path
 
-_LOOK_SECONDS, _LOOKS = 0.5, 120
+_POLL_SECONDS, _POLLS = 0.5, 120
 _STRAY = re.compile(r"^State:\tZ.*^NSpid:(\t\d+)+\t(?!1$)\d+$", re.MULTILINE | re.DOTALL)
 
 
@@ -21,18 +21,18 @@ def reap_in_background(pid: int) -> threading.Thread:
 
 
 def end_container(first_pid: int) -> None:
-    """Gives up on one that is stuck in the kernel, as on a dead network filesystem."""
+    """Kill a container and reap it. Give up on one that is stuck in the kernel, as on a dead network filesystem."""
     os.kill(first_pid, signal.SIGKILL)
     reaping = reap_in_background(first_pid)
-    for _ in range(_LOOKS):
-        reaping.join(_LOOK_SECONDS)
+    for _ in range(_POLLS):
+        reaping.join(_POLL_SECONDS)
         if not reaping.is_alive():
             return
         _reap_strays()
 
 
 def _reap_strays() -> None:
-    """Those of a `runc exec` that failed before it named its process."""
+    """Reap the zombies left by a `runc exec` that failed before it wrote its process's id."""
     for pid in filter(str.isdigit, os.listdir("/proc")):
         with suppress(OSError):
             if _STRAY.search(Path(f"/proc/{pid}/status").read_text(errors="replace")):
