@@ -21,7 +21,7 @@ async def prepare_job(job: Job) -> bool:
     with open_runtimes(job, catalog) as runtimes:
         for number, task in enumerate(catalog.tasks, 1):
             own = environment.params_for(*task.names)
-            runtime = runtimes[own.environment_type].shelving()
+            runtime = runtimes[own.environment_type].updating_image_store()
             try:
                 prepared = await prepare_task(runtime, task, own)
             except RolloutError as error:

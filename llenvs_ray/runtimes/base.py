@@ -194,7 +194,7 @@ class Runtime(Protocol):
     async def image(self, source: ImageSource) -> Image:
         """Find, pull or build an image. A source with the same content is only pulled or built once."""
 
-    def shelving(self) -> Runtime:
+    def updating_image_store(self) -> Runtime:
         """Return a handle whose `image` also brings the shared image store up to date."""
 
     async def share(self, image_id: str) -> None:

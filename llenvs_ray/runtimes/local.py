@@ -52,7 +52,7 @@ class LocalRuntime:
     async def image(self, source: ImageSource) -> Image:
         return await self.images.get(source, update_store=self.updates_image_store)
 
-    def shelving(self) -> Self:
+    def updating_image_store(self) -> Self:
         return replace(self, updates_image_store=True)
 
     async def share(self, image_id: str) -> None:

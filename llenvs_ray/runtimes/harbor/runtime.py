@@ -111,7 +111,7 @@ class HarborRuntime:
     async def image(self, source: ImageSource) -> Image:
         return Image(source.identity)
 
-    def shelving(self) -> Runtime:
+    def updating_image_store(self) -> Runtime:
         return self
 
     async def share(self, image_id: str) -> None:
