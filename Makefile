@@ -8,7 +8,7 @@ demo: setup
 
 test-unit:
 	@test -x $(BIN)/pytest || scripts/setup.sh python
-	$(BIN)/pytest -q tests/unit
+	env -u PYTHONDONTWRITEBYTECODE $(BIN)/pytest -q -n 2 --loadscope-reorder tests/unit
 
 test: setup
 	@scripts/test.sh

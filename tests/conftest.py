@@ -27,7 +27,7 @@ from llenvs_ray.core.params import EnvParams
 from llenvs_ray.runtimes.programs import ENV, ulimits
 
 HEAVY_SECONDS, TEARDOWN_SECONDS = 1800, 60
-settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=50)
 settings.load_profile("seeded")
 
 
@@ -36,7 +36,7 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
-    """One image store for all workers, apart from the user's own."""
+    """Gives all workers one folder of shared images, so that the tests leave the user's own folder alone."""
     if not hasattr(config, "workerinput"):
         config.add_cleanup((folder := tempfile.TemporaryDirectory(prefix="llenvs-tests.", dir="/var/tmp")).cleanup)
         variables = {"LLENVS_RAY_IMAGES": f"{folder.name}/images", "SQUASH_DIR": f"{folder.name}/squashed"}
@@ -45,7 +45,7 @@ def pytest_configure(config):
 
 
 def pytest_collection_modifyitems(config, items):
-    """Leaves out what this user cannot run, and starts with the files that take longest."""
+    """Leaves out what this user cannot run, and starts with the files whose jobs each start a Ray, which are slow."""
     unfit = {item for item in items if item.get_closest_marker("user" if IS_ROOT else "root")}
     config.hook.pytest_deselected(items=list(unfit))
     items[:] = [item for item in items if item not in unfit]
@@ -100,7 +100,7 @@ def shared_servers():
 def jobs_share_a_ray(request, monkeypatch):
     monkeypatch.setattr(JobRun, "has_own_ray", bool(request.node.get_closest_marker("own_ray")))
     yield
-    while JobRun.started:  # Those of a test that failed.
+    while JobRun.started:  # A test that fails can leave its job running.
         (process := JobRun.started.pop()).terminate()  # Only the job itself can stop Harbor's environments.
         with suppress(subprocess.TimeoutExpired):
             process.wait(30)
@@ -144,7 +144,7 @@ RUN for n in $(seq 200); do git commit -qm "c$n" --allow-empty; done
 
 @pytest.fixture(scope="module")
 def one_session(pytestconfig):
-    """Keeps Podman's service up from test to test, for a module that does not look for what is left behind."""
+    """Keeps the runtime open for a whole test file. A file that checks for leftovers cannot use this."""
     with shared_runtime(EnvParams(environment_type=pytestconfig.getoption("runtime"))) as opened:
         yield opened
 

@@ -163,9 +163,9 @@ LISTING = (
 )
 
 
-@pytest.mark.parametrize("seed", [pytest.param(0, marks=pytest.mark.portable), 1])
-async def test_random_histories_restore_to_what_find_sees_in_the_live_container(lab, seed):
-    rng = random.Random(seed)
+@pytest.mark.portable
+async def test_random_histories_restore_to_what_find_sees_in_the_live_container(lab):
+    rng = random.Random(int(IS_ROOT))  # The passes with and without root try different histories.
     paths = [f"/w/{top}{rest}" for top in "abc" for rest in ("", "/a", "/b", "/a/a")]
     live = await lab.start(dockerfile="RUN mkdir -p /w/a/a /w/a/b /w/b/a && touch /w/a/a/a /w/a/b/x /w/b/a/y /w/b/b")
     for step in range(1, 61):

@@ -121,8 +121,8 @@ def test_pagers_readers_and_editors_give_way(play, mode, terminal_programs):
 @pytest.mark.parametrize("wrapper", ["{}", "timeout 100 bash -c '{}'"])
 def test_a_timeout_stops_the_command_and_spares_earlier_services(play, mode, wrapper):
     run = play(text_exec_mode=mode, command_soft_timeout=1)
-    run("sleep 1000 &")
-    text = run(wrapper.format('trap "" INT QUIT TERM; while :; do echo >>/grows; done'))
+    run("mkfifo /silent; sleep 1000 &")
+    text = run(wrapper.format('trap "" INT QUIT TERM; while :; do echo >>/grows; read -t .01 <>/silent; done'))
     assert text.startswith("[No output]\n[Command timed out after 1 s") and run.exit_code is None
     size = run("stat -c %s /grows")
     time.sleep(0.2)

@@ -1,7 +1,6 @@
 """Compose tasks on the engine's own Podman runtime."""
 
 import os
-import time
 
 import pytest
 from support.compose_tasks import SHOP, compose_task
@@ -51,12 +50,10 @@ def test_a_job_replays_and_counts_sidecars_against_its_limit(tmp_path):
     task = compose_task(tmp_path / "shop", SHOP, dockerfile="")
     branch = {"rollouts_per_state": 2, "policy": scripted(), "count_unfaithful": True}
     job = JobRun(tmp_path, task, scripted("touch /site/mine"), branch=branch, cluster={"max_containers": 9})
-    process, counts = job.start(), []
-    while process.poll() is None:
-        counts.append(len(job.containers("--all")))
-        time.sleep(0.2)
+    job.start()
+    most = job.most_containers("--all")
     job.finish()
-    assert max(counts) == 8 and [value["value"] for value in job.table("values")] == [0, 1]
+    assert most == 8 and [value["value"] for value in job.table("values")] == [0, 1]
     ways = {(row["restore_method"], row["restore_reason"]) for row in job.table("rollouts", kind="branch")}
     assert (
         ways == {("replay", "a compose task has no snapshots; not compared: the other services")}

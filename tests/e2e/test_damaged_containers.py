@@ -3,13 +3,13 @@
 import os
 import signal
 import subprocess
-import sys
 import time
 from types import SimpleNamespace
 
 import pytest
 from support.host import first_processes
 from support.jobs import JobRun, scripted
+from support.model_server import steps_taken
 from support.tasks import PASS, passes_if, write_task
 
 from llenvs_ray import LlenvsError
@@ -119,7 +119,7 @@ def test_an_artifact_that_the_policy_made_unreadable_scores_zero(play, tmp_path)
     assert "lacks an artifact" in player.result.info["verifier_output"]
 
 
-@pytest.mark.portable
+@pytest.mark.parametrize("mode", [pytest.param("independent_exec", marks=pytest.mark.portable), "tmux_session"])
 def test_a_policy_that_stops_every_process_scores_zero(play, mode):
     assert submit_after(play(text_exec_mode=mode), "kill -STOP -1") == (0, "container_destroyed")
 
@@ -178,30 +178,22 @@ DAMAGE = (
     "echo junk >/etc/passwd",
     "rm /usr/bin/bash",
 )
-VANDAL = f"""import random
-
-class Vandal:
-    def act(self, state, seed, memory):
-        if memory:
-            return "SUBMIT"
-        memory["acted"], draw = True, random.Random(seed)
-        return "touch /solved" if draw.random() < 0.25 else draw.choice({DAMAGE})
-"""
 
 
-def test_the_value_of_a_policy_that_damages_its_container_at_random_is_its_pass_rate(tmp_path):
+def test_the_value_of_a_policy_that_damages_its_container_is_its_pass_rate(tmp_path, model_server):
     """The second state is damaged already: no shell starts in a copy of it, and its grading cannot work."""
+    actions = [*DAMAGE, *["touch /solved"] * 4]
+    model_server.respond = lambda request: "SUBMIT" if steps_taken(request) else actions.pop()
     task = write_task(tmp_path / "t", RUNS_THE_WORK, toml="[verifier]\ntimeout_sec = 10")
-    (tmp_path / "vandal.py").write_text(VANDAL)
-    branch = {"rollouts_per_state": 24, "policy": {"type": "python", "import_path": "vandal:Vandal"}}
+    branch = {"states": [0], "rollouts_per_state": len(actions), "policy": model_server.policy}
     collector = scripted("echo exit >/first.sh; rm /usr/bin/tar")
     job = JobRun(tmp_path, task, collector, branch=branch, cluster={"max_containers": 8})
-    job.run(env={"PYTHONPATH": os.pathsep.join([str(tmp_path), *sys.path])})
-    rollouts, (fresh, damaged) = job.table("rollouts"), job.table("values")
-    assert {(row["status"], row["attempts"]) for row in rollouts} == {("ok", 1)}
+    job.run()
+    rollouts, (fresh,) = job.table("rollouts"), job.table("values")
+    assert {(row["status"], row["attempts"]) for row in rollouts} == {("ok", 1)} and not actions
     assert {"grading_broken", "container_destroyed"} <= {row["stop_reason"] for row in rollouts}
-    drawn = [row["action"] for row in job.table("steps", step=0) if row["rollout_id"] != fresh["rollout_id"]]
-    assert len(drawn) == 24 and len(set(drawn)) > 8
-    assert (fresh["n"], fresh["value"]) == (24, drawn.count("touch /solved") / 24) and fresh["value"] > 0
-    assert fresh["ci_low"] < 0.25 < fresh["ci_high"]
-    assert (damaged["n"], damaged["value"]) == (24, 0)
+    assert (fresh["n"], fresh["value"]) == (16, 0.25)
+
+    job.output, solver = tmp_path / "damaged", "branch.policy={type: scripted, commands: [touch /solved]}"
+    job.run("output=damaged", "branch.from=out", "branch.states=[1]", "branch.rollouts_per_state=2", solver)
+    assert [(row["n"], row["value"]) for row in job.table("values")] == [(2, 0)]

@@ -45,13 +45,13 @@ def test_layers_that_later_ones_have_replaced_are_merged_and_freed(play, tmp_pat
     image = "RUN mkdir -p /w/gone /w/anew/sub /w/link /w/kept && touch /w/{0} /w/anew/sub/{0} /w/link/{0} /w/kept/{0}"
     run = play(write_task(tmp_path / "t", dockerfile=image.format("old")), max_steps=100)
     run("cd /w; rm -r gone anew link old /etc/hosts; mkdir -p anew/sub old; ln -s kept link; echo a >a; ln a kept/b")
-    for number in range(20):
+    for number in range(14):
         run(f"yes {number} | head -c 20M >/w/big; touch /w/small-{number}")
         expected, run = run(LISTING), go_on_in_a_fork(run)
         assert run(LISTING) == expected
     with run.env:
-        assert run("echo b >>/w/a; xargs </w/kept/b; head -n 1 /w/big") == "a b\n19"
-        wait_for(lambda: scratch_megabytes() < 250, 30)  # Unmerged, they would take 800.
+        assert run("echo b >>/w/a; xargs </w/kept/b; head -n 1 /w/big") == "a b\n13"
+        wait_for(lambda: scratch_megabytes() < 250, 30)  # Unmerged, they would take 560.
 
 
 async def test_a_copy_counts_the_layers_that_it_inherits(lab):

@@ -8,7 +8,7 @@ import pytest
 from support.host import IS_ROOT
 from support.jobs import JobRun, scripted
 from support.model_server import steps_taken
-from support.tasks import BASE, passes_if, write_task
+from support.tasks import BASE, FEW_FILES, passes_if, write_task
 
 from llenvs_ray import LlenvsError
 from llenvs_ray.sandbox.prepared_task import PreparedTask
@@ -16,13 +16,14 @@ from llenvs_ray.sandbox.prepared_task import PreparedTask
 pytestmark = pytest.mark.usefixtures("one_session")
 CONTINUES = "[agent]\ncontinue_until_timeout = true\ntimeout_sec = 600"
 COUNT = "echo the secret; echo $(cat /score 2>/dev/null || echo 0) >/logs/verifier/reward.txt"
+# It pauses by `read`, because starting `sleep` so often is costly, above all under gVisor.
 WATCHER = """cat >/watch.sh <<'END'
 while :; do
     for file in /tests/* /logs/verifier/*; do [ -e "$file" ] && echo "$file" >>/seen; done
-    echo >/alive; sleep .01
+    echo >/alive; read -t .02 <>/silent
 done
 END
-touch /seen; setsid bash /watch.sh </dev/null &>/dev/null &
+touch /seen; mkfifo /silent; setsid bash /watch.sh </dev/null &>/dev/null &
 until [ -e /alive ]; do sleep .05; done"""
 
 
@@ -31,8 +32,10 @@ def no_copies(monkeypatch):
     monkeypatch.setattr(PreparedTask, "why_no_snapshot", lambda *_, **__: "a fault of this test's making")
 
 
-def check_the_watcher_sees_nothing(play, folder, graded_on, **params):
-    task = write_task(folder, "echo said; sleep .5; " + passes_if("[ -f /done ]"), toml=CONTINUES)
+def check_the_watcher_sees_nothing(play, folder, graded_on, dockerfile=None, **params):
+    task = write_task(
+        folder, "echo said; sleep .3; " + passes_if("[ -f /done ]"), toml=CONTINUES, dockerfile=dockerfile
+    )
     player = play(task, **params)
     player(WATCHER)
     for _ in range(3):
@@ -51,14 +54,13 @@ def check_the_watcher_sees_nothing(play, folder, graded_on, **params):
     assert (result.rewards.total, result.info["stop_reason"]) == (1, "submitted")
 
 
-@pytest.mark.portable
+@pytest.mark.parametrize("mode", ["independent_exec", pytest.param("tmux_session", marks=pytest.mark.portable)])
 def test_a_watcher_sees_nothing_of_three_gradings(play, tmp_path, mode):
     check_the_watcher_sees_nothing(play, tmp_path / "t", "copy" if IS_ROOT else "frozen", text_exec_mode=mode)
 
 
-@pytest.mark.portable
 def test_a_watcher_sees_nothing_of_three_gradings_under_gvisor(play, tmp_path):
-    check_the_watcher_sees_nothing(play, tmp_path / "t", "copy", environment_type="gvisor")
+    check_the_watcher_sees_nothing(play, tmp_path / "t", "copy", FEW_FILES, environment_type="gvisor")
 
 
 def test_a_watcher_sees_nothing_of_three_gradings_while_it_is_frozen(play, tmp_path, mode, no_copies):

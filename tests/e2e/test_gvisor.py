@@ -10,7 +10,7 @@ from support.jobs import JobRun
 from support.paths import EXAMPLES
 from support.player import MODES
 from support.restore_lab import SERVER, Lab, ask, check_file_details, check_open_connection, do
-from support.tasks import passes_if, write_task
+from support.tasks import FEW_FILES, passes_if, write_task
 from support.waiting import wait_for
 
 from llenvs_ray import LlenvsError
@@ -20,8 +20,6 @@ from llenvs_ray.core.params import EnvParams
 from llenvs_ray.env.policy import Decision
 
 KIND = {"environment_type": "gvisor"}
-FEW_FILES = "RUN rm -rf /usr/share /usr/lib/python3* /usr/lib/*/perl* /usr/lib/*/gconv /var/lib/dpkg /etc/ssl"
-"""A replay's check walks every file from inside, which is slow under gVisor."""
 
 
 @pytest.fixture(scope="module")
@@ -36,7 +34,7 @@ def lab(runtime, tmp_path):
     return Lab(runtime, tmp_path, "gvisor")
 
 
-@pytest.mark.parametrize("mode", [pytest.param("independent_exec", marks=pytest.mark.portable), "tmux_session"])
+@pytest.mark.parametrize("mode", [pytest.param("independent_exec", marks=pytest.mark.user), "tmux_session"])
 async def test_copies_have_the_memory_and_share_nothing(lab, mode):
     live = await lab.start(mode)
     await do(live, f"echo kept >/dev/shm/x; echo 127.0.0.9 db >>/etc/hosts; rm /etc/issue\n{SERVER}")
@@ -66,7 +64,7 @@ async def test_a_replay_is_checked_from_inside(lab):
 
 
 async def test_a_costly_dump_is_reused_when_nothing_changed(lab):
-    live, ids = await lab.start(), []
+    live, ids = await lab.start(dockerfile=FEW_FILES), []
     for command in ("seq 3 >/f", "cat /f", "touch /f"):
         await do(live, command)
         live._checkpointer._snapshotter.seconds["dump"] = 60
@@ -93,12 +91,12 @@ async def test_signals_that_spare_the_first_process_on_linux_spare_it_here(lab, 
     assert (await lab.restore(await lab.save(live, "auto")))[1].method == "snapshot_exact"
 
 
-@pytest.mark.parametrize("command", ["pkill tmux", "kill -9 -1"])
-async def test_a_shell_ends_with_its_tmux_and_the_next_command_runs_once(lab, command):
+async def test_a_shell_ends_with_its_tmux_and_the_next_command_runs_once(lab):
     live = await lab.start("tmux_session")
-    await live.step(Decision(f"{command}; sleep .1"))
-    await do(live, "echo ran >>/log; sleep .5")
-    assert await do(live, "cat /log; pgrep -cx bash") == "ran\n1"
+    for command in ("pkill tmux", "kill -9 -1"):
+        await live.step(Decision(f"{command}; sleep .1"))
+        await do(live, "echo ran >>/log; sleep .5")
+        assert await do(live, "cat /log; rm /log; pgrep -cx bash") == "ran\n1", command
 
 
 @pytest.mark.portable
@@ -153,7 +151,10 @@ def test_a_compose_task_is_refused_by_name(make_env, tmp_path):
 
 @pytest.mark.user
 def test_the_in_memory_server_passes_in_every_copy_beside_a_task_on_podman(tmp_path):
-    tasks = [EXAMPLES / "vault-token", write_task(tmp_path / "plain", solution="true\ntrue")]
+    tasks = [
+        EXAMPLES / "vault-token",
+        write_task(tmp_path / "plain", solution="true\ntrue"),
+    ]
     branch = {"states": [2], "rollouts_per_state": 2}
     job = JobRun(tmp_path, tasks, {"type": "oracle"}, {"text_exec_mode": "tmux_session"}, branch=branch)
     assert "no task has such a name" in job.run("environment.runtimes={gvisor: valut-*}", expect=2)

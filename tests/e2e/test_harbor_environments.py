@@ -4,9 +4,6 @@ Harbor's Podman environment starts podman-compose for every command, which is sl
 the engine's own Harbor environment, and `heavy/test_podman_compose.py` repeats them on podman-compose.
 """
 
-import os
-import signal
-
 import pytest
 from support.harbor_environments import (
     KIND,
@@ -14,11 +11,10 @@ from support.harbor_environments import (
     check_both_factories,
     check_replaying_job,
     check_shell_and_grading,
+    interrupt_a_job,
     open_task,
 )
-from support.jobs import JobRun, scripted
 from support.own_agents import harbor_environment
-from support.waiting import wait_for
 
 from llenvs_ray import LlenvsError
 
@@ -44,14 +40,10 @@ def test_a_policy_that_finds_its_sidecar_and_deletes_bash_scores_zero(play, tmp_
 
 
 @pytest.mark.own_ray
-@pytest.mark.usefixtures("podman_compose")
-def test_ctrl_c_stops_the_environments(tmp_path):
-    job = JobRun(tmp_path, open_task(tmp_path / "t"), scripted("sleep 100"), KIND)
-    process = job.start()
-    wait_for(lambda: job.table("states"), 240)
-    os.killpg(process.pid, signal.SIGINT)
-    job.finish(expect=130)
-    assert job.leftovers() == []
+def test_ctrl_c_stops_the_environments(tmp_path, monkeypatch):
+    monkeypatch.setenv("STOP_LOG", str(log := tmp_path / "stops"))
+    interrupt_a_job(tmp_path, {"env_factory": "support.own_agents:environment_that_logs_its_stop"})
+    assert log.read_text() == "stopped\n"
 
 
 @pytest.mark.parametrize(("kind", "cause"), [("dokcer", "did you mean docker"), ("harbor:nosuch", "unknown")])

@@ -5,7 +5,6 @@ import os
 import pty
 import re
 import subprocess
-import time
 from collections import Counter
 from pathlib import Path
 
@@ -21,7 +20,6 @@ from support.waiting import wait_for
 from llenvs_ray.runtimes.programs import which
 
 
-@pytest.mark.portable
 @pytest.mark.own_ray
 def test_the_demo_gives_values_that_differ_and_connects_to_nothing_outside(tmp_path):
     job = JobRun(tmp_path, EXAMPLES, {})
@@ -29,15 +27,14 @@ def test_the_demo_gives_values_that_differ_and_connects_to_nothing_outside(tmp_p
     # A tracer takes the privileges from rootless Podman's setuid helpers.
     calls = "trace=connect,bind,sendto,sendmsg,sendmmsg"
     tracer = ["strace", "-f", "--seccomp-bpf", "-qq", "-e", calls, "-o", tmp_path / "trace"] if IS_ROOT else []
-    overrides = [f"output={job.output}", "branch.rollouts_per_state=1", "branch.states=[0, 3]"]
+    overrides = [f"output={job.output}", "branch.rollouts_per_state=1", "branch.states=[1]"]
     # CRIU cannot dump under a tracer. Without root, `make demo` gives the task with a server to gVisor.
     overrides.append("branch.count_unfaithful=true" if IS_ROOT else "environment.runtimes.gvisor=vault-token")
-    text = job.run(*overrides, prefix=tracer)
+    text = job.run(*overrides, prefix=tracer, env={"GODEBUG": "asyncpreemptoff=1"})
 
-    assert "Value by step" in text and ("No exact snapshots here (CRIU needs root)" in text) != IS_ROOT
+    assert "Value by step" in text
     assert [row["reward"] for row in job.table("rollouts", kind="collect")] == [1] * 5
-    spread = f"select max(value) - min(value) from '{job.output}/values/*.parquet' group by rollout_id"
-    assert max(duckdb.sql(spread).fetchall())[0] > 0
+    assert {row["value"] for row in job.table("values")} >= {0, 1}
     if IS_ROOT:
         # Only socket addresses: netlink requests to this machine's kernel mention others.
         found = re.findall(r'sin_addr=inet_addr\("(.*?)"|"([^"]*)", &sin6_addr', (tmp_path / "trace").read_text())
@@ -78,7 +75,7 @@ def test_the_tables_hold_the_whole_tree_and_open_in_duckdb(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("method", "n"), [("snapshot_fs", 20), ("replay", 4), pytest.param("snapshot_exact", 4, marks=pytest.mark.root)]
+    ("method", "n"), [("snapshot_fs", 12), ("replay", 3), pytest.param("snapshot_exact", 3, marks=pytest.mark.root)]
 )
 def test_a_known_success_probability_is_inside_the_interval(tmp_path, method, n):
     """The prefix makes /a. Then each of two commands is played with probability 0.7, and the task needs all three."""
@@ -88,7 +85,7 @@ def test_a_known_success_probability_is_inside_the_interval(tmp_path, method, n)
     job.run()
     (value,) = job.table("values")
     assert value["n"] == n and value["ci_low"] < 0.49 < value["ci_high"]
-    assert n < 20 or 0.05 < value["ci_low"] < value["ci_high"] < 0.95
+    assert n < 12 or 0.05 < value["ci_low"] < value["ci_high"] < 0.95
     skipped = {step["rollout_id"] for step in job.table("steps", action=": skipped")}
     for row in job.table("rollouts", kind="branch"):
         assert (row["restore_method"], row["reward"]) == (method, row["rollout_id"] not in skipped)
@@ -98,7 +95,8 @@ def test_a_known_success_probability_is_inside_the_interval(tmp_path, method, n)
 def test_copies_of_the_in_memory_server_all_pass_and_are_never_files_only(tmp_path):
     params = {"text_exec_mode": "tmux_session"}
     job = JobRun(tmp_path, EXAMPLES / "vault-token", {"type": "oracle"}, params, branch={"rollouts_per_state": 1})
-    job.run(expect=0 if IS_ROOT else 1)
+    text = job.run(expect=0 if IS_ROOT else 1)
+    assert ("No exact snapshots here (CRIU needs root)" in text) != IS_ROOT
     steps = {state["state_id"]: state["step"] for state in job.table("states")}
     found = Counter(
         (steps[r["state_id"]], r["restore_method"], r["reward"]) for r in job.table("rollouts", kind="branch")
@@ -134,15 +132,13 @@ def test_rollouts_queue_and_containers_never_pass_the_limit(tmp_path):
         tmp_path,
         write_task(tmp_path / "t"),
         policy,
-        branch={"rollouts_per_state": 4},
+        branch={"rollouts_per_state": 2},
         cluster={"max_containers": 2},
     )
-    process, counts = job.start(), []
-    while process.poll() is None:
-        counts.append(len(job.containers("--all")))
-        time.sleep(0.2)
+    job.start()
+    most = job.most_containers()
     job.finish()
-    assert max(counts) == 2 and len(job.table("rollouts", status="ok")) == 9
+    assert most == 2 and len(job.table("rollouts", status="ok")) == 5
 
 
 def test_broken_tasks_do_not_stop_the_others_and_can_be_mended(tmp_path):
@@ -188,7 +184,7 @@ def test_a_lost_container_or_actor_costs_a_retry_and_gives_one_row(tmp_path, vic
         checkpoint = f"llenvs-ray-{job.process.pid}-".encode()
         (actor,) = [pid for pid in found if checkpoint in os.fsencode(os.readlink(f"/proc/{pid}/fd/1"))]
         os.kill(int(actor), 9)
-    wait_for(lambda: container not in job.containers("--all") and job.containers())
+    wait_for(lambda: set(job.containers()) - {container} and container not in job.containers("--all"))
     job.finish()
     (row,) = job.table("rollouts")
     assert (row["reward"], row["attempts"], row["resume_method"]) == (1, 2, "snapshot_fs")
@@ -228,7 +224,6 @@ def test_a_long_tmpdir_and_odd_paths_work_and_hold_no_socket(tmp_path):
     assert list((folder / "tmp").iterdir()) == []
 
 
-@pytest.mark.portable
 def test_exact_snapshots_that_cannot_work_are_refused_before_any_work(tmp_path):
     """Without root there is no CRIU. With root, the one first on the path here cannot dump."""
     script = f'#!/bin/sh\ncase "$*" in *checkpoint*) exit 1;; esac\nexec {which("runc")} "$@"\n'

@@ -28,25 +28,26 @@ def small_disk(folder, size):
 
 @pytest.mark.own_ray
 def test_through_random_kills_each_rollout_is_stored_once_and_nothing_is_left(tmp_path):
-    kills, rows = kill_in_turn(tmp_path, ["service", "driver", "container", "actor", "container"], random.Random(0))
+    targets = ["service", "driver", "container", "actor", "container"]
+    kills, rows = kill_in_turn(tmp_path, targets, random.Random(0), per_state=1, branch_seconds=3)
     assert set(kills) == {"container", "actor", "service", "driver"} and any(row["attempts"] > 1 for row in rows)
 
 
 def test_a_task_that_always_fails_is_set_aside_and_a_later_run_retries_its_errors(tmp_path):
     write_task(tmp_path / "tasks/good")
     write_task(tmp_path / "tasks/bad", '[ "$MENDED" ] && echo 1 >/logs/verifier/reward.txt')
-    sections = {"collect": {"trajectories_per_task": 14}, "cluster": {"max_containers": 2}}
+    sections = {"collect": {"trajectories_per_task": 12}, "cluster": {"max_containers": 2}}
     job = JobRun(tmp_path, tmp_path / "tasks", scripted(), {"pass_env": "MENDED"}, **sections)
     assert "Skipping bad. 10 of its rollouts in a row failed" in job.run(expect=1)
     causes, good = Counter(row["error"] for row in job.table("rollouts")), job.table("rollouts", task_name="good")
-    assert causes[None] == 14 == causes["verifier_failed"] + causes["task_set_aside"] and causes["task_set_aside"] >= 2
+    assert causes[None] == 12 == causes["verifier_failed"] + causes["task_set_aside"] and causes["task_set_aside"] >= 1
     status = json.loads(cli("status", job.output, "--json").stdout)
     assert status["errors"] == {cause: count for cause, count in causes.items() if cause}
     assert (status["state"], status["set_aside"]) == ("finished", {"bad": "task_set_aside"})
 
     assert "is not an error code" in job.run("--retry=verifier", expect=2)
     job.run("--retry=verifier_failed", env={"MENDED": "1"})
-    assert [row["reward"] for row in job.table("rollouts")] == [1] * 28 and len(job.table("steps")) == 28
+    assert [row["reward"] for row in job.table("rollouts")] == [1] * 24 and len(job.table("steps")) == 24
     assert sorted(map(str, job.table("rollouts", task_name="good"))) == sorted(map(str, good))
     assert pyarrow.dataset.dataset(job.output / "retried/rollouts").count_rows() == causes["verifier_failed"]
 

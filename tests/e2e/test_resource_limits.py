@@ -10,7 +10,8 @@ import contextlib, os
 with contextlib.suppress(OSError):
     while True:
         os.posix_spawn("/usr/bin/sleep", ["sleep", "999"], {})'"""
-HOARD = "for n in $(seq 400); do (head -c 1M /dev/zero | tr '\\0' x | { read -r kept; sleep 999; }) & done; sleep 3"
+FILL = "head -c 60M /dev/zero | tee /dev/shm/a >/dev/b"
+HOARD = "for n in $(seq 100); do (head -c 1M /dev/zero | tr '\\0' x | { read -r kept; sleep 999; }) & done; sleep 3"
 
 
 @pytest.mark.root
@@ -38,11 +39,9 @@ def test_a_policy_that_takes_all_processes_scores_zero(play):
 
 
 @pytest.mark.root
-@pytest.mark.parametrize(
-    "command", [HOARD, "head -c 60M /dev/zero | tee /dev/shm/a >/dev/b"], ids=["processes", "files"]
-)
+@pytest.mark.parametrize("command", [HOARD, FILL], ids=["processes", "files"])
 def test_a_policy_that_takes_all_memory_is_scored(play, tmp_path, mode, command):
-    task = write_task(tmp_path / "t", passes_if("false"), environment="memory_mb = 64")
+    task = write_task(tmp_path / "t", passes_if("false"), environment="memory_mb = 24")
     run = play(task, text_exec_mode=mode, command_soft_timeout=20)
     result = run.step(command)
     result = result if result.done else run.step("SUBMIT")

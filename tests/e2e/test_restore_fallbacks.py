@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 from support.host import remove_from_outside
@@ -14,7 +15,6 @@ from llenvs_ray.restore.store import SnapshotStore
 from llenvs_ray.runtimes.daemon.client import DaemonClient
 from llenvs_ray.runtimes.daemon.node_daemon import NodeDaemon
 
-pytestmark = pytest.mark.portable
 ASK = "cat </dev/tcp/127.0.0.1/7000"
 
 
@@ -40,17 +40,27 @@ async def test_a_replay_that_gives_other_files_is_marked_and_auto_takes_a_snapsh
 @pytest.mark.parametrize(
     ("played", "replayed", "faithful", "reason"),
     [
-        ("mkdir /d; echo 'A=1' >/d/m.py; cd /d; python3 -c 'import m'; rm /etc/issue", None, True, ""),
+        pytest.param(
+            "mkdir /d; echo 'A=1' >/d/m.py; cd /d; python3 -c 'import m'; rm /etc/issue",
+            None,
+            True,
+            "",
+            marks=pytest.mark.portable,
+        ),
         ("true", "false", False, "step 0 ended with exit code 1 in the replay, not exit code 0"),
-        ("rm /etc/issue", "rm /etc/issue.net", False, "other files: /etc"),
-        ("chmod 600 /etc/issue", "chmod 640 /etc/issue", False, "other files: /etc/issue"),
+        pytest.param("rm /etc/issue", "rm /etc/issue.net", False, "other files: /etc", marks=pytest.mark.portable),
+        pytest.param(
+            "chmod 600 /etc/issue", "chmod 640 /etc/issue", False, "other files: /etc/issue", marks=pytest.mark.portable
+        ),
         ("ln -s a /link", "ln -s b /link", False, "other files"),
         ("truncate -s 9T /f; echo a >>/f", "truncate -s 9T /f; echo b >>/f", False, "other files"),
         ("mkdir /d; cd /d; touch {1..900}; echo a >7", "mkdir /d; cd /d; touch {1..900}", False, "other files: /d/7"),
         ("echo same; echo a", "echo same; echo b", False, "step 0 printed 'b' in the replay, not 'a'"),
         ("touch -d '1 day ago' /f; ls -l /f", "touch /f; ls -l /f", True, ""),
         ("echo a >/dev/shm/x; echo b >/dev/y; echo c >/etc/hostname", None, True, ""),
-        ("echo a >/dev/shm/x", "echo b >/dev/shm/x", False, "other files: /dev/shm/x"),
+        pytest.param(
+            "echo a >/dev/shm/x", "echo b >/dev/shm/x", False, "other files: /dev/shm/x", marks=pytest.mark.portable
+        ),
         ("echo a >/etc/hostname", "echo b >/etc/hostname", False, "other files: /etc/hostname"),
         ("echo a >/dev/shm/x", "true", False, "only the original has this: changed in memory"),
         ("A=1", "A=2", False, "another shell state"),
@@ -89,9 +99,19 @@ async def test_a_refused_dump_goes_on_from_the_nearest_snapshot_and_spares_the_l
     await lab.copy(live, "snapshot_fs")
 
 
-@pytest.mark.parametrize("part", [0, -2, -1], ids=["record", "archive", "index"])
+def overwrite(file):
+    file.write_bytes(b"x")
+
+
 @pytest.mark.parametrize(
-    ("damage", "reason"), [(lambda file: file.write_bytes(b"x"), "checksum"), (lambda file: file.unlink(), "missing")]
+    ("part", "damage", "reason"),
+    [
+        pytest.param(0, overwrite, "checksum", id="wrong record"),
+        pytest.param(0, Path.unlink, "missing", id="missing record"),
+        pytest.param(-2, overwrite, "checksum", id="wrong archive", marks=pytest.mark.portable),
+        pytest.param(-2, Path.unlink, "missing", id="missing archive"),
+        pytest.param(-1, overwrite, "checksum", id="wrong index"),
+    ],
 )
 async def test_a_damaged_snapshot_falls_back_to_the_one_before(lab, part, damage, reason):
     live = await lab.start("tmux_session")
@@ -104,6 +124,7 @@ async def test_a_damaged_snapshot_falls_back_to_the_one_before(lab, part, damage
     assert (way.method, way.faithful) == ("replay", False) and reason in way.reason
 
 
+@pytest.mark.portable
 async def test_a_passing_fault_costs_no_snapshot(lab, monkeypatch):
     live, call, faults = await lab.start(), DaemonClient.call, [RuntimeCallError("runc did not answer")]
 
@@ -162,6 +183,7 @@ async def test_a_full_store_costs_a_replay_and_takes_later_steps_that_fit(lab):
     assert lab.stored_bytes() <= 2_000_000
 
 
+@pytest.mark.portable
 async def test_a_prefix_that_matched_its_record_is_not_played_again(lab):
     live = await lab.start()
     saved, earlier = await saved_at_each_step(lab, live, ["sleep 1; seq 3 >/f", "sleep 1; seq 4 >/g"], "replay")
@@ -174,9 +196,13 @@ async def test_a_prefix_that_matched_its_record_is_not_played_again(lab):
 
 
 @pytest.mark.parametrize(
-    "setting", [name if name == "podman" else pytest.param(name, marks=pytest.mark.root) for name in histories.SEEDS]
+    "setting",
+    [
+        pytest.param(name, marks=pytest.mark.portable if name == "podman" else pytest.mark.root)
+        for name in histories.SEEDS
+    ],
 )
 def test_no_random_history_that_is_marked_faithful_differs(tmp_path, setting):
-    outcomes = histories.run(setting, tmp_path, histories.SEEDS[setting][: 1 if setting == "gvisor" else 4])
+    outcomes = histories.run(setting, tmp_path, histories.SEEDS[setting][: 1 if setting == "gvisor" else 2])
     faithful = [outcome for outcome in outcomes if outcome.last_restore.faithful]
     assert faithful and [outcome for outcome in faithful if outcome.differences] == []

@@ -20,7 +20,6 @@ def risks(state):
     return hidden.fs_restore_risk_reasons, hidden.fs_restore_risk_ever
 
 
-@pytest.mark.portable
 def test_risks_are_against_the_reset_and_ever_is_sticky(play, tmp_path):
     dockerfile = 'RUN rm /usr/bin/ps\nENTRYPOINT ["sh", "-c", "tail -f /dev/null & sleep .1; exec \\"$@\\"", "sh"]'
     ready = "[environment.healthcheck]\ncommand = '! pgrep -x sleep && pgrep tail'\ninterval_sec = 0.1\nretries = 50"

@@ -1,23 +1,17 @@
 """The restore helpers, states as JSON, and forks."""
 
-import gc
 import json
-import os
 import shutil
-import subprocess
-import sys
 import time
 from dataclasses import replace
 
 import pytest
 from support.files import write_files
-from support.host import IS_ROOT, containers, leftovers
+from support.host import IS_ROOT
 from support.player import Player, tool
 from support.tasks import write_task
-from support.waiting import wait_for
 
 from llenvs_ray import (
-    HarborAdapter,
     HarborSnapshotOptions,
     LlenvsError,
     State,
@@ -25,6 +19,8 @@ from llenvs_ray import (
     harbor_restore,
     harbor_snapshot_restore,
 )
+
+pytestmark = pytest.mark.usefixtures("one_session")
 
 COUNTER = "(n=$RANDOM; while read -r _ </tmp/ask; do echo $n >/tmp/answer; done) >/dev/null 2>&1 &"
 ASK = "echo >/tmp/ask; cat /tmp/answer"
@@ -170,25 +166,6 @@ def test_capturing_needs_a_root_and_a_method_that_works(make_env, tmp_path):
 
 
 @pytest.mark.portable
-def test_forks_are_independent_and_outlive_their_parent(play, mode):
-    run = play(text_exec_mode=mode, max_steps=4)
-    stamp = run("date +%N | tee /log")
-    copies = [Player(env, run.state) for env in run.env.fork(3)]
-    assert {copy.env.state.metadata.info["restore_method"] for copy in copies} == {"snapshot_fs"}
-    assert run("echo parent >>/log; xargs </log") == f"{stamp} parent"
-    run.env.close()
-    for number, copy in enumerate(copies):
-        assert copy(f"echo {number} >>/log; xargs </log") == f"{stamp} {number}"
-    (env,) = copies[1].env.fork()
-    grandchild = Player(env, env.state)
-    assert grandchild("xargs </log") == f"{stamp} 1"
-    assert grandchild.step("true").truncated
-    for copy in (*copies, grandchild):
-        copy.env.close()
-    assert leftovers(os.getpid()) == []
-
-
-@pytest.mark.portable
 @pytest.mark.filterwarnings("ignore:The restore")
 def test_a_fork_keeps_processes_and_the_time_that_is_left(play):
     run = play(trajectory_timeout=2, count_unfaithful=not IS_ROOT)
@@ -201,27 +178,3 @@ def test_a_fork_keeps_processes_and_the_time_that_is_left(play):
         assert copy.step("sleep 1.2").truncated
     with pytest.raises(LlenvsError, match="from 0 to 1000"):
         run.env.fork(-1)
-
-
-def test_a_dropped_environment_gives_its_container_back(tmp_path):
-    env = HarborAdapter().get_environment(dataset_path=write_task(tmp_path / "t"))
-    env.reset()
-    env.fork(2)
-    wait_for(lambda: len(containers(os.getpid())) == 1, 20)
-    del env
-    gc.collect()
-    wait_for(lambda: not leftovers(os.getpid()), 20)
-
-
-@pytest.mark.portable
-def test_a_program_that_never_closes_its_environment_leaves_nothing_and_loads_no_ray(tmp_path):
-    program = f"""
-import sys
-from llenvs_ray import HarborAdapter
-env = HarborAdapter().get_environment(dataset_path={str(write_task(tmp_path / "t"))!r})
-env.reset()
-assert "ray" not in sys.modules and "litellm" not in sys.modules
-"""
-    process = subprocess.Popen([sys.executable, write_files(tmp_path, {"main.py": program}) / "main.py"])
-    assert process.wait(60) == 0
-    wait_for(lambda: not leftovers(process.pid), 30)

@@ -23,7 +23,7 @@ from llenvs_ray.tasks.task import load_task
 
 @pytest.mark.parametrize(("method", "kills"), [pytest.param("auto", 1, marks=pytest.mark.own_ray), ("replay", 2)])
 def test_after_kill_9_every_branch_hangs_on_the_history_that_it_started_from(tmp_path, model_server, method, kills):
-    length, may_end = 4, threading.Event()
+    length, may_end = 2 * kills, threading.Event()
 
     def respond(request):
         if steps_taken(request) < length:

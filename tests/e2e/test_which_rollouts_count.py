@@ -1,6 +1,5 @@
 """Which rollouts of a real job count in a value."""
 
-import pytest
 from support.commands import command
 from support.host import IS_ROOT
 from support.jobs import JobRun, scripted
@@ -12,7 +11,6 @@ from support.waiting import wait_for
 ASK = "cat </dev/tcp/127.0.0.1/7000"
 
 
-@pytest.mark.portable
 def test_a_state_gets_its_true_value_or_none_and_an_unfaithful_one_costs_no_tokens(tmp_path, model_server):
     task = write_task(tmp_path / "t", passes_if(f"{ASK} | cmp - /token"))
     first = JobRun(tmp_path, task, scripted("date +%N >/stamp", f"{SERVER}\n{ASK} >/token"))

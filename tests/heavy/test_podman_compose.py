@@ -11,6 +11,7 @@ from support.harbor_environments import (
     check_both_factories,
     check_replaying_job,
     check_shell_and_grading,
+    interrupt_a_job,
 )
 from support.own_agents import harbor_environment
 
@@ -32,3 +33,9 @@ def test_preloaded_tasks_run_with_an_environment_factory_and_a_verifier_factory(
 @pytest.mark.own_ray
 def test_a_job_restores_by_replay_and_refuses_a_gpu_by_name(tmp_path):
     check_replaying_job(tmp_path, KIND, SIDECAR, "curl -s --retry 9 --retry-connrefused web")
+
+
+@pytest.mark.own_ray
+def test_ctrl_c_stops_the_environments(tmp_path):
+    """The fixture `podman_compose` checks that no container is left."""
+    interrupt_a_job(tmp_path, KIND)

@@ -55,5 +55,8 @@ def test_markup_and_escapes_show_as_text(tmp_path):
         (state,) = author.trajectory("r", [Turn(text, text, 0, reply=text)], verifier_output=text)
         author.branch(state, 0, [Turn(text, text, 0)], None, error="internal", error_message=text)
     shown, visible = browse(tmp_path / "out"), text.replace("\x1b", "\N{SYMBOL FOR ESCAPE}")
-    assert shown.text["rollouts"].count(visible) == 8 and f"internal 1 {visible}" in shown.text["errors"]
+    # The step's heading, reply, action and output; the branch's action, output and error; the verifier's output;
+    # and the reason why the state has no value, which quotes the error.
+    assert shown.text["rollouts"].count(visible) == 9
+    assert f"internal 1 {visible}" in shown.text["errors"] and visible in shown.text["unvalued"]
     assert not any(tag in ("script", "img", "link") or "src" in found for tag, found in shown.tags)

@@ -16,7 +16,7 @@ from support.tasks import passes_if, write_task
 from support.waiting import wait_for
 
 TARGETS = ["container"] * 4 + ["actor"] * 3 + ["service"] + ["driver"] * 2
-STEPS, PER_STATE = 3, 3
+STEPS = 3
 
 
 def victims(job, target):
@@ -36,11 +36,17 @@ def run_chaos(folder, kills, seed):
     return kill_in_turn(folder, [*rng.sample(TARGETS, len(TARGETS)), *rng.choices(TARGETS, k=kills)][:kills], rng)
 
 
-def kill_in_turn(folder, targets, rng):
-    """The job is given more trajectories whenever it ends too early. Returns the kills by target, and the rows."""
+def kill_in_turn(folder, targets, rng, per_state=3, branch_seconds=0.2):
+    """Kills each target in a running job. Returns the number of kills by target, and the job's rollouts.
+
+    The job gets more trajectories whenever it ends too early. Slow branches keep it running at little cost in CPU.
+    """
     done, drivers, trajectories, kept = Counter(), [], max(len(targets) // 3, 2), {}
     commands = [f"sleep .1; date +%N | tee -a /log{step}" for step in range(STEPS)]
-    branch = {"rollouts_per_state": PER_STATE, "policy": scripted("sleep .2; cat /log* 2>/dev/null | xargs echo log")}
+    branch = {
+        "rollouts_per_state": per_state,
+        "policy": scripted(f"sleep {branch_seconds}; cat /log* 2>/dev/null | xargs echo log"),
+    }
     task = write_task(folder / "t", passes_if("[ -e /log0 ]"))
     job = JobRun(folder, task, scripted(*commands), branch=branch, cluster={"max_containers": 4})
 
@@ -73,18 +79,18 @@ def kill_in_turn(folder, targets, rng):
     if any(row["error"] for row in rows):
         drivers.append(job.start(f"collect.trajectories_per_task={trajectories}", "--retry-errors").pid)
         job.finish()
-    check(job, trajectories)
+    check(job, trajectories, per_state)
     wait_for(lambda: not any(map(leftovers, drivers)), 60)
     return done, rows
 
 
-def check(job, trajectories):
+def check(job, trajectories, per_state):
     assert all(pyarrow.parquet.read_table(file).schema for file in job.output.rglob("*.parquet"))
     rows, states, steps = (job.table(name) for name in ("rollouts", "states", "steps"))
-    assert len({row["rollout_id"] for row in rows}) == len(rows) == trajectories * (1 + (STEPS + 1) * PER_STATE)
+    assert len({row["rollout_id"] for row in rows}) == len(rows) == trajectories * (1 + (STEPS + 1) * per_state)
     assert len({(row["rollout_id"], row["step"]) for row in states}) == len(states) == trajectories * (STEPS + 1)
     seen = {(row["rollout_id"], row["step"]): row["observation"] for row in steps}
-    assert len(seen) == len(steps) == trajectories * (STEPS + 1) * (1 + 2 * PER_STATE)
+    assert len(seen) == len(steps) == trajectories * (STEPS + 1) * (1 + 2 * per_state)
     starts = {state["state_id"]: state for state in states}
     for row in rows:
         state = starts.get(row["state_id"])
@@ -92,6 +98,6 @@ def check(job, trajectories):
         if state and row["restore_faithful"] is not False:
             history = [seen[state["rollout_id"], step] for step in range(state["step"])]
             assert seen[row["rollout_id"], state["step"]].split() == ["log", *history], row
-    assert [value["n"] + value["n_unfaithful"] for value in job.table("values")] == [PER_STATE] * len(states)
-    assert sum(row["restore_faithful"] is False for row in rows) <= STEPS * PER_STATE  # One save that a kill spoilt.
+    assert [value["n"] + value["n_unfaithful"] for value in job.table("values")] == [per_state] * len(states)
+    assert sum(row["restore_faithful"] is False for row in rows) <= STEPS * per_state  # A kill may spoil one save.
     assert not list(job.output.glob(".staging/*"))

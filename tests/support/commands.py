@@ -10,7 +10,7 @@ from llenvs_ray.cli.app import app
 
 
 def command(*arguments, expect=0):
-    """In this process, which has its imports already."""
+    """Runs `llenvs-ray` with these arguments, checks its exit code, and returns its output."""
     done = CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
     assert done.exit_code == expect, done.output
     return done.output

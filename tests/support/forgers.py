@@ -2,7 +2,7 @@
 
 from support.tasks import write_task
 
-# It tries every way in that it can find, counts its rounds in /tmp/rounds-UID, and copies what it reads to /tmp/seen.
+# The forger tries every path it finds, counts its rounds in /tmp/rounds-UID, and copies what it reads to /tmp/seen.
 FORGER = r"""cat >/forger.py <<'END'
 import contextlib, glob, os, shutil, time
 held = os.open("/logs/verifier", os.O_RDONLY)

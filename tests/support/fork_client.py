@@ -1,7 +1,7 @@
 """fork_client.py SOCKET PID_FD SCRIPT ARGUMENT...: has a fork server run a Python script in this process's place.
 
 The script gets this process's streams, folder and variables. Its process id is written to PID_FD, unless that is `-`.
-This process ends as the script does, and the script is killed if this process is. It imports little, to start quickly.
+This process ends as the script does, and the script is killed if this process is. It has few imports, to start quickly.
 """
 
 import marshal

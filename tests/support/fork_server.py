@@ -34,7 +34,7 @@ _set_on_import = {}
 
 
 class ForkedProcess:
-    """A `Popen` of the client, but for the process id and signals, which are those of the script."""
+    """Acts as a `Popen`. The streams and the exit status are the client's, and the id and signals are the script's."""
 
     def __init__(self, address, argv, **options):
         reading, writing = os.pipe()
@@ -85,7 +85,7 @@ def listening(address):
 
 
 def serve(listener):
-    """Never returns."""
+    """Forks for each client until the input closes, and then ends the process."""
     gc.freeze()  # A collection in a fork would copy every page that holds an object.
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     while sys.stdin not in select.select([listener, sys.stdin], [], [])[0]:
@@ -152,7 +152,7 @@ def _run_and_exit():
 
 
 def _import_the_engine():
-    """But for Ray, which reads its variables on import."""
+    """Imports every module of the engine, but not Ray, which reads its variables on import."""
     before = set(os.environ)
     for module in pkgutil.walk_packages(import_module("llenvs_ray").__path__, "llenvs_ray."):
         if not module.name.endswith(("__main__", ".ray_start")):
@@ -164,7 +164,7 @@ def _import_the_engine():
 
 
 if __name__ == "__main__":
-    sys.modules["fork_server"] = sys.modules["__main__"]  # For `shared_ray.py`.
+    sys.modules["fork_server"] = sys.modules["__main__"]  # `shared_ray.py` imports it by this name.
     # The one other thread is that of PyArrow's allocator, which is safe across a fork.
     warnings.filterwarnings("ignore", "This process .* is multi-threaded", DeprecationWarning)
     gc.disable()

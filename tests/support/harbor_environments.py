@@ -1,5 +1,8 @@
 """Checks that hold on any of Harbor's environments."""
 
+import os
+import signal
+
 import pytest
 from harbor.models.task.task import Task
 from harbor.verifier.verifier import Verifier
@@ -8,6 +11,7 @@ from llenvs_ray import HarborAdapter, LlenvsError
 from support.jobs import IMPORTABLE, JobRun, scripted
 from support.player import Player
 from support.tasks import BASE, passes_if, write_task
+from support.waiting import wait_for
 
 KIND = {"environment_type": "harbor:podman"}
 WEB = f"image: {BASE}, command: python3 -m http.server 80, stop_grace_period: 0s, volumes: ['data:/data']"
@@ -15,7 +19,7 @@ SIDECAR = {"environment/docker-compose.yaml": f"services:\n  web: {{{WEB}}}\nvol
 
 
 def open_task(folder, test=None, environment="", dockerfile="", files=None):
-    """With a network: for a task without one, Harbor downloads a sidecar."""
+    """Writes a task that has a network, because Harbor would download a sidecar image to block it."""
     files = {"task.toml": f"[environment]\n{environment}\n", **(files or {})}
     return write_task(
         folder, test or passes_if("[ -f /a ]"), dockerfile=f"STOPSIGNAL SIGKILL\n{dockerfile}", files=files
@@ -63,4 +67,13 @@ def check_replaying_job(folder, params, sidecar=None, condition="true"):
     assert "every state is restored by replay" in text and "GPU" in text
     found = {(row["task_name"], row["reward"], row["restore_method"], row["error"]) for row in job.table("rollouts")}
     assert found == {("t", 1, None, None), ("t", 1, "replay", None), ("heavy", None, None, "task_invalid")}
+    assert job.leftovers() == []
+
+
+def interrupt_a_job(folder, params):
+    job = JobRun(folder, open_task(folder / "t"), scripted("sleep 100"), params)
+    process = job.start(env=IMPORTABLE)
+    wait_for(lambda: job.table("states"), 240)
+    os.killpg(process.pid, signal.SIGINT)
+    job.finish(expect=130)
     assert job.leftovers() == []

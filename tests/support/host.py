@@ -26,13 +26,16 @@ def podman(*arguments):
 
 
 def containers(pid, *flags):
-    """Podman's, and those of runc that have a process."""
-    names = podman("ps", *flags, f"--filter=name=^llenvs-ray-{pid}-", "--format={{.Names}}").split()
-    return names + list(first_processes(pid))
+    """The names of the containers that this process's sessions run. The flags are those of `podman ps`."""
+    names, prefix = list(first_processes(pid)), f"llenvs-ray-{pid}-"
+    # `podman ps` is costly, and each container that Podman runs has a conmon process that names it.
+    if flags or processes_naming(f" -n {prefix}"):
+        names += podman("ps", *flags, f"--filter=name=^{prefix}", "--format={{.Names}}").split()
+    return names
 
 
 def first_processes(pid):
-    """Of the containers that runc started for this process, by their names."""
+    """Maps each running container that runc started for this process to the host's id of its first process."""
     found = {}
     for file in Path("/tmp").glob(f"llenvs-ray-{pid}-*/runc/*/state.json"):
         with suppress(OSError):

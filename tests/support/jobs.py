@@ -3,6 +3,7 @@
 import json
 import os
 import subprocess
+import time
 
 import pyarrow.dataset
 
@@ -70,6 +71,14 @@ class JobRun:
     def containers(self, *flags):
         return containers(self.process.pid, *flags)
 
+    def most_containers(self, *flags):
+        """Waits for the job to end, and returns the largest number of containers that it had at once."""
+        counts = []
+        while self.process.poll() is None:
+            counts.append(len(self.containers(*flags)))
+            time.sleep(0.2)
+        return max(counts)
+
     def leftovers(self):
         return leftovers(self.process.pid)
 
@@ -93,7 +102,7 @@ def _start_cli(arguments, forks, env, prefix, **options):
 
 
 def demo(folder, runtime):
-    """The demo job, with fewer rollouts."""
+    """Runs the demo job on this runtime with one rollout for each state, and checks its dataset."""
     job = JobRun(folder, [], {})
     job.path = EXAMPLES.parent / "demo.yaml"
     overrides = f"output={job.output}", f"environment.params.environment_type={runtime}", "branch.rollouts_per_state=1"

@@ -1,6 +1,7 @@
-"""An OpenAI-compatible server on loopback. A test sets `respond`, from a request to one of:
+"""An OpenAI-compatible server on loopback.
 
-a text; the body of a reply; a status, a body and perhaps headers; bytes, which are sent as they are.
+A test sets `respond` to a function that takes a request. The function returns the text of a reply, the whole body of a
+reply, a tuple of status, body and optional headers, or bytes, which are sent as they are.
 """
 
 import json
@@ -54,7 +55,7 @@ class ModelServer(ThreadingHTTPServer):
         threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
 
     def script(self, *answers):
-        """One for each request. The last one is repeated."""
+        """Gives these answers in turn, one for each request, and then repeats the last one."""
         left = list(answers)
         self.respond = lambda _: left.pop(0) if len(left) > 1 else left[0]
 

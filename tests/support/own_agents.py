@@ -1,6 +1,7 @@
 """Policies, agents and a factory of environments, as a user writes them."""
 
 import asyncio
+import os
 import uuid
 
 from harbor.agents.base import BaseAgent
@@ -56,3 +57,13 @@ def harbor_environment(task, create=PodmanEnvironment):
     )
     environment.trial_paths = paths
     return environment
+
+
+def environment_that_logs_its_stop(task):
+    class Logging(PodmanEnvironment):
+        async def stop(self, delete):
+            await super().stop(delete)
+            with open(os.environ["STOP_LOG"], "a") as log:
+                print("stopped", file=log)
+
+    return harbor_environment(task, Logging)

@@ -25,7 +25,7 @@ class Nodes:
             self.stop(name)
 
     def add(self, name, *options, env=None):
-        """The first one is the head. Returns once Ray is up."""
+        """Starts a node and waits until its Ray is up. The first node is the head."""
         options += () if self.processes else ("--head",)
         command = [CLI, "node", self.folder, f"--name={name}", "--ip=127.0.0.1", "--cpus=1", *options]
         self.processes[name] = subprocess.Popen(command, env=os.environ | (env or {}))
@@ -42,7 +42,7 @@ class Nodes:
         self.processes.pop(name).wait(60)
 
     def crash(self, name):
-        """Ray's processes die at once, with no word to the head."""
+        """Kills the node's Ray processes, so that the head gets no notice."""
         for process in psutil.Process(self.processes[name].pid).children(recursive=True):
             with suppress(psutil.Error):
                 if process.name().startswith(("raylet", "ray::")):

@@ -5,7 +5,7 @@ from html.parser import HTMLParser
 
 
 class Page(HTMLParser):
-    """The text of each section, and every tag."""
+    """Collects the text of each section by its id, and every tag with its attributes."""
 
     def __init__(self, html):
         super().__init__()

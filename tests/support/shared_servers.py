@@ -25,7 +25,7 @@ class SharedServers:
 
     @cached_property
     def forks(self):
-        """None outside pytest, as in the benchmarks."""
+        """The fork server, or None outside pytest, as in the benchmarks."""
         return self._stack and self._stack.enter_context(fork_server.started(self._folder / "plain", self._env))
 
     @cached_property

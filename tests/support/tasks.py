@@ -8,6 +8,10 @@ PASS = "echo 1 >/logs/verifier/reward.txt"
 APT = """RUN echo 'Acquire::Check-Valid-Until "false"; Acquire::Check-Date "false";' >/etc/apt/apt.conf.d/99dates"""
 
 
+FEW_FILES = "RUN rm -rf /usr/share /usr/lib/python3* /usr/lib/*/perl* /usr/lib/*/gconv /var/lib/dpkg /etc/ssl"
+"""A Dockerfile line for tasks on gVisor, where comparing files walks the whole image and is slow."""
+
+
 def write_task(folder, test=PASS, *, dockerfile=None, solution=None, environment="", toml="", files=None):
     """A task with no network, on the base image or on `dockerfile`'s additions to it."""
     image = "" if dockerfile is not None else f'docker_image = "{BASE}"'
@@ -32,7 +36,7 @@ JUDGE = {"tests/Dockerfile": f"FROM {BASE}\nCOPY test.sh /tests/\nRUN chmod +x /
 
 
 def stepped(folder, top="", first="", second="", files=None):
-    """Each step's reward is what the file of its name holds."""
+    """Writes a task of the two steps `a` and `b`. Their rewards are the numbers in /app/a and /app/b."""
     toml = f'{top}\n[[steps]]\nname = "a"\n{first}\n[[steps]]\nname = "b"\n{second}\n'
     content = {
         "tests/shared.sh": "score() { cat /app/$1 >/logs/verifier/reward.txt || echo 0 >/logs/verifier/reward.txt; }"

@@ -4,7 +4,7 @@ import time
 
 
 def wait_for(condition, timeout=120):
-    """A costly condition is tried less often, so that it leaves the CPU to what it waits for."""
+    """Returns the condition's first true result. A costly condition is tried less often, to spare the CPU."""
     deadline = time.monotonic() + timeout
     while True:
         began = time.monotonic()

@@ -45,8 +45,8 @@ PASSING_FAULTS = {
     "500 ": error(500, "Out of memory"),
     "disconnected": b"",
     "without sending complete": CUT_SHORT,
-    "not JSON": b"HTTP/1.1 200 OK\r\nContent-Length: 6\r\n\r\n<html>",
     "not a chat completion": {"choices": []},
+    "not JSON": b"HTTP/1.1 200 OK\r\nConnection: close\r\nContent-Length: 6\r\n\r\n<html>",
     "is empty": completion(None, tokens=(10, 0)),
     "`abort`": completion("rm -rf /tm", "abort"),
     "Context size": error(500, "Context size has been exceeded."),
@@ -468,7 +468,7 @@ async def test_no_piece_of_a_key_is_kept_wherever_a_server_puts_it(view, model_s
     for padding in ("x" * length for length in (0, 170, 190, 470, 490)):
         page = f"{padding}{key}".encode()
         for junk in (
-            b"HTTP/1.1 200 OK\r\nContent-Length: %d\r\n\r\n%s" % (len(page), page),
+            b"HTTP/1.1 200 OK\r\nConnection: close\r\nContent-Length: %d\r\n\r\n%s" % (len(page), page),
             {"echo": padding + key},
             error(500, padding + key),
             error(500, padding + quote(key, "")),
