@@ -2,6 +2,7 @@
 
 import asyncio
 import faulthandler
+import gc
 import os
 import subprocess
 import sys
@@ -37,6 +38,7 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     """Gives all workers one folder of shared images, so that the tests leave the user's own folder alone."""
+    gc.set_threshold(50_000)  # At the default, collecting garbage takes much of the time of large imports.
     if not hasattr(config, "workerinput"):
         config.add_cleanup((folder := tempfile.TemporaryDirectory(prefix="llenvs-tests.", dir="/var/tmp")).cleanup)
         variables = {"LLENVS_RAY_IMAGES": f"{folder.name}/images", "SQUASH_DIR": f"{folder.name}/squashed"}

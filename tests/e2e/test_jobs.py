@@ -30,7 +30,7 @@ def test_the_demo_gives_values_that_differ_and_connects_to_nothing_outside(tmp_p
     overrides = [f"output={job.output}", "branch.rollouts_per_state=1", "branch.states=[1]"]
     # CRIU cannot dump under a tracer. Without root, `make demo` gives the task with a server to gVisor.
     overrides.append("branch.count_unfaithful=true" if IS_ROOT else "environment.runtimes.gvisor=vault-token")
-    text = job.run(*overrides, prefix=tracer, env={"GODEBUG": "asyncpreemptoff=1"})
+    text = job.run(*overrides, prefix=tracer)
 
     assert "Value by step" in text
     assert [row["reward"] for row in job.table("rollouts", kind="collect")] == [1] * 5
