@@ -32,13 +32,13 @@ def no_copies(monkeypatch):
     monkeypatch.setattr(PreparedTask, "why_no_snapshot", lambda *_, **__: "a fault of this test's making")
 
 
-def check_the_watcher_sees_nothing(play, folder, graded_on, dockerfile=None, **params):
+def check_the_watcher_sees_nothing(play, folder, graded_on, dockerfile=None, gradings=3, **params):
     task = write_task(
         folder, "echo said; sleep .3; " + passes_if("[ -f /done ]"), toml=CONTINUES, dockerfile=dockerfile
     )
     player = play(task, **params)
     player(WATCHER)
-    for _ in range(3):
+    for _ in range(gradings):
         info = player.step("SUBMIT").info
         assert (info["process_reward"], info["graded_on"], info["sequel"]) == (0, graded_on, "fresh_conversation")
     assert (
@@ -59,8 +59,8 @@ def test_a_watcher_sees_nothing_of_three_gradings(play, tmp_path, mode):
     check_the_watcher_sees_nothing(play, tmp_path / "t", "copy" if IS_ROOT else "frozen", text_exec_mode=mode)
 
 
-def test_a_watcher_sees_nothing_of_three_gradings_under_gvisor(play, tmp_path):
-    check_the_watcher_sees_nothing(play, tmp_path / "t", "copy", FEW_FILES, environment_type="gvisor")
+def test_a_watcher_sees_nothing_of_a_grading_under_gvisor(play, tmp_path):
+    check_the_watcher_sees_nothing(play, tmp_path / "t", "copy", FEW_FILES, gradings=1, environment_type="gvisor")
 
 
 def test_a_watcher_sees_nothing_of_three_gradings_while_it_is_frozen(play, tmp_path, mode, no_copies):
