@@ -107,3 +107,11 @@ def adaptive_sampling(states, seed):
     rows = simulation.table("values")
     covered = sum(row["ci_low"] <= truths[int(row["task_name"][1:])] <= row["ci_high"] for row in rows)
     return sum(row["n"] for row in rows) / states, covered / states, max(r["ci_high"] - r["ci_low"] for r in rows)
+
+
+def with_findings(simulation):
+    """Runs the simulation, and returns the rows of its significant drops, better actions and confirmed bisections."""
+    simulation.run()
+    rows = [row for row in simulation.table("advantages") if row["significant_drop"]]
+    rows += [row for row in simulation.table("q_values") if row["better_than"]]
+    return rows + [row for row in simulation.table("bisections") if row["result"] == "confirmed"]

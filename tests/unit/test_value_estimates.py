@@ -6,7 +6,7 @@ import math
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support.simulation import SimulatedJob, adaptive_sampling, coin, make_job
+from support.simulation import SimulatedJob, coin, make_job, with_findings
 
 from llenvs_ray.core.records import TaskKey, Turn
 from llenvs_ray.core.rollouts import Rollout, RolloutSpec
@@ -155,11 +155,6 @@ def test_an_adaptive_interval_holds_even_for_one_who_looks_after_every_rollout(p
     assert 0.95 <= sum(alive.values()) < 1
 
 
-def test_adaptive_sampling_reaches_its_width_with_fewer_rollouts():
-    rollouts, coverage, widest = adaptive_sampling(states=100, seed=0)
-    assert rollouts <= 0.6 * 256 and coverage >= 0.95 and widest <= 0.1257
-
-
 def test_quick_finishers_cannot_end_the_sampling():
     settings = {"rollouts_per_state": 20, "target_width": 0.6}
     row = row_after(*[(index, 0.0) for index in range(1, 8)], **settings)
@@ -179,24 +174,6 @@ def test_advantages_are_differences_of_discounted_returns():
     found = [(row["step"], row["next_step"], row["value"], row["next_value"], row["advantage"]) for row in rows]
     assert found == [(0, 2, 1, 0.5, 0.25 * 0.5 - (0.25 + 0.5) / 2), (2, 3, 0.5, 1, 0.5)]
     assert all(row["ci_low"] < row["advantage"] < row["ci_high"] and not row["significant_drop"] for row in rows)
-
-
-def with_findings(simulation):
-    simulation.run()
-    rows = [row for row in simulation.table("advantages") if row["significant_drop"]]
-    rows += [row for row in simulation.table("q_values") if row["better_than"]]
-    return rows + [row for row in simulation.table("bisections") if row["result"] == "confirmed"]
-
-
-@pytest.mark.parametrize(
-    "branch", [{}, {"search": "bisect"}, {"actions": {"sampled": 3}, "states": [0, 1]}, {"target_width": 0.6}]
-)
-def test_constant_values_give_findings_in_at_most_one_of_twenty_trajectories(branch):
-    job = make_job(100, rollouts_per_state=32 if "target_width" in branch else 8, **branch)
-    simulation = SimulatedJob(job, length=8, reward=lambda spec: coin(spec, 0.5 * bool(spec.state)))
-    assert len({row["rollout_id"] for row in with_findings(simulation)}) <= 5
-    values = [row["value"] for row in simulation.table("values")]
-    assert max(values) - min(values) > 0.5
 
 
 @pytest.mark.parametrize("branch", [{}, {"search": "bisect"}, {"target_width": 0.3, "rollouts_per_state": 64}])
