@@ -217,7 +217,10 @@ def slurm(
     """Print an sbatch script that runs a job across an allocation."""
     from llenvs_ray.cli import slurm
 
-    script = slurm.script_for(_load(job, overrides), job, overrides or (), nodes, time, cpus)
+    script = slurm.script_for(loaded := _load(job, overrides), job, overrides or (), nodes, time, cpus)
+    if nodes > 1 and not loaded.slurm.model_server and (urls := slurm.loopback_urls(loaded)):
+        advice = "Set `slurm.model_server`, or give an address that all nodes can reach."
+        typer.echo(f"Warning: each node will look for a model of its own at {urls[0]}. {advice}", err=True)
     typer.echo(slurm.submit(script) if submit else script.rstrip())
 
 

@@ -29,6 +29,7 @@ def export_and_show(selection: Selection, name: str, output: Path, validation: f
     """Write an export, and print how many rows it has and what was left out."""
     counts = export(selection, name, output, validation)
     splits = f" ({', '.join(f'{count} {split}' for split, count in counts.items())})" if validation else ""
-    typer.echo(f"Wrote {counts.total()} {'files' if name == 'atif' else 'rows'}{splits} to {output}.")
+    noun = ("file" if name == "atif" else "row") + "s" * (counts.total() != 1)
+    typer.echo(f"Wrote {counts.total()} {noun}{splits} to {output}.")
     for reason, count in (+selection.skipped).most_common():
         typer.echo(f"Left out: {count} {reason}")

@@ -83,6 +83,12 @@ def _parse_time(time: str) -> int:
     return ((days * 24 + first) * 60 + second) * 60 + third if starts_with_hours else first * 60 + second
 
 
+def loopback_urls(job: Job) -> list[str]:
+    """Return the model URLs that only the machine of the model server can reach."""
+    urls = (url for policy in job.policies if isinstance(policy, ModelConfig) for url in policy.base_url or ())
+    return [url for url in urls if _with_head_placeholder(url) != url]
+
+
 def _model_urls(job: Job) -> tuple[list[str], list[str]]:
     """Return the model URLs to wait for, and the job overrides that point other nodes at the model server.
 

@@ -8,7 +8,9 @@ import pytest
 from support.commands import command
 from support.jobs import JobRun, scripted
 from support.paths import EXAMPLES
+from typer.testing import CliRunner
 
+from llenvs_ray.cli.app import app
 from llenvs_ray.cli.slurm import script_for
 from llenvs_ray.core.errors import JobError
 from llenvs_ray.core.jobfile import load_job
@@ -38,3 +40,10 @@ def test_a_bad_request_is_named(tmp_path, override, time, cause):
     path = JobRun(tmp_path, "tasks", scripted()).path
     with pytest.raises(JobError, match=cause):
         script_for(load_job(path, [override]), path, [override], 2, time, None)
+
+
+@pytest.mark.parametrize(("host", "warns"), [("localhost", True), ("gpu-node", False)])
+def test_a_model_that_other_nodes_cannot_reach_gets_a_warning(tmp_path, host, warns):
+    path = JobRun(tmp_path, "tasks", {"type": "openai", "model": "m", "base_url": f"http://{host}:8000/v1"}).path
+    done = CliRunner().invoke(app, ["slurm", str(path), "--nodes=2", "--time=30"])
+    assert done.stdout.startswith("#!/bin/bash") and ("slurm.model_server" in done.stderr) is warns
