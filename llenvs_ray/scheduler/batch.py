@@ -40,7 +40,7 @@ class Batch[R]:
         self._queue, self._callbacks, self._order, self._changed = queue, callbacks, order, changed
         self._lanes: dict[TaskKey, Lane] = {}
         self._requirements: dict[TaskKey, Requirements] = {}
-        self._n_ended = 0
+        self._first_round, self._n_ended = queue.round + 1, 0
         self._error: Exception | None = None
         self._has_news = asyncio.Event()
         self.is_halted = self.is_closed = False
@@ -57,8 +57,8 @@ class Batch[R]:
             return
         if (task := prepared.task.key) not in self._lanes:
             number, seed = self._order
-            self._lanes[task] = Lane(self, (number, digest(seed, task)))
-        self._queue.add(self._lanes[task], iter(requests))
+            self._lanes[task] = Lane(self, (number, digest(seed, task)), self._first_round)
+        self._queue.add(self._lanes[task], self._failing_on_error(requests))
         self._changed(self)
 
     def withdraw(self, task: TaskKey) -> Iterator[Request[R]]:
@@ -135,6 +135,13 @@ class Batch[R]:
         """Count a request as ended."""
         self._n_ended += 1
         self._has_news.set()
+
+    def _failing_on_error(self, requests: Iterable[Request[R]]) -> Iterator[Request[R]]:
+        """The pool draws the requests, so an error in the caller's code must not reach it."""
+        try:
+            yield from requests
+        except Exception as error:
+            self.fail(error)
 
     def _call[*Arguments](self, callback: Callable[[*Arguments], None] | None, *arguments: *Arguments) -> None:
         if callback and not self.is_closed:

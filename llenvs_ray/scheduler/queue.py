@@ -3,8 +3,8 @@
 Each task of each batch has a lane, and the lanes take turns, so that a run which stops early has covered all its tasks
 about equally. Within a lane, requests go by priority. Retries come before all else.
 
-A request that has met two shortages on its node waits until all others have run, so that whichever keeps causing them
-is gone. After a third, it runs alone.
+A request that has met two shortages on its node waits until the rest of its batch has run, so that whichever keeps
+causing them is gone. After a third, it runs alone.
 """
 
 import heapq
@@ -21,6 +21,7 @@ from llenvs_ray.env.request import Request
 MAX_ATTEMPTS = 3
 MAX_SHORTAGES, MAX_DISTURBANCES = 5, 10
 """An attempt that the node disturbed does not count towards `MAX_ATTEMPTS`. These limits bound such attempts."""
+MAX_DEFERRED_TURNS = 100
 _sequence = itertools.count()
 
 
@@ -32,6 +33,8 @@ class Lane:
     """The batch."""
     tie_breaker: tuple[int, str]
     """Orders the lanes that have had equally many turns."""
+    first_round: int = 0
+    """The queue's round when the batch was opened. A new batch starts there, and does not catch up with older ones."""
     turns_taken: int = 0
     _heads: list[tuple[tuple[int, int, str], int, Request[Any], Iterator[Request[Any]]]] = field(default_factory=list)
 
@@ -74,6 +77,9 @@ class RolloutQueue:
         self._retries: deque[Ticket] = deque()
         self._deferred: list[Ticket] = []
         self._alone: Ticket | None = None
+        self._turns_since_deferral = 0
+        self.round = 0
+        """The round in which the last turn was taken. In a round, each lane has one turn."""
         self.taken: dict[int, Ticket] = {}
         """The tickets that are running, or waiting for room on a node."""
 
@@ -100,7 +106,9 @@ class RolloutQueue:
     def take(self) -> Ticket | None:
         if self._alone and self._alone.number in self.taken:
             return None
-        if self._deferred and not (self.taken or self._retries or self._lanes):
+        if self._deferred and not self._retries and self._is_recall_due():
+            if self.taken:
+                return None
             self._recall_deferred()
         if not (self._retries or self._lanes):
             return None
@@ -125,14 +133,23 @@ class RolloutQueue:
         (self._deferred if ticket.shortages >= 2 else self._retries).append(ticket)
         return False
 
+    def _is_recall_due(self) -> bool:
+        """The requests of other batches may never run out, so deferred ones wait for only so many of those."""
+        if not self._lanes:
+            return True
+        owner = self._deferred[0].lane.owner
+        return self._turns_since_deferral >= MAX_DEFERRED_TURNS and all(e[-1].owner is not owner for e in self._lanes)
+
     def _recall_deferred(self) -> None:
+        self._turns_since_deferral = 0
         together = [ticket for ticket in self._deferred if ticket.shortages == 2]
         self._deferred = [ticket for ticket in self._deferred if ticket.shortages > 2]
         self._retries.extend(together or [self._deferred.pop(0)])
         self._alone = None if together else self._retries[0]
 
     def _next_in_turn(self) -> Ticket:
-        lane = heapq.heappop(self._lanes)[-1]
+        self.round, *_, lane = heapq.heappop(self._lanes)
+        self._turns_since_deferral += bool(self._deferred)
         request = lane.pop()
         lane.turns_taken += 1
         self._enqueue(lane)
@@ -140,4 +157,4 @@ class RolloutQueue:
 
     def _enqueue(self, lane: Lane) -> None:
         if lane:
-            heapq.heappush(self._lanes, (lane.turns_taken, lane.tie_breaker, next(_sequence), lane))
+            heapq.heappush(self._lanes, (lane.first_round + lane.turns_taken, lane.tie_breaker, next(_sequence), lane))

@@ -169,3 +169,25 @@ async def test_a_finished_request_leaves_nothing_in_the_pool_and_a_notice_is_sho
         workers.emit([Notice("The model is down.")])
         await workers.end(name)
     assert notices == ["The model is down."] and not (pool._batches or pool._queue.taken or pool.n_running)
+
+
+async def test_a_stream_of_single_requests_and_a_batch_take_turns(workers, prepared):
+    pool, order = pool_on(workers, slots=1), []
+    with pool.open_batch(Callbacks(lambda *_: None)) as batch:
+        batch.submit(prepared, (NamedRequest(prepared=prepared, name="batch") for _ in itertools.count()))
+        submit(pool, prepared, "single")
+        for _ in range(100):
+            order += await workers.settled()
+            submit(pool, prepared, *["single"] * (order[-1] == "single"))  # So one of them is always waiting.
+            await workers.end(order[-1])
+    assert 30 <= order.count("batch") <= 70
+
+
+async def test_a_batch_whose_requests_cannot_be_drawn_fails_alone(workers, prepared):
+    pool = pool_on(workers)
+    batch = pool.open_batch(Callbacks(print))
+    batch.submit(prepared, (NamedRequest(prepared=prepared, name=str(1 / number)) for number in (1, 0)))
+    submit(pool, prepared, "other")
+    assert "other" in await workers.settled() and not pool.error
+    with pytest.raises(ZeroDivisionError):
+        await batch.wait(0)

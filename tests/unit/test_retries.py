@@ -1,10 +1,18 @@
 """How often, and when, the queue lets a failed request run again."""
 
+import itertools
 from types import SimpleNamespace
 
 import pytest
 
-from llenvs_ray.scheduler.queue import MAX_ATTEMPTS, MAX_DISTURBANCES, MAX_SHORTAGES, Lane, RolloutQueue
+from llenvs_ray.scheduler.queue import (
+    MAX_ATTEMPTS,
+    MAX_DEFERRED_TURNS,
+    MAX_DISTURBANCES,
+    MAX_SHORTAGES,
+    Lane,
+    RolloutQueue,
+)
 
 
 def queue_of(count):
@@ -51,3 +59,14 @@ def test_a_bystander_of_repeated_shortages_waits_for_the_offenders_and_then_runs
         alone = take(queue)
         assert list(alone) == [name] and queue.finish(alone[name])
     assert not take(queue)
+
+
+def test_a_deferred_request_does_not_wait_for_ever_behind_another_batch():
+    queue = queue_of(1)
+    for _ in range(2):
+        queue.finish(deferred := queue.take(), retry=True, error="disk_full")
+    queue.add(Lane("other", (1, "")), itertools.repeat(SimpleNamespace(name="other", priority=(0, 0, ""), start=None)))
+    for _ in range(MAX_DEFERRED_TURNS - 1):
+        queue.finish(queue.take())
+    last = queue.take()
+    assert queue.take() is None and queue.finish(last) and queue.take() is deferred
