@@ -7,6 +7,7 @@ import secrets
 import site
 import socket
 import sys
+import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -42,7 +43,7 @@ _embedded_address: str | None = None
 """The address of the last Ray that this process started."""
 
 
-def connect(config: ClusterConfig, scratch: Path) -> bool:
+def connect(config: ClusterConfig, scratch: Path, give_up: threading.Event | None = None) -> bool:
     """Start or join Ray. Returns False if this process is on a Ray already, which is then used as it is."""
     if is_connected():
         return False
@@ -50,7 +51,7 @@ def connect(config: ClusterConfig, scratch: Path) -> bool:
     os.environ["RAY_DISABLE_FAILURE_SIGNAL_HANDLER"] = "1"  # Ray's handler would take SIGTERM from the engine.
     os.environ["RAY_ENABLE_UV_RUN_RUNTIME_ENV"] = "0"  # Under `uv run`, Ray would copy the folder for each actor.
     if config.folder:
-        address = await_head(config.folder)
+        address = await_head(config.folder, give_up)
         os.environ.pop("RAY_AUTH_TOKEN", None)
         os.environ.update(RAY_AUTH_MODE="token", RAY_AUTH_TOKEN_PATH=str(config.folder / TOKEN))
         _join(address)
@@ -99,10 +100,13 @@ def has_token() -> bool:
     return os.environ.get("RAY_AUTH_MODE", "").lower() == "token"
 
 
-def await_head(folder: Path) -> str:
-    """Return the head's address once it answers. Nodes and jobs may be started before the head."""
+def await_head(folder: Path, give_up: threading.Event | None = None) -> str:
+    """Return the head's address once it answers. Nodes and jobs may be started before the head.
+
+    Another thread can set `give_up` to end the wait.
+    """
     deadline, why = time.monotonic() + _HEAD_SECONDS, "no head has written its address"
-    while time.monotonic() < deadline and folder.is_dir():
+    while time.monotonic() < deadline and folder.is_dir() and not (give_up and give_up.is_set()):
         with suppress(FileNotFoundError):
             if not (problem := why_unreachable(address := (folder / ADDRESS).read_text().strip())):
                 return address

@@ -40,6 +40,12 @@ class WorkerHandle:
     unsent: list[Assignment] = field(default_factory=list)
     to_cancel: list[int] = field(default_factory=list)
     has_mail: asyncio.Event = field(default_factory=asyncio.Event)
+    awaiting_images: dict[int, asyncio.Task[None]] = field(default_factory=dict)
+    has_cancelled: bool = False
+
+    def post(self, assignment: Assignment) -> None:
+        self.unsent.append(assignment)
+        self.has_mail.set()
 
 
 @dataclass
@@ -50,8 +56,8 @@ class NodeWorkers:
     pickles: SharedPickles
     reap: Callable[[str], Awaitable[object]]
     """Removes the containers of the worker with that name."""
-    share_images: Callable[[PreparedTask], Awaitable[None]] | None
-    """Makes a task's images available on the node. None for the driver's own node, which has them."""
+    share_images: Callable[[PreparedTask], list[asyncio.Task[None]]] | None
+    """Returns the exports of a task's images that the node must wait for. None for the driver's own node."""
     emit: Emit
     first_rank: int = 0
     n_workers_in_cluster: int = 1
@@ -70,12 +76,20 @@ class NodeWorkers:
         for assignment in assignments:
             handle = min(self.handles, key=lambda handle: len(handle.running))
             handle.running.add(assignment.ticket)
-            handle.unsent.append(assignment)
-            handle.has_mail.set()
+            if exports := self.share_images and self.share_images(assignment.request.prepared):
+                waiting = self._in_background(self._post_when_shared(handle, assignment, exports))
+                handle.awaiting_images[assignment.ticket] = waiting
+            else:
+                handle.post(assignment)
 
     def cancel(self, ticket: int) -> None:
         for handle in self.handles:
-            if ticket in handle.running:
+            if waiting := handle.awaiting_images.pop(ticket, None):
+                waiting.cancel()
+                handle.running.remove(ticket)
+                asyncio.get_running_loop().call_soon(self.emit, [AttemptCancelled(ticket)])
+            elif ticket in handle.running:
+                handle.has_cancelled = True
                 handle.to_cancel.append(ticket)
                 handle.has_mail.set()
 
@@ -93,8 +107,8 @@ class NodeWorkers:
             task.cancel()
 
     async def stop(self, *, gently: bool) -> None:
-        """Kill the workers. If `gently`, busy ones first get time to remove their containers."""
-        await asyncio.gather(*(self._stop(handle, gently and bool(handle.running)) for handle in self.handles))
+        """Kill the workers. If `gently`, those that may have containers first get time to remove them."""
+        await asyncio.gather(*(self._stop(h, gently and bool(h.running or h.has_cancelled)) for h in self.handles))
 
     async def _stop(self, handle: WorkerHandle, clear_up: bool) -> None:
         import ray
@@ -140,6 +154,8 @@ class NodeWorkers:
             sending.cancel()
             await kill(handle.actor)  # It may only be out of reach.
             self.handles[index] = self._start_worker()
+            for waiting in handle.awaiting_images.values():
+                waiting.cancel()
             self._lost |= handle.running
             await self.reap(handle.name)
             self._lost -= handle.running
@@ -152,7 +168,7 @@ class NodeWorkers:
         while await handle.has_mail.wait():
             handle.has_mail.clear()
             (assignments, cancel), handle.unsent, handle.to_cancel = (handle.unsent, handle.to_cancel), [], []
-            pieces, failures = handle.packer.pack(await self._with_images_shared(handle, assignments))
+            pieces, failures = handle.packer.pack(assignments)
             self._pass_on(handle, failures)
             try:
                 await handle.actor.submit.remote((self.first_rank + index, self.n_workers_in_cluster), cancel, *pieces)
@@ -160,19 +176,17 @@ class NodeWorkers:
                 await kill(handle.actor)  # If it was only out of reach, its attempts would otherwise never end.
                 return
 
-    async def _with_images_shared(self, handle: WorkerHandle, assignments: list[Assignment]) -> list[Assignment]:
-        if not self.share_images:
-            return assignments
-        ready = []
-        for assignment in assignments:
-            try:
-                await self.share_images(assignment.request.prepared)
-            except LlenvsError as error:
-                handle.running.remove(assignment.ticket)
-                self.emit([RequestFailed(assignment.ticket, error)])
-            else:
-                ready.append(assignment)
-        return ready
+    async def _post_when_shared(
+        self, handle: WorkerHandle, assignment: Assignment, exports: list[asyncio.Task[None]]
+    ) -> None:
+        try:
+            await asyncio.gather(*map(asyncio.shield, exports))
+        except LlenvsError as error:
+            handle.running.remove(assignment.ticket)
+            self.emit([RequestFailed(assignment.ticket, error)])
+        else:
+            handle.post(assignment)
+        del handle.awaiting_images[assignment.ticket]
 
     def _pass_on(self, handle: WorkerHandle, events: Sequence[Event]) -> None:
         for number, event in enumerate(events):

@@ -4,6 +4,7 @@ Workers on the driver's own node use the driver's runtimes. On any other node, a
 """
 
 import asyncio
+import threading
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
@@ -26,6 +27,7 @@ from llenvs_ray.sandbox.prepared_task import PreparedTask
 
 _POLL_SECONDS = 2
 _CLOSE_SECONDS, _HEAD_SECONDS = 30, 10
+_QUIET_SECONDS = 5
 _TRIES_PER_NODE = 3
 _REMEMBERED_IMAGES = 100_000
 
@@ -43,7 +45,7 @@ class RayWorkers:
         self._config, self._runtimes, self._node_config, self._worker_env = config, runtimes, node_config, worker_env
         self._metrics: Metrics | None = None
         self._nodes: list[RayNode] = []
-        self._has_head = True
+        self._has_head, self._is_stopping = True, threading.Event()
         self._pickles = SharedPickles()
         self._by_node: dict[str, NodeWorkers] = {}
         self._sharing = LruCache[str, asyncio.Task[None]](_REMEMBERED_IMAGES)
@@ -58,11 +60,14 @@ class RayWorkers:
 
         self._emit, self._worker_count = count_and_emit, worker_count
         folder = next(iter(self._runtimes.values())).short_folder
-        self._connecting = asyncio.create_task(asyncio.to_thread(cluster.connect, self._config, folder))
+        self._connecting = asyncio.create_task(
+            asyncio.to_thread(cluster.connect, self._config, folder, self._is_stopping)
+        )
         self._serving = asyncio.create_task(self._serve_cluster())
 
     async def stop(self) -> None:
         """End the workers, and leave Ray unless this process was on it before."""
+        self._is_stopping.set()
         for task in (self._serving, *self._sharing.values()):
             task.cancel()
         has_connected, *_ = await asyncio.gather(
@@ -91,6 +96,8 @@ class RayWorkers:
     async def _serve_cluster(self) -> None:
         watching = None
         try:
+            if self._config.folder and not (await asyncio.wait([self._connecting], timeout=_QUIET_SECONDS))[0]:
+                self._emit([Notice(f"Waiting for the cluster of {self._config.folder}. Is its head running?")])
             await asyncio.shield(self._connecting)
             self._metrics = Metrics()
             watching = asyncio.create_task(self._watch_head(cluster.head_address()))
@@ -205,12 +212,19 @@ class RayWorkers:
         for runtime in self._runtimes.values():
             await runtime.reap(owner)
 
-    async def _share_images(self, prepared: PreparedTask) -> None:
+    def _share_images(self, prepared: PreparedTask) -> list[asyncio.Task[None]]:
+        """Begin to export the task's images for other nodes, and return the exports that are not done yet."""
         runtime = self._runtimes[prepared.params.environment_type]
 
-        def start_sharing(image_id: str) -> asyncio.Task[None]:
-            return asyncio.create_task(runtime.share(image_id))
+        async def share(image_id: str) -> None:
+            try:
+                await runtime.share(image_id)
+            except Exception:
+                self._sharing.discard(image_id)  # A later request tries again.
+                raise
 
-        for image_id in prepared.image_ids:
-            sharing = self._sharing.get_or_create(image_id, partial(start_sharing, image_id))
-            await asyncio.shield(sharing)
+        def start_sharing(image_id: str) -> asyncio.Task[None]:
+            return asyncio.create_task(share(image_id))
+
+        exports = (self._sharing.get_or_create(each, partial(start_sharing, each)) for each in prepared.image_ids)
+        return [export for export in exports if not export.done()]

@@ -60,6 +60,7 @@ class HarborEnvironment:
         self._tasks, self._config, self._params = tasks, config, config.params
         self._count_unfaithful = count_unfaithful
         self._save_options = save_options_for(config.params)
+        self._durable_store = self._save_options.store if self._save_options else None
         self._lock = threading.RLock()
         self._state: State | None = None
         self._resources = resources or EnvironmentResources()
@@ -182,6 +183,9 @@ class HarborEnvironment:
 
     def _hold(self, episode: Episode) -> Episode:
         self._resources.episode, episode.save_options = episode, self._save_options
+        if self._resources.is_abandoned:
+            self._resources.end_episode()
+            raise JobError("The rollout that this environment was made for has been cancelled.")
         return episode
 
     def _with_saved_checkpoint(self, state: State, episode: Episode) -> State:
@@ -190,10 +194,9 @@ class HarborEnvironment:
         return with_checkpoint(state, checkpoint, self._params) if checkpoint else state
 
     def _snapshot(self, episode: Episode) -> tuple[SavedState, SnapshotStore]:
-        """Take a snapshot of the newest state. If the environment saves no states, it keeps this one for runners."""
-        durable = self._save_options.store if self._save_options else None
-        saved, store = wait(snapshot_episode(episode, durable), self._resources.loop)
-        if not durable:
+        """Snapshot the newest state. An environment that saves no states keeps a faithful snapshot for runners."""
+        saved, store = wait(snapshot_episode(episode, self._durable_store), self._resources.loop)
+        if not self._durable_store and saved.checkpoint.is_snapshot and saved.checkpoint.restore.faithful:
             self._resources.kept = KeptSnapshot(self.state.hidden, saved, store, self._runtime().scratch)
         return saved, store
 
@@ -203,7 +206,8 @@ class HarborEnvironment:
             return None
         try:
             is_live = self._resources.episode and self._state and self._state.hidden == state.hidden
-            if is_live and not (self._resources.kept and self._resources.kept.hidden == state.hidden):
+            is_kept = self._resources.kept and self._resources.kept.hidden == state.hidden
+            if is_live and not (is_kept or self._durable_store):
                 self._snapshot(self._live(state))
             return kept if (kept := self._resources.kept) and kept.hidden == state.hidden else None
         finally:

@@ -33,6 +33,8 @@ class EnvironmentResources:
         self.exit_stack = ExitStack()
         self.episode: Episode | None = None
         self.kept: KeptSnapshot | None = None
+        self.is_abandoned = False
+        """Set when a worker stops waiting for a `restore_fn`, whose thread may still go on to start a container."""
 
     def end_episode(self) -> None:
         episode, self.episode = self.episode, None

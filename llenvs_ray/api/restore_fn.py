@@ -1,9 +1,11 @@
 """Runs the user's own `restore_fn` in the worker that is to play the rollout, and checks its result like a replay."""
 
 import asyncio
+import pickle
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from llenvs_ray.actors.transport import pickle_user_code
 from llenvs_ray.api.environment import HarborEnvironment
 from llenvs_ray.api.resources import EnvironmentResources
 from llenvs_ray.api.state import State
@@ -29,7 +31,8 @@ class UserRestore:
         env = HarborEnvironment({prepared.task.index: prepared.task}, config, resources)
         try:
             try:
-                await in_own_thread(lambda: self.function(env, self.state))
+                # Each rollout gets a copy, because the function may change what it holds.
+                await in_own_thread(lambda: pickle.loads(pickle_user_code(self.function))(env, self.state))
                 if not (episode := resources.episode) or len(episode.turns) != start.step:
                     raise ValueError(f"it did not leave the environment at step {start.step}")
             except (RolloutError, MachineError):
@@ -41,6 +44,7 @@ class UserRestore:
                 with episode.clock.paused():
                     episode.restored = await check_replay(episode.sandbox, episode.turns, start)
         except BaseException:
+            resources.is_abandoned = True
             if resources.episode:
                 await resources.episode.sandbox.close()
             raise

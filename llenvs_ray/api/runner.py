@@ -2,6 +2,7 @@
 
 import itertools
 import threading
+import warnings
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -151,19 +152,25 @@ class TrajectoryRunner:
         root = self._params.snapshot_artifact_root
         cached = replace(self._settings, store=store_at(root) if root else None, replay_cache_bytes=CACHE_BYTES)
         settings = replace(self._settings) if self._restore_fn is harbor_restore else cached
-        starts = {key: self._start(state, tasks[key], settings) for key, state in distinct.items()}
+        built: dict[object, SavedState] = {}
+        starts = {key: self._start(state, tasks[key], settings, built) for key, state in distinct.items()}
         return [starts[id(state)] for state in states]
 
-    def _start(self, state: State, task: Task, settings: RolloutSettings) -> _Start:
+    def _start(self, state: State, task: Task, settings: RolloutSettings, built: dict[object, SavedState]) -> _Start:
         function, root = self._restore_fn, self._params.snapshot_artifact_root
         checkpoint = checkpoint_of(state).by_replay()
         if function is harbor_snapshot_restore or (function is None and state.hidden.snapshot_ref and root):
             checkpoint, _ = snapshot_of(state, root)
         elif function is None and (env := self._environment()) and (kept := env._snapshot_for_runner(state)):
             return _Start(task, kept.state, replace(settings, store=kept.store), kept)
+        elif function is None and state.hidden.snapshot_ref:
+            warnings.warn(
+                "States with snapshots are replayed, because the environment has no `snapshot_artifact_root`.",
+                stacklevel=1,
+            )
         elif function and function is not harbor_restore:
             settings = replace(settings, restore_fn=UserRestore(function, state), fresh_budget=False)
-        return _Start(task, SavedState.after_turns(task.key, state.hidden.turns, checkpoint), settings, None)
+        return _Start(task, SavedState.after_turns(task.key, state.hidden.turns, checkpoint, built), settings, None)
 
     def _spec(self, batch_number: int, index: int, state: State, start: _Start) -> RolloutSpec:
         """The id gives the rollout its seeds, so it covers the state's actions and nothing that depends on timing."""

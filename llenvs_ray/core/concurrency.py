@@ -1,7 +1,8 @@
-"""Running coroutines side by side."""
+"""Helpers for running coroutines so that a failure or a cancellation leaves nothing half done."""
 
 import asyncio
-from collections.abc import Awaitable, Iterable
+from collections.abc import Awaitable, Coroutine, Iterable
+from typing import Any
 
 
 async def gather_or_cancel[T](awaitables: Iterable[Awaitable[T]]) -> list[T]:
@@ -17,3 +18,13 @@ async def gather_or_cancel[T](awaitables: Iterable[Awaitable[T]]) -> list[T]:
         for future in futures:
             future.cancel()
         await asyncio.gather(*futures, return_exceptions=True)
+
+
+async def uninterrupted(work: Coroutine[Any, Any, None]) -> None:
+    """Run `work` to its end even if the caller is cancelled meanwhile, and only then let the cancellation go on."""
+    task = asyncio.create_task(work)
+    try:
+        await asyncio.shield(task)
+    except asyncio.CancelledError:
+        await asyncio.gather(task, return_exceptions=True)
+        raise

@@ -19,5 +19,8 @@ class LruCache[K, V]:
                 self._entries.popitem(last=False)
         return self._entries[key]
 
+    def discard(self, key: K) -> None:
+        self._entries.pop(key, None)
+
     def values(self) -> ValuesView[V]:
         return self._entries.values()

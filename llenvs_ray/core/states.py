@@ -1,5 +1,7 @@
 """The tree of states. A state is a point of a rollout from which other rollouts can start."""
 
+import hashlib
+import pickle
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple, cast
@@ -128,13 +130,22 @@ class SavedState:
         return [state.turn for state in self.path if state.turn]
 
     @staticmethod
-    def after_turns(task: TaskKey, turns: Sequence[Turn], checkpoint: Checkpoint) -> "SavedState":
-        """Build a state that no dataset holds, with its ancestors. The id of each covers all of its content."""
+    def after_turns(
+        task: TaskKey, turns: Sequence[Turn], checkpoint: Checkpoint, built: dict[object, "SavedState"] | None = None
+    ) -> "SavedState":
+        """Build a state that no dataset holds, with its ancestors. The id of each covers all of its content.
+
+        Calls that are given the same `built` share the ancestors that have the very same turns.
+        """
+        built = {} if built is None else built
         state = None
         for step, turn in enumerate([None, *turns]):
             own = checkpoint if step == len(turns) else NO_CHECKPOINT
-            state_id = digest(state.key.state_id if state else task, repr(turn), repr(own))
-            state = SavedState(StateKey(state_id, task, "", step), state, turn, own)
+            if (known := (state or task, id(turn), id(own))) not in built:
+                content = hashlib.sha256(pickle.dumps((turn, own))).hexdigest()
+                key = StateKey(digest(state.key.state_id if state else task, content), task, "", step)
+                built[known] = SavedState(key, state, turn, own)
+            state = built[known]
         assert state is not None
         return state
 

@@ -59,7 +59,7 @@ class Episode:
         self.on_state: Callable[[SavedState], None] = lambda state: None
         self.last_state = start
         self.final_checkpoint: Checkpoint | None = None
-        self._checkpointer = Checkpointer(sandbox, start.checkpoint if start else None, restored)
+        self._checkpointer = Checkpointer(sandbox, start.checkpoint if start else None)
 
         self._params, self._mode = sandbox.prepared.params, action_mode(sandbox)
         self.grader = SandboxGrader(sandbox)
@@ -134,7 +134,7 @@ class Episode:
     ) -> Checkpoint:
         """Make the present state restorable, at no cost to the policy's time."""
         with self.clock.paused():
-            return await self._checkpointer.save(len(self.turns), store, method, allow_dump=allow_dump)
+            return await self._checkpointer.save(len(self.turns), store, method, self.restored, allow_dump=allow_dump)
 
     async def grade(self) -> Grade:
         """Grade the ended episode."""

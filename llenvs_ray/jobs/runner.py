@@ -75,6 +75,8 @@ class JobRunner:
                 await self._play()
                 is_finished = not self._batch.is_halted
         finally:
+            if is_full(self._job.output):  # The containers that were just cancelled may be what fills it.
+                await self._pool.cancelled_work_ended()
             self._output.writer.flush()
             self._publish("finished" if is_finished else "stopped")
         if self._pruner and not self._sampler.open_trajectories and is_finished:

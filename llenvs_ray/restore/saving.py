@@ -19,17 +19,24 @@ from llenvs_ray.sandbox.sandbox import Sandbox
 class Checkpointer:
     """Makes the checkpoints of one sandbox, step after step."""
 
-    def __init__(self, sandbox: Sandbox, previous: Checkpoint | None = None, restored: Restore | None = None) -> None:
-        """For a restored sandbox, `previous` is the checkpoint of its state and `restored` is how it got there."""
+    def __init__(self, sandbox: Sandbox, previous: Checkpoint | None = None) -> None:
+        """For a restored sandbox, `previous` is the checkpoint of the state that it was restored to."""
         self._sandbox, self._snapshotter = sandbox, Snapshotter(sandbox)
-        self._previous, self._restored = previous, restored
+        self._previous = previous
 
     async def save(
-        self, step: int, store: SnapshotStore | None, choice: RestoreChoice, *, allow_dump: bool = True
+        self,
+        step: int,
+        store: SnapshotStore | None,
+        choice: RestoreChoice,
+        origin: Restore | None = None,
+        *,
+        allow_dump: bool = True,
     ) -> Checkpoint:
         """Make the present state restorable, and record its fingerprint.
 
-        Without `allow_dump`, a state that needs an exact snapshot is left to replay.
+        `origin` is how the sandbox was restored, if it was. Without `allow_dump`, a state that needs an exact snapshot
+        is left to replay.
         """
         sandbox, previous_risk = self._sandbox, self._previous.risk if self._previous else None
         try:
@@ -45,7 +52,7 @@ class Checkpointer:
         if store and choice != "replay" and not checkpoint.is_snapshot:
             await self._raise_if_lost()
         # A snapshot of a container that was not restored faithfully is no more faithful itself.
-        if checkpoint.restore.faithful and (origin := self._restored) and not origin.faithful:
+        if checkpoint.restore.faithful and origin and not origin.faithful:
             cause = origin.reason if origin.faithful is False else "an unchecked replay"
             inherited = Restore(checkpoint.restore.method, origin.faithful, f"its container was restored: {cause}")
             checkpoint = replace(checkpoint, restore=inherited)

@@ -13,6 +13,7 @@ from typing import NoReturn, Self
 
 from llenvs_ray.core import blame
 from llenvs_ray.core.blobs import BlobStore
+from llenvs_ray.core.concurrency import uninterrupted
 from llenvs_ray.core.errors import (
     ContainerDestroyedError,
     ContainerLostError,
@@ -138,6 +139,10 @@ class Sandbox:
         await self._write_network_settings()
 
     async def close(self) -> None:
+        """Remove the container. A cancellation waits for this, since the worker that is cancelled may live on."""
+        await uninterrupted(self._remove())
+
+    async def _remove(self) -> None:
         if hasattr(self, "channel"):
             self.channel.close()
         try:

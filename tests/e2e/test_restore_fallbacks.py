@@ -111,6 +111,7 @@ def overwrite(file):
         pytest.param(-2, overwrite, "checksum", id="wrong archive", marks=pytest.mark.portable),
         pytest.param(-2, Path.unlink, "missing", id="missing archive"),
         pytest.param(-1, overwrite, "checksum", id="wrong index"),
+        pytest.param(-1, Path.unlink, "missing", id="missing index"),
     ],
 )
 async def test_a_damaged_snapshot_falls_back_to_the_one_before(lab, part, damage, reason):

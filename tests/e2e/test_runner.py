@@ -190,6 +190,45 @@ def test_the_newest_state_and_the_last_forked_one_need_no_capture_mode(make_env,
     assert player("cat /a") == forked.observation.state.text
 
 
+def test_an_unfaithful_container_lends_neither_its_snapshot_nor_its_fingerprint(make_env, tmp_path):
+    env = make_env(runtime_probing=True)
+    _, state = states_of(env, "date +%N >/a")
+    with pytest.warns(UserWarning, match="not faithful"):
+        harbor_restore(env, state)
+    with TrajectoryRunner(env, scripted()) as runner:
+        (found,) = runner.run_batch_from_states([state])
+    assert (found.error, found.restore_method, found.restore_faithful) == ("restore_unfaithful", "replay", False)
+
+    def wrongly(env, state, calls=[]):  # noqa: B006  Each rollout must get its own list.
+        assert not calls
+        calls.append(env.step(env.reset()[0], Action(text="touch /b")))
+
+    lax = make_env(state_capture_mode="auto", snapshot_artifact_root=tmp_path / "kept", count_unfaithful=True)
+    with TrajectoryRunner(lax, scripted("true"), restore_fn=wrongly) as runner:
+        found = runner.run_batch_from_states([state] * 2)
+    assert [each.transitions[0].next_state.hidden.snapshot_ref.faithful for each in found] == [False, False]
+
+
+def test_a_restore_fn_that_outlasts_its_batch_starts_no_container(make_env, tmp_path):
+    def slowly(env, state):
+        (tmp_path / "begun").touch()
+        wait_for((tmp_path / "cancelled").exists)
+        try:
+            env.reset()
+        finally:
+            (tmp_path / "ended").touch()
+
+    env = make_env()
+    (state,) = states_of(env)
+    with TrajectoryRunner(env, scripted(), restore_fn=slowly) as runner:
+        with ThreadPoolExecutor() as pool, pytest.raises(KeyboardInterrupt):
+            pool.submit(lambda: wait_for((tmp_path / "begun").exists) and os.kill(os.getpid(), signal.SIGINT))
+            runner.run_batch_from_states([state])
+        (tmp_path / "cancelled").touch()
+        wait_for((tmp_path / "ended").exists)
+        assert not containers(os.getpid())
+
+
 def test_misuse_is_named_before_any_work(make_env):
     env = make_env()
     state, ended = states_of(env, "SUBMIT")

@@ -144,3 +144,13 @@ def test_a_dead_podman_service_is_started_again(tmp_path):
     os.kill(service, signal.SIGKILL)
     job.finish()
     assert Counter(row["status"] for row in job.table("rollouts")) == {"ok": 4} and job.leftovers() == []
+
+
+@pytest.mark.own_ray
+def test_a_job_that_waits_for_its_clusters_head_says_so_and_can_be_stopped(tmp_path):
+    (tmp_path / "cluster").mkdir()
+    job = JobRun(tmp_path, write_task(tmp_path / "t"), scripted(), cluster={"folder": "cluster"})
+    process = job.start()
+    assert any("Is its head running?" in line for line in process.stdout)
+    process.terminate()
+    assert process.wait(30) == 130 and job.leftovers() == []
