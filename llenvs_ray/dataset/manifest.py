@@ -76,8 +76,12 @@ def read_manifest(folder: Path) -> Manifest:
 
 
 def stored_job(folder: Path, overrides: Sequence[str]) -> Job:
-    """Return the job that wrote a dataset, with `output` set to the folder in which the dataset is now."""
+    """Return the job that wrote a dataset, with `output` set to the folder in which the dataset is now.
+
+    The cluster that it ran on is usually gone, so the job has none unless an override names one.
+    """
     data = read_manifest(folder).job.model_dump(mode="json") | {"output": str(folder)}
+    data["cluster"] |= {"address": None, "folder": None}
     return with_overrides(data, overrides, f"The job of {folder}")
 
 

@@ -14,7 +14,8 @@ from support.tasks import PASS, passes_if, write_task
 
 from llenvs_ray import LlenvsError
 from llenvs_ray.core.errors import StartError
-from llenvs_ray.env import controls, trial
+from llenvs_ray.core.lru import LruCache
+from llenvs_ray.env import controls, grader, trial
 from llenvs_ray.runtimes.procfs import cgroup_of
 from llenvs_ray.sandbox.sandbox import Sandbox
 
@@ -37,7 +38,7 @@ def controls_run(monkeypatch):
         return await is_graded(prepared, number, solved=solved)
 
     monkeypatch.setattr(controls, "_is_graded", noted)
-    monkeypatch.setattr(controls, "_answers", {})
+    monkeypatch.setattr(controls, "_controls", LruCache(10))
     return run
 
 
@@ -93,7 +94,7 @@ def test_a_broken_grading_in_mid_episode_is_a_zero_that_the_policy_can_mend(play
         return await controls.control_is_graded(prepared, number)
 
     clock = [0]
-    monkeypatch.setattr(trial, "control_is_graded", slow_control)
+    monkeypatch.setattr(grader, "control_is_graded", slow_control)
     monkeypatch.setattr(trial, "time", SimpleNamespace(monotonic=lambda: time.monotonic() + sum(clock)))
     player = play(write_task(tmp_path / "t", RUNS_THE_WORK), continue_until_timeout=True, process_reward_steps=2)
     player(CRASH)

@@ -50,9 +50,9 @@ async def test_requests_run_in_order_within_the_limit_on_workers_that_start_once
         await workers.end("a")
         await workers.end("c")
         pool.set_max_containers(3)
-        submit(pool, prepared, "d", "e", "f", "g")
+        unfinished = submit(pool, prepared, "d", "e", "f", "g")
         assert await workers.settled() == ["d", "e", "f"] and c.result() == "c"
-    assert (workers.starts, workers.stops) == (1, 1)
+    assert (workers.starts, workers.stops) == (1, 1) and all(result.exception() for result in unfinished)
 
 
 async def test_a_failure_is_that_of_one_request_and_the_pool_goes_on(workers, prepared):
