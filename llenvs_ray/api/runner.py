@@ -101,7 +101,9 @@ class TrajectoryRunner:
         self._settings = RolloutSettings(
             policy=self._policy, save=env._save_options, count_unfaithful=env._count_unfaithful, fresh_budget=True
         )
-        self._environment = weakref.ref(environment if isinstance(environment, HarborEnvironment) else env)
+        is_alike = isinstance(environment, HarborEnvironment) and environment._params == self._params
+        self._environment = weakref.ref(environment if is_alike else env)
+        """The environment that may lend a snapshot. The runner must not keep it, and so its container, alive."""
         self._restore_fn, self._seed, self._batch_numbers = restore_fn, seed, itertools.count()
         self._pool = RunnerPool(env._config, env._tasks.values(), self._policy, arguments.cluster)
         self._lock, self._has_run = threading.Lock(), False

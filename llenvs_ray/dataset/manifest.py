@@ -80,7 +80,8 @@ def stored_job(folder: Path, overrides: Sequence[str]) -> Job:
 
     The cluster that it ran on is usually gone, so the job has none unless an override names one.
     """
-    data = read_manifest(folder).job.model_dump(mode="json") | {"output": str(folder)}
+    data = read_manifest(folder).job.model_dump(mode="json")
+    data["output"] = str(folder)
     data["cluster"] |= {"address": None, "folder": None}
     return with_overrides(data, overrides, f"The job of {folder}")
 

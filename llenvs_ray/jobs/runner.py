@@ -51,10 +51,8 @@ class JobRunner:
         self._sampler = JobSampler(job, [*(task.key for task in catalog.tasks), *catalog.broken], output)
         self._requests = RequestFactory(job, output)
         self._batch = pool.open_batch(Callbacks(self._finished, self._saved, self._tokens_used), job.seed)
-        self._preparer, self._images = (
-            TaskPreparer(runtimes, job.environment),
-            StoredImages(job.output, output.checkpoints),
-        )
+        self._preparer = TaskPreparer(runtimes, job.environment)
+        self._images = StoredImages(job.output, output.checkpoints)
         self._proof = ExactSnapshotProof()
         self._prepared: dict[TaskKey, PreparedTask] = {}
         self._awaiting_image = defaultdict[TaskKey, list[Iterator[PlannedRollout]]](list)
@@ -100,7 +98,7 @@ class JobRunner:
                 await self._batch.wait(TICK_SECONDS)
                 if preparing.done():
                     preparing.result()
-            await self._batch.wait(0)
+            await self._batch.wait(0)  # This raises if the very last callback failed.
         finally:
             preparing.cancel()
             await asyncio.gather(preparing, return_exceptions=True)
