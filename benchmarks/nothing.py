@@ -42,7 +42,7 @@ class IdlePipe:
         pass
 
 
-@dataclass
+@dataclass(eq=False)
 class IdleContainer:
     image: Image
     host_handle = None
