@@ -35,7 +35,7 @@ class IdlePipe:
         if end := data.index(0):  # Otherwise it is the channel's own script.
             nonce_at = data.index(b";") + 1
             name_at = nonce_at + int(data[end + 1 : data.index(b" ")])
-            says_no = data.startswith((b"is_full", b"pack"), name_at)  # It has memory to spare, and no artifacts.
+            says_no = data.startswith(b"pack", name_at)  # It has no artifacts.
             self._answer.set_result((1, b"\x1b]777;%s;%d\a" % (data[nonce_at:name_at], says_no)))
 
     def close(self) -> None:

@@ -18,21 +18,21 @@ class Assignment(NamedTuple):
     request: Request[Any]
 
 
-@dataclass(frozen=True)
+@dataclass
 class StateSaved:
     ticket: int
     state: SavedState
     """It comes without its parent, which the pool has already."""
 
 
-@dataclass(frozen=True)
+@dataclass
 class TokensUsed:
     ticket: int
     tokens: int | None
     """None where the model server did not count them."""
 
 
-@dataclass(frozen=True)
+@dataclass
 class AttemptFinished:
     """The attempt is over and its containers are gone."""
 
@@ -40,7 +40,7 @@ class AttemptFinished:
     result: AttemptResult[Any]
 
 
-@dataclass(frozen=True)
+@dataclass
 class AttemptLost:
     """The worker or the node died during the attempt."""
 
@@ -48,12 +48,12 @@ class AttemptLost:
     error: RolloutError
 
 
-@dataclass(frozen=True)
+@dataclass
 class AttemptCancelled:
     ticket: int
 
 
-@dataclass(frozen=True)
+@dataclass
 class RequestFailed:
     """The request can have no result until the user changes something, such as the model's name."""
 
@@ -61,28 +61,28 @@ class RequestFailed:
     error: LlenvsError
 
 
-@dataclass(frozen=True)
+@dataclass
 class Notice:
     """A message for the user."""
 
     message: str
 
 
-@dataclass(frozen=True)
+@dataclass
 class NodeJoined:
     node_id: str
     resources: Resources
     is_own: bool
 
 
-@dataclass(frozen=True)
+@dataclass
 class NodeLeft:
     """An `AttemptLost` follows for each attempt that ran there."""
 
     node_id: str
 
 
-@dataclass(frozen=True)
+@dataclass
 class ClusterFailed:
     """Nothing can run any more."""
 

@@ -1,6 +1,7 @@
 """The workers of one node. A worker that dies is replaced, and its attempts are reported as lost."""
 
 import asyncio
+import pickle
 import secrets
 from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
 from contextlib import suppress
@@ -146,7 +147,7 @@ class NodeWorkers:
             sending = self._in_background(self._send(handle, index))
             try:
                 while True:
-                    self._pass_on(handle, await handle.actor.poll.remote())
+                    self._pass_on(handle, pickle.loads(await handle.actor.poll.remote()))
                     deaths = 0
             except ray.exceptions.RayActorError as error:
                 if (deaths := deaths + 1) >= _MAX_DEATHS_IN_A_ROW:

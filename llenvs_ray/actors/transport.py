@@ -10,7 +10,6 @@ import pickle
 import weakref
 from collections import OrderedDict
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 from llenvs_ray.actors.events import Assignment, RequestFailed
@@ -89,7 +88,7 @@ class Packer:
         path = start.path
         for state in path:
             if state.key.state_id not in self._sizes:
-                pickled = pickle.dumps(replace(state, parent=None))
+                pickled = pickle.dumps((state.key, state.turn, state.checkpoint))
                 message.states.append((state.parent.key.state_id if state.parent else None, pickled))
                 self._record(state.key.state_id, pickled)
         for state in reversed(path):  # A state holds on to its ancestors, so they are evicted after it.
@@ -113,11 +112,11 @@ class Unpacker:
         for number, pickled in message.objects:
             self.cache[number] = self._load(pickled)
         for parent_id, pickled in message.states:
-            state = replace(pickle.loads(pickled), parent=parent_id and self.cache[parent_id])
-            self.cache[state.key.state_id] = state
+            key, turn, checkpoint = pickle.loads(pickled)
+            self.cache[key.state_id] = SavedState(key, self.cache[parent_id] if parent_id else None, turn, checkpoint)
         unpacked = [self._assignment(*each) for each in message.assignments]
-        for key in message.evicted:
-            del self.cache[key]
+        for evicted in message.evicted:
+            del self.cache[evicted]
         return unpacked
 
     def _load(self, pickled: bytes) -> object:

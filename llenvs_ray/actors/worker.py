@@ -1,7 +1,6 @@
 """The worker: a long-lived, async Ray actor that runs several requests at once, each in containers that it owns."""
 
 import asyncio
-import gc
 import pickle
 import time
 from collections.abc import Sequence
@@ -23,11 +22,11 @@ from llenvs_ray.actors.events import (
 from llenvs_ray.actors.node_manager import WorkerEnv
 from llenvs_ray.actors.transport import Unpacker
 from llenvs_ray.core.errors import LlenvsError, MachineError
+from llenvs_ray.core.garbage import collect_garbage_rarely
 from llenvs_ray.env.request import AttemptContext, AttemptResult
 from llenvs_ray.policies.registry import PolicyCache
 
 _RETRY_PAUSE_SECONDS = 1.0
-_OBJECTS_PER_COLLECTION = 10_000
 _IDLE_TURN_SECONDS = 50e-6
 """A turn of the event loop that takes less than this had nothing to do."""
 _MAX_REPORT_DELAY_SECONDS = 0.05
@@ -40,8 +39,7 @@ class Worker:
         # Ray offers its workers to the OOM killer first. The rollout that took the memory would then go unscored.
         with suppress(OSError):
             Path("/proc/self/oom_score_adj").write_text("0")
-        gc.freeze()  # The imported modules stay for good, so the collector need not search them.
-        gc.set_threshold(_OBJECTS_PER_COLLECTION)
+        collect_garbage_rarely()
         self._node_name, self._policies = node_name, PolicyCache()
         self._unpacker = Unpacker({kind: each.owned_by(name) for kind, each in pickle.loads(pickled_runtimes).items()})
         self._events: asyncio.Queue[Event] = asyncio.Queue()
@@ -59,11 +57,11 @@ class Worker:
                 task.add_done_callback(partial(self._report_end, unpacked.ticket))
         self._cancel(cancel)
 
-    async def poll(self) -> list[Event]:
-        """Wait for an event, and return all that there are, in order."""
+    async def poll(self) -> bytes:
+        """Wait for an event, and return all that there are, in order. Python pickles them far faster than Ray does."""
         first = await self._events.get()
         await _until_idle()
-        return [first, *(self._events.get_nowait() for _ in range(self._events.qsize()))]
+        return pickle.dumps([first, *(self._events.get_nowait() for _ in range(self._events.qsize()))])
 
     async def stop(self) -> None:
         """Cancel every attempt, and wait until each has removed its containers."""

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
 
 from llenvs_ray.api.state import Action, Rewards, State, StepResult
 from llenvs_ray.api.transitions import action_of, first_state, next_state_of
@@ -57,4 +56,5 @@ def _checked(signal: object) -> Signal:
     if not math.isfinite((reward or 0) * weight):
         raise ValueError(f"its reward is {reward} and its weight {weight}")
     feedback = None if signal.feedback is None else str(signal.feedback)
-    return replace(signal, name=str(signal.name), reward=reward, weight=weight, feedback=feedback)
+    kind = RewardType(signal.reward_type)
+    return Signal(name=str(signal.name), reward=reward, reward_type=kind, weight=weight, feedback=feedback)

@@ -9,6 +9,7 @@ from llenvs_ray.cli.progress import Display
 from llenvs_ray.cli.summary import show_summary
 from llenvs_ray.cli.text import plain_console
 from llenvs_ray.core.config import Job
+from llenvs_ray.core.garbage import collect_garbage_rarely
 from llenvs_ray.jobs.run import run_job
 from llenvs_ray.report.health import health_of
 from llenvs_ray.runtimes import deadlines
@@ -18,6 +19,7 @@ STOPPED = 130
 
 def run_and_show(job: Job, retry: Collection[str] | None) -> int:
     console = plain_console()
+    collect_garbage_rarely()
     try:
         with Display(console) as display:
             complete = asyncio.run(until_stopped(run_job(job, display, retry), display))

@@ -20,9 +20,14 @@ async def gather_or_cancel[T](awaitables: Iterable[Awaitable[T]]) -> list[T]:
         await asyncio.gather(*futures, return_exceptions=True)
 
 
+def start_eagerly[T](work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+    """Run `work` as a task, at once and up to its first wait. Work that never waits costs no turn of the loop."""
+    return asyncio.Task(work, loop=asyncio.get_running_loop(), eager_start=True)
+
+
 async def uninterrupted(work: Coroutine[Any, Any, None]) -> None:
     """Run `work` to its end even if the caller is cancelled meanwhile, and only then let the cancellation go on."""
-    task = asyncio.create_task(work)
+    task = start_eagerly(work)
     try:
         await asyncio.shield(task)
     except asyncio.CancelledError:

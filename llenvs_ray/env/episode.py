@@ -94,9 +94,11 @@ class Episode:
         if paused := await self.sandbox.watch.forgive_pause():
             self.clock.refund(min(paused, self.clock.elapsed))
         turn = await self._read(decision)
-        began = time.monotonic()
-        turn, ending = await self._run(turn, decision, self.time_left - self._cost(turn))
-        self.turns.append(turn := replace(turn, seconds=time.monotonic() - began))
+        waited, began = self.clock.elapsed, time.monotonic()
+        turn, ending = await self._run(turn, decision, self.time_left - waited * self._params.charges_thinking)
+        seconds = time.monotonic() - began
+        turn = replace(turn, memory=decision.memory, forced=decision.forced, wait_seconds=waited, seconds=seconds)
+        self.turns.append(turn)
         time_left = self.time_left - self._cost(turn)
         if not ending and (time_left <= 0 or len(self.turns) >= self._params.max_steps):
             ending = "trajectory_timeout" if time_left <= 0 else "max_steps"
@@ -168,10 +170,11 @@ class Episode:
         turn = await self._mode.read(action, reply, decision.literal or bool(decision.complaint))
         if decision.complaint:
             turn = replace(turn, observation=storable(decision.complaint), invalid_action=True)
+        if decision.calls:
+            turn = replace(turn, calls=decision.calls)
         if decision.keystrokes or decision.agent:
             turn = replace(turn, action_type="agent" if decision.agent else "keystrokes")
-        waited = self.clock.elapsed
-        return replace(turn, calls=decision.calls, memory=decision.memory, forced=decision.forced, wait_seconds=waited)
+        return turn
 
     async def _run(self, turn: Turn, decision: Decision, time_left: float) -> tuple[Turn, StopReason | None]:
         if time_left <= 0:

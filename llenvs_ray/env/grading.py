@@ -8,6 +8,7 @@ from pathlib import Path
 from harbor.models.task.task import Task as HarborTask
 
 from llenvs_ray.core import blame
+from llenvs_ray.core.concurrency import start_eagerly
 from llenvs_ray.core.errors import (
     ContainerDestroyedError,
     ContainerUnreachableError,
@@ -97,7 +98,9 @@ async def _verify_unless_stopped(
     sandbox: Sandbox, task: HarborTask, task_step: TaskStep
 ) -> tuple[dict[str, float], str]:
     """Run the verifier, without waiting for its timeout if the policy has every process stopped meanwhile."""
-    verifying = asyncio.ensure_future(verify(sandbox, task, task_step))
+    if not sandbox.container.host_handle:  # Its processes cannot be seen from here.
+        return await verify(sandbox, task, task_step)
+    verifying = start_eagerly(verify(sandbox, task, task_step))
     watcher = procfs.StopWatcher(sandbox.container.host_handle)
     try:
         while not (await asyncio.wait([verifying], timeout=1))[0]:

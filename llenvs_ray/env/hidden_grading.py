@@ -9,7 +9,6 @@ from llenvs_ray.core.records import GradedOn
 from llenvs_ray.restore.clone import temporary_clone
 from llenvs_ray.restore.probe import probe
 from llenvs_ray.sandbox.channel import ChannelClosedError
-from llenvs_ray.sandbox.original_tests import share_original_tests
 from llenvs_ray.sandbox.sandbox import Sandbox
 
 
@@ -21,7 +20,7 @@ async def hidden_from_policy(sandbox: Sandbox) -> AsyncIterator[tuple[Sandbox, G
     """
     if copy := await _faithful_copy(sandbox):
         try:
-            share_original_tests(sandbox.scratch, copy.scratch)
+            copy.own_tests_record = sandbox.own_tests_record
             yield copy, "copy"
         finally:
             await copy.close()

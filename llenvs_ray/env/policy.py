@@ -42,7 +42,7 @@ class Decision:
         return Decision(turn.action, turn.reply, True, typed, complaint, memory=turn.memory)
 
 
-@dataclass(frozen=True)
+@dataclass
 class PolicyInput:
     task: Task
     params: EnvParams

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 from llenvs_ray.core.errors import RolloutError
 from llenvs_ray.core.policy_config import PolicyConfig
@@ -12,8 +12,7 @@ from llenvs_ray.env.policy import Policy
 from llenvs_ray.sandbox.prepared_task import PreparedTask
 
 
-@dataclass(frozen=True)
-class AttemptContext:
+class AttemptContext(NamedTuple):
     """What a worker offers to one attempt at a request."""
 
     attempt: int
@@ -25,8 +24,7 @@ class AttemptContext:
     notify: Callable[[str], None]
 
 
-@dataclass(frozen=True)
-class AttemptResult[R]:
+class AttemptResult[R](NamedTuple):
     value: R
     error: str | None = None
     """The code of the `RolloutError` that ended the attempt."""

@@ -15,7 +15,7 @@ from pathlib import Path
 from llenvs_ray.core import blame
 from llenvs_ray.core.blame import Blame, ResourceShare
 from llenvs_ray.core.errors import LlenvsError
-from llenvs_ray.node.disk import RESERVE, NodeResource, ResourceLevel, disk_levels, is_full
+from llenvs_ray.node.disk import RESERVE, NodeResource, ResourceLevel, disk_levels, lacks_room, recent_disk_levels
 from llenvs_ray.node.memory import MemoryCgroup, kills_on_machine, memory_level
 from llenvs_ray.runtimes import procfs
 from llenvs_ray.runtimes.base import Container, Runtime
@@ -77,8 +77,12 @@ class NodeMonitor:
 
     async def catch_up(self, *, kills: bool) -> None:
         """Poll at once if there is a sign of a shortage. Without `kills`, a very recent OOM kill may be missed."""
-        if self._is_assigning_blame or is_full(self.scratch) or (kills and kills_on_machine() != self._kills):
-            await asyncio.to_thread(self._poll)
+        is_full = lacks_room(recent_disk_levels(self.scratch))
+        if self._is_assigning_blame or is_full or (kills and kills_on_machine() != self._kills):
+            await self.poll_now()
+
+    async def poll_now(self) -> None:
+        await asyncio.to_thread(self._poll)
 
     def _run(self) -> None:
         busy_at = time.monotonic()

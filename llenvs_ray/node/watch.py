@@ -6,7 +6,7 @@ from contextvars import ContextVar
 
 from llenvs_ray.core.errors import DiskFullError, OutOfMemoryError, RolloutError, SuspendedError
 from llenvs_ray.core.suspension import suspended_since, suspended_so_far
-from llenvs_ray.node.disk import disk_levels, is_full
+from llenvs_ray.node.disk import is_full, recent_disk_levels
 from llenvs_ray.node.memory import MemoryCgroup
 from llenvs_ray.node.monitor import RolloutUsage, monitor_of
 from llenvs_ray.runtimes.base import Container, Runtime
@@ -25,7 +25,7 @@ class NodeWatch:
         config = task.harbor.config.environment
         disk, memory = (2**20 * (stated or _ALLOWED_MB) for stated in (config.storage_mb, config.memory_mb))
         self._usage = RolloutUsage(
-            {"bytes": disk, "inodes": _ALLOWED_INODES, "memory": memory}, disk_levels(self._monitor.scratch)
+            {"bytes": disk, "inodes": _ALLOWED_INODES, "memory": memory}, recent_disk_levels(self._monitor.scratch)
         )
 
     @staticmethod
@@ -84,5 +84,5 @@ class NodeWatch:
         """Whether the disk is full now, and this rollout is the cause."""
         if not is_full(self._monitor.scratch):
             return False
-        await self._monitor.catch_up(kills=False)
+        await self._monitor.poll_now()
         return self._usage.has_filled_disk and not self._usage.shortage

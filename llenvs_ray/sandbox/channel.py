@@ -13,6 +13,7 @@ from functools import cache
 from pathlib import Path
 from typing import IO, BinaryIO, Literal, Self
 
+from llenvs_ray.core.concurrency import start_eagerly
 from llenvs_ray.core.errors import ContainerDestroyedError, RolloutError
 from llenvs_ray.core.files import script_text, tar_of
 from llenvs_ray.runtimes import procfs
@@ -28,6 +29,7 @@ _SCRIPTS = ("limits.sh", "surroundings.sh", "channel.sh")
 _REQUEST_TIMEOUT = 120
 _POLL_SECONDS = 1
 """How often to check, while waiting for a response, whether a signal has stopped the other end."""
+_LOW_ON_MEMORY = 100
 _NO_PROCESSES_LEFT = 75
 _PACK_SECONDS = 600
 _MAX_ARGUMENT_BYTES = 100_000
@@ -181,11 +183,13 @@ class Channel:
 
     async def check_intact(self) -> None:
         """Raise `ContainerDestroyedError` if the container cannot run any more commands."""
-        status, _ = await self.call("intact")
-        if status == _NO_PROCESSES_LEFT:
-            raise ContainerDestroyedError("it has as many processes as it may, and can start no other")
-        if status:
-            raise ContainerDestroyedError("the shell, or something that it takes to run a command, is gone")
+        _raise_unless_intact((await self.call("intact"))[0])
+
+    async def is_low_on_memory(self) -> bool:
+        """Whether the container's memory is nearly used up. The same request also does what `check_intact` does."""
+        status, _ = await self.call("script", f"intact || return; ! is_full || return {_LOW_ON_MEMORY}")
+        _raise_unless_intact(0 if status == _LOW_ON_MEMORY else status)
+        return status == _LOW_ON_MEMORY
 
     async def upload(self, source: Path, target: str) -> tuple[int, bytes]:
         """Copy the content of the directory `source` into the directory `target`."""
@@ -252,8 +256,8 @@ class Channel:
 
     async def _write(self, data: bytes) -> None:
         try:
-            async with asyncio.timeout(_REQUEST_TIMEOUT):
-                await self._pipe.write(data)
+            writing = start_eagerly(self._pipe.write(data))  # Most writes end at once, and need no timer.
+            await (writing if writing.done() else asyncio.wait_for(writing, _REQUEST_TIMEOUT))
         except (ConnectionError, TimeoutError):
             raise ChannelClosedError("The channel into the container closed.") from None
 
@@ -268,12 +272,19 @@ class Channel:
                 response.abort()
 
 
+def _raise_unless_intact(status: int) -> None:
+    if status == _NO_PROCESSES_LEFT:
+        raise ContainerDestroyedError("it has as many processes as it may, and can start no other")
+    if status:
+        raise ContainerDestroyedError("the shell, or something that it takes to run a command, is gone")
+
+
 @cache
 def _channel_script() -> bytes:
     """The script for the loader, with its length.
 
     Bash's error messages, such as that of a failed `cd`, name a line of this script and can reach an observation.
-    Adding or removing a line therefore makes a replay of such a step differ from its record.
+    The comparison of a replay with its record ignores that number.
     """
     script = "".join([users_script(), *(script_text(__package__, name) for name in _SCRIPTS)]).encode("ascii")
     return b"\0%d\0%s" % (len(script), script)

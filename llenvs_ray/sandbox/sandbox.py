@@ -9,6 +9,7 @@ import shutil
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from dataclasses import replace
+from pathlib import Path
 from typing import NoReturn, Self
 
 from llenvs_ray.core import blame
@@ -59,11 +60,18 @@ class Sandbox:
         self.container = container
         self.stores: set[BlobStore] = set()
         """The stores that hold the layers this container started from, and the layers captured from it."""
-        self.scratch = prepared.runtime.scratch / f"own-{secrets.token_hex(8)}"
-        """A folder on the host for this sandbox's files. It is created on demand and removed by `close`."""
+        self._scratch: Path | None = None
+        self.own_tests_record: Path | None = None
+        """The record of its original `/tests`, if the one that the node shares is not valid for it."""
         self.exec_context = prepared.exec_context(prepared.task.agent_user)
         self.shell: Shell = _SHELLS[prepared.params.text_exec_mode](self.exec_context)
         self.watch = NodeWatch.current(prepared.runtime, prepared.task)
+
+    @property
+    def scratch(self) -> Path:
+        """A path on the host for a folder of this sandbox's files. Its user creates it, and `close` removes it."""
+        self._scratch = self._scratch or self.prepared.runtime.scratch / f"own-{secrets.token_hex(8)}"
+        return self._scratch
 
     @classmethod
     async def start(cls, prepared: PreparedTask) -> Self:
@@ -71,7 +79,7 @@ class Sandbox:
         sandbox = cls(prepared, await prepared.runtime.start(prepared.container_spec(entrypoint=True)))
         async with sandbox._starting():
             await prepare_container(sandbox.prepared, sandbox.channel)
-            await record_original_tests(sandbox.prepared, sandbox.channel, sandbox.scratch)
+            sandbox.own_tests_record = await record_original_tests(sandbox.prepared, sandbox.channel, sandbox.scratch)
             await sandbox.shell.open(sandbox.channel)
         return sandbox
 
@@ -111,8 +119,7 @@ class Sandbox:
     async def is_low_on_memory(self) -> bool:
         """Whether the container's memory is nearly used up. Raises an error if it cannot run any more commands."""
         try:
-            await self.channel.check_intact()
-            return (await self.channel.call("is_full"))[0] == 0
+            return await self.channel.is_low_on_memory()
         except ChannelClosedError:
             await self.reconnect()
             return await self.container.status() == "broken"
@@ -149,7 +156,7 @@ class Sandbox:
             await self.watch.remove(self.container)
         finally:
             await self.container.remove()
-        if self.scratch.exists():
+        if self._scratch and self._scratch.exists():
             await asyncio.to_thread(shutil.rmtree, self.scratch, ignore_errors=True)
 
     async def _write_network_settings(self) -> None:

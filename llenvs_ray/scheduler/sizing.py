@@ -2,9 +2,8 @@
 
 import math
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
 from statistics import fmean
-from typing import Self
+from typing import NamedTuple, Self
 
 from llenvs_ray.core.allocation import Resources
 from llenvs_ray.sandbox.prepared_task import PreparedTask
@@ -17,8 +16,7 @@ _DEFAULT_MEMORY_MB = 512
 _MEMORY_SHARE = 0.8
 
 
-@dataclass(frozen=True)
-class Requirements:
+class Requirements(NamedTuple):
     containers: float = 0
     cpus: float = 0
     memory_mb: float = 0

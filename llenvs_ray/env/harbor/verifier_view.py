@@ -19,11 +19,12 @@ from llenvs_ray.runtimes.isolation.settings import LOGS, TESTS
 from llenvs_ray.runtimes.launchers.gvisor.launcher import isolated_in_gvisor
 from llenvs_ray.runtimes.podman.limits import unenforced
 from llenvs_ray.sandbox.channel import Channel, ChannelClosedError
-from llenvs_ray.sandbox.original_tests import OWN_RECORD, shared_record
+from llenvs_ray.sandbox.original_tests import shared_record
 from llenvs_ray.sandbox.output import MAX_CHARS
 from llenvs_ray.sandbox.sandbox import Sandbox
 
-_EMPTY_FOLDER_SCRIPT = 'rm -rf -- "$1"; mkdir -p -m "$2" -- "$1"'
+_EMPTY_FOLDERS_SCRIPT = 'while (($#)); do rm -rf -- "$1"; mkdir -p -m "$2" -- "$1"; shift 2; done'
+"""Its arguments are pairs of a path and a mode."""
 _STILL_MOUNTED_SCRIPT = 'for path; do [[ $(</proc/self/mounts) == *" $path tmpfs "* ]] || return; done'
 _UNMOUNT_SECONDS = 60
 
@@ -62,10 +63,10 @@ type VerifierView = IsolatedView | ChannelView
 async def verifier_view(sandbox: Sandbox) -> AsyncIterator[VerifierView]:
     """Raises `OSError` if the two folders cannot be set up, or were moved or removed while the view was open."""
     if not sandbox.prepared.task.steps:  # Only a separate verifier container has no steps.
-        await sandbox.channel.call("script", _EMPTY_FOLDER_SCRIPT, LOGS, "777")
+        await sandbox.channel.call("script", _EMPTY_FOLDERS_SCRIPT, LOGS, "777")
         yield ChannelView(sandbox.channel)
         return
-    original = await _original_tests(sandbox)
+    original, has_tests = await _original_tests(sandbox)
     opener: AbstractAsyncContextManager[VerifierView]
     if namespace_target := await sandbox.container.namespace_target():
         opener = _isolated_from_host(sandbox, namespace_target)
@@ -74,7 +75,7 @@ async def verifier_view(sandbox: Sandbox) -> AsyncIterator[VerifierView]:
     else:
         opener = _not_isolated(sandbox.channel)
     async with opener as view:
-        if original.stat().st_size:
+        if has_tests:
             with original.open("rb") as archive:
                 await view.unpack(archive, TESTS)
         yield view
@@ -110,23 +111,22 @@ async def _through_own_channel(isolated: Container) -> AsyncIterator[VerifierVie
 
 @asynccontextmanager
 async def _not_isolated(channel: Channel) -> AsyncIterator[VerifierView]:
-    for path, mode in ((TESTS, "755"), (LOGS, "777")):
-        await channel.call("script", _EMPTY_FOLDER_SCRIPT, path, mode)
+    await channel.call("script", _EMPTY_FOLDERS_SCRIPT, TESTS, "755", LOGS, "777")
     yield ChannelView(channel)
 
 
-async def _original_tests(sandbox: Sandbox) -> Path:
-    """Return the record of `/tests`. A node that has only run copies of the task starts a container to make one."""
-    if (own := sandbox.scratch / OWN_RECORD).exists():
-        return own
-    if not (shared := shared_record(sandbox.prepared)).exists():
-        try:
-            async with AsyncFileLock(shared.with_suffix(".lock")):
-                if not shared.exists():
-                    await (await Sandbox.start(sandbox.prepared)).close()
-        except OSError as error:
-            raise MachineError(f"Cannot write to the scratch folder {shared.parent}: {error.strerror}.") from error
-    return shared
+async def _original_tests(sandbox: Sandbox) -> tuple[Path, bool]:
+    """Return the record of `/tests`, and whether there was such a folder."""
+    record = sandbox.own_tests_record or shared_record(sandbox.prepared)
+    with suppress(FileNotFoundError):
+        return record, record.stat().st_size > 0
+    try:  # This node has only run copies of the task, so it starts a container to make the record.
+        async with AsyncFileLock(record.with_suffix(".lock")):
+            if not record.exists():
+                await (await Sandbox.start(sandbox.prepared)).close()
+        return record, record.stat().st_size > 0
+    except OSError as error:
+        raise MachineError(f"Cannot write to the scratch folder {record.parent}: {error.strerror}.") from error
 
 
 def _raise_on_failure(result: tuple[int, bytes]) -> None:
