@@ -106,7 +106,8 @@ class TrajectoryRunner:
         """The environment that may lend a snapshot. The runner must not keep it, and so its container, alive."""
         self._restore_fn, self._seed, self._batch_numbers = restore_fn, seed, itertools.count()
         self._pool = RunnerPool(env._config, env._tasks.values(), self._policy, arguments.cluster)
-        self._lock, self._has_run = threading.Lock(), False
+        self._lock = threading.Lock()
+        self._has_run = self._is_policy_checked = False
 
     def __enter__(self) -> Self:
         return self
@@ -213,11 +214,17 @@ class TrajectoryRunner:
         pool.start()
         try:
             _, results = await gather_or_cancel(
-                [check_policy(self._policy), gather_or_cancel(map(play, specs, starts, forced))]
+                [self._check_policy(), gather_or_cancel(map(play, specs, starts, forced))]
             )
         finally:
             await pool.cancelled_work_ended()
         return results or []
+
+    async def _check_policy(self) -> None:
+        """Check it until it has passed once. After that, the rollouts' own requests show any fault."""
+        if not self._is_policy_checked:
+            await check_policy(self._policy)
+            self._is_policy_checked = True
 
 
 def _with_disputes_spread(starts: Sequence[_Start], results: Sequence[_Result]) -> list[_Result]:
