@@ -21,14 +21,16 @@ def measure(folder: Path) -> Iterator[Result]:
         HarborAdapter().get_environment(dataset_path=write_task(folder / "task"), **params) as env,
     ):
         state = env.step(env.reset()[0], Action(text="echo hi >/file")).next_state
-        with TrajectoryRunner(env, model.policy) as runner:
-            first, cold, warm = until_request(runner, model, state), [], []
+        with TrajectoryRunner(env, model.policy) as holds_ray:
+            with_ray, second = until_request(holds_ray, model, state), [until_request(holds_ray, model, state)]
+            first = []
             for _ in range(ROUNDS):
-                with TrajectoryRunner(env, model.policy) as new_runner:
-                    cold.append(until_request(new_runner, model, state))
-                warm.append(until_request(runner, model, state))
-    detail = f"warm {median(warm) * 1e3:.0f} ms, new workers {median(cold):.2f} s, with Ray's start {first:.1f} s"
-    yield Result("A runner's later batch", detail, median(cold) / median(warm), 10)
+                with TrajectoryRunner(env, model.policy) as runner:
+                    first.append(until_request(runner, model, state))
+                    second.append(until_request(runner, model, state))
+    detail = f"second {median(second) * 1e3:.0f} ms (at most {max(second) * 1e3:.0f}), first {median(first):.2f} s"
+    detail += f", and {with_ray:.1f} s with Ray's start"
+    yield Result("A runner's second batch, against its first", detail, median(first) / median(second), 10)
 
 
 def until_request(runner: TrajectoryRunner, model: ModelServer, state: State) -> float:

@@ -31,9 +31,11 @@ class RunnerPool:
         self._exit_stack = ExitStack()
 
     def get(self) -> tuple[RolloutPool, TaskPreparer]:
-        """Return the open pool. It is replaced if it has failed, or its workers have outdated variables or paths."""
+        """Return the open pool. It is replaced if it has failed, or its workers have outdated variables."""
         worker_env = worker_env_for(self._environment, self._tasks, [self._policy])
-        if self._open and (self._open[0].error or self._open[2] != worker_env or not cluster.is_connected()):
+        if self._open and (
+            self._open[0].error or self._open[2].environ != worker_env.environ or not cluster.is_connected()
+        ):
             self.close()
         self._open = self._open or (*self._start(worker_env), worker_env)
         return self._open[:2]

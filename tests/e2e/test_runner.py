@@ -264,7 +264,11 @@ for _ in range({closed_runners}):
     with runner:
         assert runner.run_batch_from_states([state])[0].reward == 1
 assert runner.run_batch_from_states([state])[0].reward == 1
-import ray
+import psutil, ray
+def workers():
+    return {{p.pid for p in psutil.Process().children(recursive=True) if p.name().startswith("ray::Worker")}}
+before = workers()
+assert runner.run_batch_from_states([state])[0].reward == 1 and workers() == before != set()
 assert ray.get_runtime_context().gcs_address.startswith("127.0.0.1:")
 """
     main = write_files(tmp_path, {"main.py": program}) / "main.py"
