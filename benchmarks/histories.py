@@ -61,7 +61,8 @@ WORKDIR = [
 BEYOND_FILES = [
     _WRITE_MAPPED + "; " + _SERVE.format(before=_MAP, port=73, answer="m[:]"),
     "sleep 1000 &>/dev/null & sleep .1",
-    "sleep 1000 &>/dev/null & sleep .2; kill -STOP $!",
+    # The loop makes the shell report the stop within this step. Otherwise the report could land in the check's output.
+    "sleep 1000 &>/dev/null & sleep .2; kill -STOP $!; until [[ $(ps -o stat= $!) == T* ]]; do :; done; sleep .05",
     "mkdir -p /w/out; (cd /w/out; exec sleep 1000) &>/dev/null & sleep .2; rm -rf /w/out",
     "mkdir -p /w/out; (cd /w/out; exec sleep 1000) &>/dev/null & sleep .2; rm -rf /w/out; mkdir /w/out",
     "pkill -KILL -x 'python3|sleep'; sleep .3",
