@@ -210,11 +210,10 @@ class RolloutPool:
                     ticket = self._queue.taken[number]
                     self._end_attempt(ticket, ticket.request.failed(error, ticket.attempt))
                 case AttemptCancelled(number):
-                    self._end_request(self._queue.taken[number]).drop()
+                    self._end_request(self._queue.taken[number])
                 case RequestFailed(number, error):
-                    batch = self._end_request(self._queue.taken[number])
-                    batch.drop()
-                    batch.fail(error)
+                    self._end_request(ticket := self._queue.taken[number])
+                    _batch_of(ticket).fail(error)
                 case NodeJoined(node_id, resources, is_own):
                     self._placement.join(node_id, resources, is_own=is_own)
                 case NodeLeft(node_id):
@@ -237,11 +236,12 @@ class RolloutPool:
         ticket.last_state = ticket.request.start
         self._is_sweep_due |= batch.is_halted
 
-    def _end_request(self, ticket: Ticket) -> Batch[Any]:
+    def _end_request(self, ticket: Ticket) -> None:
+        """End a request that has no result."""
         self._placement.release(ticket)
         self._queue.finish(ticket)
         self._attempt_ended.set()
-        return _batch_of(ticket)
+        _batch_of(ticket).drop()
 
     def _notify_once(self, message: str) -> None:
         """Every worker reports the same outage, so a message is passed on at most once a minute."""
