@@ -3,7 +3,7 @@
 import pytest
 from support.files import files_in, write_files
 from support.host import own_store
-from support.jobs import cli
+from support.jobs import NON_ASCII_JOB, cli
 from support.paths import STARTER
 from support.tasks import BASE, write_task
 
@@ -37,30 +37,17 @@ def test_help_imports_none_of_the_large_packages():
     assert "typer" in imported and not imported & {"harbor", "ray", "pyarrow", "pydantic", "podman", "rich"}
 
 
-JOB = """output: runs/a
-environment:
-  params:
-    dataset_path: tâches
-policy:
-  type: scripted
-  commands:
-    - |
-      echo один
-      ls
-"""
-
-
 @pytest.mark.parametrize(
     ("files", "message"),
     [
         ({}, "Cannot read the job file"),
-        ({"job.yaml": JOB + "sede: 1"}, "did you mean `seed`"),
-        ({"job.yaml": JOB.replace("tâches", "nowhere")}, "Check `dataset_path`"),
-        ({"job.yaml": JOB, "tâches/task.toml": "x"}, "not valid TOML"),
-        ({"job.yaml": JOB, "runs/a/thesis.txt": "mine"}, "holds other files"),
-        ({"job.yaml": JOB, "runs/a/manifest.json": "{}"}, "another program's"),
-        ({"job.yaml": JOB, "runs/a/manifest.json": '{"format_version": 99}'}, "Upgrade llenvs-ray"),
-        ({"job.yaml": JOB, "runs": "a file"}, "Cannot write to"),
+        ({"job.yaml": NON_ASCII_JOB + "sede: 1"}, "did you mean `seed`"),
+        ({"job.yaml": NON_ASCII_JOB.replace("tâches", "nowhere")}, "Check `dataset_path`"),
+        ({"job.yaml": NON_ASCII_JOB, "tâches/task.toml": "x"}, "not valid TOML"),
+        ({"job.yaml": NON_ASCII_JOB, "runs/a/thesis.txt": "mine"}, "holds other files"),
+        ({"job.yaml": NON_ASCII_JOB, "runs/a/manifest.json": "{}"}, "another program's"),
+        ({"job.yaml": NON_ASCII_JOB, "runs/a/manifest.json": '{"format_version": 99}'}, "Upgrade llenvs-ray"),
+        ({"job.yaml": NON_ASCII_JOB, "runs": "a file"}, "Cannot write to"),
     ],
 )
 def test_the_command_exits_with_2_and_a_short_message_and_overwrites_nothing(tmp_path, files, message):

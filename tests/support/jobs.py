@@ -18,6 +18,19 @@ from support.shared_servers import SharedServers
 SERVERS = SharedServers()
 
 
+NON_ASCII_JOB = """output: runs/a
+environment:
+  params:
+    dataset_path: tâches
+policy:
+  type: scripted
+  commands:
+    - |
+      echo один
+      ls
+"""
+
+
 def scripted(*commands, **settings):
     return {"type": "scripted", "commands": list(commands), **settings}
 

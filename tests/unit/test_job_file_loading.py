@@ -4,38 +4,31 @@ import re
 
 import pytest
 from support.files import write_files
-from support.jobs import JobRun, scripted
+from support.jobs import NON_ASCII_JOB, JobRun, scripted
 
 from llenvs_ray.core import policy_config
 from llenvs_ray.core.errors import JobError
 from llenvs_ray.core.jobfile import load_job
 
-JOB = """output: runs/a
-environment:
-  params:
-    dataset_path: tâches
-policy:
-  type: scripted
-  commands:
-    - |
-      echo один
-      ls
-"""
 
-
-def load(folder, content=JOB, *overrides):
+def load(folder, content=NON_ASCII_JOB, *overrides):
     return load_job(write_files(folder, {"job.yaml": content}) / "job.yaml", overrides)
 
 
 def test_paths_start_from_the_job_file_and_overrides_are_yaml(tmp_path):
-    job = load(tmp_path, JOB, "branch.states=[0, 2]", "environment.params.max_steps=5")
+    job = load(tmp_path, NON_ASCII_JOB, "branch.states=[0, 2]", "environment.params.max_steps=5")
     assert (job.output, job.environment.params.dataset_path) == (tmp_path / "runs/a", [tmp_path / "tâches"])
     assert (job.branch.states, job.branch.rollouts_per_state, job.environment.params.max_steps) == ([0, 2], 8, 5)
 
 
 @pytest.mark.parametrize(
     "saved",
-    [JOB.replace("\n", "\r\n").encode(), JOB.encode("utf-8-sig"), JOB.encode("utf-16"), f"\n\n---\n{JOB}\ncluster:\n"],
+    [
+        NON_ASCII_JOB.replace("\n", "\r\n").encode(),
+        NON_ASCII_JOB.encode("utf-8-sig"),
+        NON_ASCII_JOB.encode("utf-16"),
+        f"\n\n---\n{NON_ASCII_JOB}\ncluster:\n",
+    ],
 )
 def test_the_editor_makes_no_difference(tmp_path, saved):
     assert load(tmp_path, saved) == load(tmp_path)
@@ -44,37 +37,37 @@ def test_the_editor_makes_no_difference(tmp_path, saved):
 @pytest.mark.parametrize(
     ("content", "overrides", "message"),
     [
-        (JOB, ["branch.rollout_per_state=2"], "unknown key; did you mean `branch.rollouts_per_state`"),
-        (JOB + "func: 3", [], "func: unknown key; remove it"),
-        (JOB + "max_steps: 3", [], "max_steps: unknown key; did you mean `environment.params.max_steps`"),
-        (JOB, ["branch.rollouts_per_state=many"], "branch.rollouts_per_state: should be a valid integer"),
-        (JOB, ["branch.rollouts_per_state='8'"], "should be a valid integer, not the text '8'"),
-        (JOB.replace("params:", "params:\xa0"), [], "Line 3 has a no-break space"),
-        (JOB, ["branch.rollouts_per_state=yes"], "should be a valid integer"),
-        (JOB, ["branch.rollouts_per_state=0"], "greater than or equal to 1"),
-        (JOB, ["branch.rollouts_per_state=2000000"], "less than or equal to 1000000"),
-        (JOB, ["branch.restore=criu"], "'snapshot_fs' or 'snapshot_exact'"),
-        (JOB, ["branch.states=some"], "branch.states: should be a valid list, or should be 'all'"),
-        (JOB, ["branch.states=[30]"], "max_steps is 30"),
-        (JOB, ["policy.type=orakel"], "'oracle'"),
-        (JOB, ["policy.commands=[true]"], "policy.commands.0: should be text; put it in quotes"),
-        (JOB, ["policy={type: openai, model: m, base_url: 'http://me:pw@localhost'}"], "no credentials"),
-        (JOB, ["environment.params={}"], "needs `name`"),
-        (JOB, ["seed"], "should look like"),
-        (JOB, ["policy={type: openai, model: m, base_url: 'http://localhost?api-key=k'}"], "no credentials"),
-        (JOB, ["policy={type: python, import_path: 'a:B', kwargs: {a: [{api_key: k}]}}"], "would be stored"),
-        (JOB, ["environment.params={max_steps:5}"], "`max_steps:5` needs a space"),
-        (JOB, ["output=run #2"], "takes the # for a comment"),
-        (JOB, ["output=~nobody-here/runs"], "output: cannot be resolved"),
-        (JOB + "seed: 010", [], "line 11: YAML reads 010 in base 8 or 60"),
-        (JOB, ["environment.params.exec_timeout=1:30"], "base 8 or 60"),
-        (JOB, ["seed=0x" + "f" * 5000], "over 100 digits"),
-        (JOB, ["seed=!!bool x"], "'x' is not a valid bool"),
-        (JOB, ['policy.commands=["\\ud800"]'], "is not a valid text"),
-        (JOB, ["a." * 5000 + "a=1"], "over 50 levels"),
-        (JOB + "output: b", [], "line 11: `output` is given twice"),
-        (JOB.replace("  params", "\tparams"), [], "not valid YAML at line 3"),
-        (JOB.encode("cp1252", "replace"), [], "not UTF-8"),
+        (NON_ASCII_JOB, ["branch.rollout_per_state=2"], "unknown key; did you mean `branch.rollouts_per_state`"),
+        (NON_ASCII_JOB + "func: 3", [], "func: unknown key; remove it"),
+        (NON_ASCII_JOB + "max_steps: 3", [], "max_steps: unknown key; did you mean `environment.params.max_steps`"),
+        (NON_ASCII_JOB, ["branch.rollouts_per_state=many"], "branch.rollouts_per_state: should be a valid integer"),
+        (NON_ASCII_JOB, ["branch.rollouts_per_state='8'"], "should be a valid integer, not the text '8'"),
+        (NON_ASCII_JOB.replace("params:", "params:\xa0"), [], "Line 3 has a no-break space"),
+        (NON_ASCII_JOB, ["branch.rollouts_per_state=yes"], "should be a valid integer"),
+        (NON_ASCII_JOB, ["branch.rollouts_per_state=0"], "greater than or equal to 1"),
+        (NON_ASCII_JOB, ["branch.rollouts_per_state=2000000"], "less than or equal to 1000000"),
+        (NON_ASCII_JOB, ["branch.restore=criu"], "'snapshot_fs' or 'snapshot_exact'"),
+        (NON_ASCII_JOB, ["branch.states=some"], "branch.states: should be a valid list, or should be 'all'"),
+        (NON_ASCII_JOB, ["branch.states=[30]"], "max_steps is 30"),
+        (NON_ASCII_JOB, ["policy.type=orakel"], "'oracle'"),
+        (NON_ASCII_JOB, ["policy.commands=[true]"], "policy.commands.0: should be text; put it in quotes"),
+        (NON_ASCII_JOB, ["policy={type: openai, model: m, base_url: 'http://me:pw@localhost'}"], "no credentials"),
+        (NON_ASCII_JOB, ["environment.params={}"], "needs `name`"),
+        (NON_ASCII_JOB, ["seed"], "should look like"),
+        (NON_ASCII_JOB, ["policy={type: openai, model: m, base_url: 'http://localhost?api-key=k'}"], "no credentials"),
+        (NON_ASCII_JOB, ["policy={type: python, import_path: 'a:B', kwargs: {a: [{api_key: k}]}}"], "would be stored"),
+        (NON_ASCII_JOB, ["environment.params={max_steps:5}"], "`max_steps:5` needs a space"),
+        (NON_ASCII_JOB, ["output=run #2"], "takes the # for a comment"),
+        (NON_ASCII_JOB, ["output=~nobody-here/runs"], "output: cannot be resolved"),
+        (NON_ASCII_JOB + "seed: 010", [], "line 11: YAML reads 010 in base 8 or 60"),
+        (NON_ASCII_JOB, ["environment.params.exec_timeout=1:30"], "base 8 or 60"),
+        (NON_ASCII_JOB, ["seed=0x" + "f" * 5000], "over 100 digits"),
+        (NON_ASCII_JOB, ["seed=!!bool x"], "'x' is not a valid bool"),
+        (NON_ASCII_JOB, ['policy.commands=["\\ud800"]'], "is not a valid text"),
+        (NON_ASCII_JOB, ["a." * 5000 + "a=1"], "over 50 levels"),
+        (NON_ASCII_JOB + "output: b", [], "line 11: `output` is given twice"),
+        (NON_ASCII_JOB.replace("  params", "\tparams"), [], "not valid YAML at line 3"),
+        (NON_ASCII_JOB.encode("cp1252", "replace"), [], "not UTF-8"),
         ("output: a", [], "environment: is required"),
         ("", [], "is not a job"),
         pytest.param("#" * 5_000_000, [], "over 4 MiB", id="huge"),
@@ -110,15 +103,15 @@ def levels(first, template):
 )
 def test_yaml_that_stands_for_too_much_is_refused_in_a_file_and_in_an_override(tmp_path, value, message):
     with pytest.raises(JobError, match=message):
-        load(tmp_path, f"{JOB}  extra_body: {value}")
+        load(tmp_path, f"{NON_ASCII_JOB}  extra_body: {value}")
     with pytest.raises(JobError, match=message):
-        load(tmp_path, JOB, MODEL, f"policy.extra_body={value}")
+        load(tmp_path, NON_ASCII_JOB, MODEL, f"policy.extra_body={value}")
 
 
 def test_anchors_merges_exponents_and_escapes_mean_what_they_look_like(tmp_path):
     value = r'{a: {b: &b {<<: {x: 1}, x: 2}}, c: {<<: *b, y: 1e-3}, d: "\ud83d\ude00", e: 1234e56}'
     wanted = {"a": {"b": {"x": 2}}, "c": {"x": 2, "y": 0.001}, "d": "\U0001f600", "e": "1234e56"}
-    assert load(tmp_path, JOB, MODEL, f"policy.extra_body={value}").policy.extra_body == wanted
+    assert load(tmp_path, NON_ASCII_JOB, MODEL, f"policy.extra_body={value}").policy.extra_body == wanted
 
 
 def test_policy_ids_cover_what_shapes_actions_and_nothing_else():
