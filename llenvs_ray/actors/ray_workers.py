@@ -214,7 +214,7 @@ class RayWorkers:
 
     def _share_images(self, prepared: PreparedTask) -> list[asyncio.Task[None]]:
         """Begin to export the task's images for other nodes, and return the exports that are not done yet."""
-        runtime = self._runtimes[prepared.params.environment_type]
+        runtime = self._runtimes[prepared.runtime_name]
 
         async def share(image_id: str) -> None:
             try:

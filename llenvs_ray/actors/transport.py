@@ -24,13 +24,13 @@ _PIECE_BYTES = 96_000
 """Ray sends a larger argument through its object store, which costs more than the call."""
 
 type _Key = int | str
-"""A shared object has a number, and a state has its id."""
+"""A shared object has a number, and a state has the result of `_state_key`."""
 
 
 class _Message(NamedTuple):
     objects: list[tuple[int, bytes]]
-    states: list[tuple[str | None, bytes]]
-    """Each comes with the id of its parent, and after it."""
+    states: list[tuple[str, str | None, bytes]]
+    """Each comes with its own key and its parent's, and after its parent."""
     assignments: list[tuple[int, int, type, dict[str, Any]]]
     """The ticket, the attempt, and the request's class and fields, with keys in place of what is cached."""
     evicted: list[_Key]
@@ -67,7 +67,7 @@ class Packer:
             except Exception as error:  # Pickling runs the user's code.
                 failures.append(RequestFailed(ticket, _not_transferable(error)))
             else:
-                start = request.start and self._add_state(request.start, message)
+                start = request.start and self._add_state(request.prepared, request.start, message)
                 message.assignments.append((ticket, attempt, type(request), vars(request) | keys | {"start": start}))
         while self._room < 0:
             key, size = self._sizes.popitem(last=False)
@@ -84,16 +84,17 @@ class Packer:
         self._sizes.move_to_end(number)
         return number
 
-    def _add_state(self, start: SavedState, message: _Message) -> str:
+    def _add_state(self, prepared: PreparedTask, start: SavedState, message: _Message) -> str:
         path = start.path
-        for state in path:
-            if state.key.state_id not in self._sizes:
+        keys = [_state_key(prepared, state) for state in path]
+        for state, key, parent_key in zip(path, keys, [None, *keys], strict=False):
+            if key not in self._sizes:
                 pickled = pickle.dumps((state.key, state.turn, state.checkpoint))
-                message.states.append((state.parent.key.state_id if state.parent else None, pickled))
-                self._record(state.key.state_id, pickled)
-        for state in reversed(path):  # A state holds on to its ancestors, so they are evicted after it.
-            self._sizes.move_to_end(state.key.state_id)
-        return start.key.state_id
+                message.states.append((key, parent_key, pickled))
+                self._record(key, pickled)
+        for key in reversed(keys):  # A state holds on to its ancestors, so they are evicted after it.
+            self._sizes.move_to_end(key)
+        return keys[-1]
 
     def _record(self, key: _Key, pickled: bytes) -> None:
         self._sizes[key] = len(pickled)
@@ -111,9 +112,9 @@ class Unpacker:
         message: _Message = pickle.loads(b"".join(pieces))
         for number, pickled in message.objects:
             self.cache[number] = self._load(pickled)
-        for parent_id, pickled in message.states:
-            key, turn, checkpoint = pickle.loads(pickled)
-            self.cache[key.state_id] = SavedState(key, self.cache[parent_id] if parent_id else None, turn, checkpoint)
+        for key, parent_key, pickled in message.states:
+            state_key, turn, checkpoint = pickle.loads(pickled)
+            self.cache[key] = SavedState(state_key, self.cache[parent_key] if parent_key else None, turn, checkpoint)
         unpacked = [self._assignment(*each) for each in message.assignments]
         for evicted in message.evicted:
             del self.cache[evicted]
@@ -124,11 +125,7 @@ class Unpacker:
             shared = pickle.loads(pickled)
         except Exception as error:  # Unpickling imports the user's modules.
             return _not_transferable(error)
-        return (
-            shared.with_runtime(self._runtimes[shared.params.environment_type])
-            if isinstance(shared, PreparedTask)
-            else shared
-        )
+        return shared.with_runtime(self._runtimes[shared.runtime_name]) if isinstance(shared, PreparedTask) else shared
 
     def _assignment(self, ticket: int, attempt: int, kind: Any, fields: dict[str, Any]) -> Assignment | RequestFailed:
         for name in kind.SHARED_FIELDS:
@@ -144,6 +141,11 @@ def pickle_user_code(value: object) -> bytes:
     from ray import cloudpickle
 
     return bytes(cloudpickle.dumps(value))  # type: ignore[no-untyped-call]
+
+
+def _state_key(prepared: PreparedTask, state: SavedState) -> str:
+    """A task that starts over under gVisor saves states with the same ids as before, but with other checkpoints."""
+    return f"{state.key.state_id} moved" if prepared.moved_from else state.key.state_id
 
 
 def _not_transferable(error: Exception) -> JobError:

@@ -1,7 +1,7 @@
 """Builds llenvs' states from the engine's turns, so that an environment, a job and a runner show a history alike."""
 
 import json
-from dataclasses import asdict, replace
+from dataclasses import replace
 from typing import Any
 
 from llenvs_ray.api.state import (
@@ -89,7 +89,13 @@ def with_checkpoint(state: State, checkpoint: Checkpoint, params: EnvParams) -> 
             probe_baseline=risk.baseline,
         )
     if checkpoint.snapshot_id:
-        ref = HarborSnapshotRef(snapshot_id=checkpoint.snapshot_id, step=checkpoint.snapshot_step, **asdict(restored))
+        ref = HarborSnapshotRef(
+            snapshot_id=checkpoint.snapshot_id,
+            step=checkpoint.snapshot_step,
+            method=restored.method,
+            faithful=restored.faithful,
+            reason=restored.reason,
+        )
         hidden = replace(hidden, snapshot_ref=ref)
     state = replace(state, hidden=hidden)
     return with_info(state, snapshot_error=restored.reason) if restored.reason and not checkpoint.is_snapshot else state

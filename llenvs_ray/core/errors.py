@@ -132,6 +132,13 @@ class SnapshotError(RolloutError):
     blame = "machine"
 
 
+class DumpRefusedError(SnapshotError):
+    """CRIU, or a check of the launcher's, refuses to dump a container's processes or to restore their dump.
+
+    gVisor may be able to, so this error can move the task there. A full quota or a damaged file is no refusal.
+    """
+
+
 class RestoreError(RolloutError):
     """A replay ended before it reached its state."""
 

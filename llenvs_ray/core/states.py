@@ -23,6 +23,8 @@ class Restore:
     """Whether it gives the very state that was saved. None means that this cannot be told, and only True counts."""
     reason: str | None = None
     """Why no cheaper method served, or what this method loses."""
+    dump_refusal: str | None = None
+    """If the state needs an exact snapshot, and a dump could hold it: why the runtime took none, or restored none."""
 
 
 def then_replay(method: RestoreMethod) -> RestoreMethod:

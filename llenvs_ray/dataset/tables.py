@@ -64,6 +64,7 @@ SCHEMAS = {
         snapshot_id=_TEXT,
         snapshot_step=_INT,
         **_RESTORE,
+        dump_refusal=_TEXT,
         fingerprint=_TEXT,
         fs_restore_risk_now=_BOOL,
         fs_restore_risk_ever=_BOOL,
@@ -211,6 +212,7 @@ def state_row(state: SavedState) -> Row:
 
 def checkpoint_columns(checkpoint: Checkpoint) -> Row:
     row = _restore_columns(checkpoint.restore) | {
+        "dump_refusal": _storable(checkpoint.restore.dump_refusal),
         "snapshot_id": checkpoint.snapshot_id,
         "snapshot_step": checkpoint.snapshot_step,
         "fingerprint": checkpoint.fingerprint and json.dumps(asdict(checkpoint.fingerprint)),
@@ -230,7 +232,8 @@ def state_key_from(row: Row) -> StateKey:
 
 
 def checkpoint_from(row: Row) -> Checkpoint:
-    restore, risk = Restore(row["restore_method"], row["restore_faithful"], row["restore_reason"]), None
+    restore = Restore(row["restore_method"], row["restore_faithful"], row["restore_reason"], row["dump_refusal"])
+    risk = None
     if row["probe_baseline"] is not None:
         risk = Risk(tuple(row["fs_restore_risk_reasons"]), row["fs_restore_risk_ever"], tuple(row["probe_baseline"]))
     fingerprint = row["fingerprint"] and Fingerprint.from_dict(json.loads(row["fingerprint"]))

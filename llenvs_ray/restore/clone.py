@@ -24,7 +24,9 @@ async def clone(prepared: PreparedTask, store: SnapshotStore, snapshot_id: str) 
     try:
         return await Sandbox.copy(prepared, snapshot.capture, store.blobs, snapshot.shell_state)
     except SnapshotError as error:
-        raise SnapshotError(f"{error}{kernel_mismatch(prepared, snapshot)}") from error
+        if remark := kernel_mismatch(prepared, snapshot):  # The other kernel may be the cause, so this is no refusal.
+            raise SnapshotError(f"{error}{remark}") from error
+        raise
 
 
 def kernel_mismatch(prepared: PreparedTask, snapshot: Snapshot) -> str:

@@ -2,10 +2,11 @@
 
 import time
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
-from llenvs_ray.core.errors import SnapshotError, UnfaithfulRestoreError
+from llenvs_ray.core.errors import DumpRefusedError, SnapshotError, UnfaithfulRestoreError
 from llenvs_ray.core.records import Turn
 from llenvs_ray.core.states import Checkpoint, Fingerprint, Restore, RestoreMethod, SavedState, then_replay
 from llenvs_ray.restore.clone import clone, kernel_mismatch
@@ -37,13 +38,17 @@ async def restore(
     """
     checkpoint = state.checkpoint
     reasons = [] if checkpoint.is_snapshot else [checkpoint.restore.reason]
+    refusal = checkpoint.restore.dump_refusal
     if store and checkpoint.snapshot_id and checkpoint.is_snapshot:
-        own = _StartingPoint(state.step, checkpoint.restore.method, store, checkpoint.snapshot_id)
-        if sandbox := await _try_clone(prepared, own, reasons):
-            return sandbox, checkpoint.restore
+        try:
+            return await clone(prepared, store, checkpoint.snapshot_id), checkpoint.restore
+        except SnapshotError as error:
+            reasons.append(str(error))
+            refusal = str(error) if isinstance(error, DumpRefusedError) else None
     cache = ReplayCache(prepared, state.prefix, replay_cache_bytes) if replay_cache_bytes else None
     expected = await _expected_fingerprint(prepared, state, store, reasons)
-    return await _replay(prepared, state, store, reasons, cache, expected)
+    sandbox, replayed = await _replay(prepared, state, store, reasons, cache, expected)
+    return sandbox, replace(replayed, dump_refusal=refusal)
 
 
 async def check_replay(sandbox: Sandbox, played: Sequence[Turn], state: SavedState) -> Restore:
@@ -59,7 +64,7 @@ def known_unfaithful(checkpoint: Checkpoint) -> Restore | None:
     if checkpoint.is_snapshot:
         return None if checkpoint.restore.faithful else checkpoint.restore
     if why := checkpoint.fingerprint and why_not_comparable(checkpoint.fingerprint):
-        return Restore(checkpoint.restore.method, None, _joined(why, checkpoint.restore.reason))
+        return replace(checkpoint.restore, faithful=None, reason=_joined(why, checkpoint.restore.reason))
     return None
 
 

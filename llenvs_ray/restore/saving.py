@@ -5,7 +5,7 @@ The choice `auto` takes the cheapest method that, by the probe's findings, loses
 
 from dataclasses import replace
 
-from llenvs_ray.core.errors import ContainerLostError, MachineError, RuntimeCallError, SnapshotError
+from llenvs_ray.core.errors import ContainerLostError, DumpRefusedError, MachineError, RuntimeCallError, SnapshotError
 from llenvs_ray.core.states import NO_CHECKPOINT, Checkpoint, Restore, RestoreChoice, SnapshotMethod, then_replay
 from llenvs_ray.restore.fingerprint import digest_files, fingerprint
 from llenvs_ray.restore.probe import Probe, probe
@@ -44,6 +44,8 @@ class Checkpointer:
             checkpoint, files = await self._snapshot(step, store, choice, probed, allow_dump)
             files = files or (None if checkpoint.is_snapshot else await digest_files(sandbox, probed))
             recorded = await fingerprint(sandbox, probed, files, with_tmpfs=not checkpoint.is_snapshot)
+            if not recorded.unseen or probed.beyond_memory:  # The state needs no dump, or no dump would hold it.
+                checkpoint = replace(checkpoint, restore=replace(checkpoint.restore, dump_refusal=None))
             checkpoint = replace(checkpoint, fingerprint=recorded, risk=probed.risk(previous_risk))
         except (ChannelClosedError, RuntimeCallError) as error:  # The next step finds out what happened.
             checkpoint = replace(self._by_replay(store, str(error)), risk=previous_risk)
@@ -70,30 +72,35 @@ class Checkpointer:
             ("snapshot_exact", probed.beyond_memory),
         ]
         reasons: list[str] = []
+        refusal = None
         for method, loss in methods:
             memory = method == "snapshot_exact"
             if choice not in ("auto", method) or (memory and not allow_dump):
                 continue
             if why := self._sandbox.prepared.why_no_snapshot(memory=memory) or (loss if choice == "auto" else None):
                 reasons.append(why)
+                refusal = why if memory else None
                 continue
             try:
                 snapshot_id, files = await self._snapshotter.take(store, probed, memory=memory)
             except SnapshotError as error:
                 reasons.append(str(error))
+                refusal = str(error) if isinstance(error, DumpRefusedError) else None
             else:
                 return Checkpoint(
                     Restore(method, not loss, loss or "; ".join(reasons) or None), snapshot_id, step
                 ), files
-        return self._by_replay(store, "; ".join(dict.fromkeys(reasons)) or None), None
+        return self._by_replay(store, "; ".join(dict.fromkeys(reasons)) or None, refusal), None
 
-    def _by_replay(self, store: SnapshotStore | None, reason: str | None) -> Checkpoint:
+    def _by_replay(
+        self, store: SnapshotStore | None, reason: str | None, dump_refusal: str | None = None
+    ) -> Checkpoint:
         """Plan a replay from the nearest faithful snapshot, or from the task's start if there is none."""
         previous = self._previous
         if previous and previous.has_faithful_snapshot and store and store.has(previous.snapshot_id or ""):
-            restore = Restore(then_replay(previous.restore.method), None, reason)
+            restore = Restore(then_replay(previous.restore.method), None, reason, dump_refusal)
             return Checkpoint(restore, previous.snapshot_id, previous.snapshot_step)
-        return Checkpoint(Restore("replay", None, reason))
+        return Checkpoint(Restore("replay", None, reason, dump_refusal))
 
     async def _raise_if_lost(self) -> None:
         """If the snapshot failed because the container is gone, the step is better played again than stored."""

@@ -8,12 +8,13 @@ from typing import ClassVar, Self
 
 from llenvs_ray.core.errors import SnapshotError
 from llenvs_ray.core.params import EnvParams
-from llenvs_ray.runtimes.base import Container, ContainerSpec, Image, Origin
+from llenvs_ray.runtimes.base import Container, ContainerSpec, Image, Origin, Runtime
 from llenvs_ray.runtimes.daemon.client import DaemonClient
 from llenvs_ray.runtimes.daemon.node_daemon import NodeDaemon
 from llenvs_ray.runtimes.daemon.session import open_session
 from llenvs_ray.runtimes.images.base import ImageProvider
 from llenvs_ray.runtimes.launchers.base import Launcher
+from llenvs_ray.runtimes.launchers.gvisor.launcher import GvisorLauncher
 from llenvs_ray.runtimes.network_settings import NetworkSettings
 from llenvs_ray.tasks.images import ImageSource
 
@@ -77,6 +78,15 @@ class LocalRuntime:
 
     async def reap(self, owner: str) -> None:
         await self.daemon.call(NodeDaemon.reap, self.daemon.name_prefix(owner))
+
+
+def under_gvisor(runtime: Runtime) -> LocalRuntime:
+    """Return a handle on one of the engine's own runtimes that starts its containers with gVisor.
+
+    It keeps the runtime's node daemon and images, so nothing more has to be opened on any node.
+    """
+    assert isinstance(runtime, LocalRuntime)
+    return replace(runtime, launcher=GvisorLauncher())
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from llenvs_ray.core.errors import TaskError
 from llenvs_ray.core.params import EnvParams, HarborSnapshotOptions
 from llenvs_ray.runtimes.base import SEVERAL_CONTAINERS, ContainerSpec, Image, Runtime
+from llenvs_ray.runtimes.local import under_gvisor
 from llenvs_ray.runtimes.network_settings import NetworkSettings
 from llenvs_ray.sandbox.additions import add_setup_layers
 from llenvs_ray.sandbox.shell import ExecContext
@@ -30,6 +31,13 @@ class PreparedTask:
     verifiers: dict[int, "PreparedTask"] = field(default_factory=dict)
     """The task's separate verifier containers, by the number of the task step that each one grades."""
     network_settings: NetworkSettings = field(default_factory=NetworkSettings)
+    moved_from: str | None = None
+    """For a task that was moved to gVisor, the `environment_type` whose images and node daemon it still uses."""
+
+    @property
+    def runtime_name(self) -> str:
+        """The name under which each node has opened the task's runtime."""
+        return self.moved_from or self.params.environment_type
 
     @property
     def on_host_network(self) -> bool:
@@ -78,9 +86,14 @@ class PreparedTask:
         """Return this task bound to another runtime, such as that of another node or another owner."""
         return replace(
             self,
-            runtime=runtime,
+            runtime=under_gvisor(runtime) if self.moved_from else runtime,
             verifiers={number: verifier.with_runtime(runtime) for number, verifier in self.verifiers.items()},
         )
+
+    def moved_to_gvisor(self) -> "PreparedTask":
+        """Return this task under gVisor, on the same images. Separate verifiers are never dumped, so they stay."""
+        params = self.params.model_copy(update={"environment_type": "gvisor"})
+        return replace(self, runtime=under_gvisor(self.runtime), params=params, moved_from=self.runtime_name)
 
     def why_no_snapshot(self, *, memory: bool) -> str | None:
         """Why the container's files, or with `memory` its processes, cannot be snapshotted. None if they can."""

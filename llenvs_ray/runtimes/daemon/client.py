@@ -50,8 +50,8 @@ class DaemonClient:
         """Run `request(daemon, *args, **kwargs)` in the daemon, and return its result.
 
         `request` is a method of `NodeDaemon`, or a module-level function that takes the daemon first. For example:
-        `await client.call(NodeDaemon.status, name)`. A `MachineError` in the daemon is raised again here, and every
-        other failure is raised as a `RuntimeCallError`.
+        `await client.call(NodeDaemon.status, name)`. A `MachineError` or a `DumpRefusedError` in the daemon is raised
+        again here, and every other failure is raised as a `RuntimeCallError`.
         """
         return await call_daemon(self.session, request, *args, **kwargs)
 
@@ -73,7 +73,7 @@ async def call_daemon[**P, T](
     finally:
         writer.close()
     if isinstance(reply, FailedRequest):
-        raise (MachineError if reply.stops_run else RuntimeCallError)(reply.message)
+        raise reply.kind(reply.message)
     return reply
 
 

@@ -12,10 +12,11 @@ import threading
 from dataclasses import dataclass
 from pathlib import Path
 
-from llenvs_ray.core.errors import LlenvsError, MachineError
+from llenvs_ray.core.errors import DumpRefusedError, LlenvsError, MachineError, RuntimeCallError
 from llenvs_ray.runtimes.daemon.node_daemon import NodeDaemon
 
 SOCKET_NAME = "daemon.sock"
+_PASSED_ON = (MachineError, DumpRefusedError)
 
 
 @dataclass(frozen=True)
@@ -23,7 +24,8 @@ class FailedRequest:
     """The reply to a request that raised an expected error."""
 
     message: str
-    stops_run: bool
+    kind: type[LlenvsError]
+    """The class that the caller raises."""
 
 
 def serve_in_background(daemon: NodeDaemon, address: Path) -> None:
@@ -38,7 +40,8 @@ def serve_in_background(daemon: NodeDaemon, address: Path) -> None:
             try:
                 reply = function(daemon, *args, **kwargs)
             except (LlenvsError, OSError) as error:
-                reply = FailedRequest(str(error), isinstance(error, MachineError))
+                kind = next((each for each in _PASSED_ON if isinstance(error, each)), RuntimeCallError)
+                reply = FailedRequest(str(error), kind)
             self.wfile.write(pickle.dumps(reply))
 
     class Server(socketserver.ThreadingUnixStreamServer):

@@ -51,7 +51,10 @@ class Supervisor[Options](ABC):
 
     @abstractmethod
     def start(self) -> Launched:
-        """Start the first process. The root filesystem is at `folder / "root"`."""
+        """Start the first process. The root filesystem is at `folder / "root"`.
+
+        Raise `DumpRefusedError` if CRIU refuses to restore a dump.
+        """
 
     @abstractmethod
     def execute(self, argv: Sequence[str], streams: str) -> None:
@@ -62,7 +65,7 @@ class Supervisor[Options](ABC):
 
     @abstractmethod
     def capture(self, blobs: BlobStore, memory: bool, idle: bool) -> Capture:
-        """Take a snapshot, as `Container.capture` describes."""
+        """Take a snapshot, as `Container.capture` describes. Raise `DumpRefusedError` if CRIU refuses the dump."""
 
     @abstractmethod
     def stop(self) -> None:

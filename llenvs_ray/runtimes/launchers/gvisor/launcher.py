@@ -15,7 +15,7 @@ from typing import Any
 
 from llenvs_ray.core.blame import ContainerStatus
 from llenvs_ray.core.blobs import BlobStore
-from llenvs_ray.core.errors import JobError, SnapshotError, TaskError
+from llenvs_ray.core.errors import JobError, MachineError, SnapshotError, TaskError
 from llenvs_ray.core.files import script_text
 from llenvs_ray.runtimes import syscalls
 from llenvs_ray.runtimes.base import Capture, Container, ContainerSpec, HostHandle, Origin, users_script
@@ -53,10 +53,9 @@ class GvisorLauncher:
         return None if which("runsc") else "gVisor's runsc is not installed"
 
     async def start(self, daemon: DaemonClient, spec: ContainerSpec, origin: Origin | None) -> Container:
-        refuse_services(spec, "gVisor")
-        if spec.host_network:
-            raise TaskError("gVisor cannot copy a sandbox on the host's network. Remove `share_host_network`.")
-        check_network(spec)
+        check_supported(spec)
+        if why := self.why_no_memory():  # A task can move to gVisor on a runtime whose opening did not check this.
+            raise MachineError(f"A task needs gVisor, but {why} on this node. Run `llenvs-ray setup`.")
         container = DaemonContainer(daemon, spec.image)
         oci_spec = _oci_spec(spec, daemon.scratch / "containers" / container.name)
         memory, blobs = (origin[0].memory, origin[1]) if origin else (None, None)
@@ -64,6 +63,16 @@ class GvisorLauncher:
         root = RootSpec(spec.image.id, network_namespace=spec.network)
         await container.launch(GvisorSupervisor, options, root, is_copy=bool(origin))
         return container
+
+
+def check_supported(spec: ContainerSpec) -> None:
+    """Raise `TaskError` if gVisor cannot run such a container on this machine."""
+    refuse_services(spec, "gVisor")
+    if spec.host_network:
+        raise TaskError("gVisor cannot copy a sandbox on the host's network. Remove `share_host_network`.")
+    check_network(spec)
+    if spec.network and not which("slirp4netns"):
+        raise TaskError("The task wants a network, and under gVisor it takes slirp4netns to give it one. Install that.")
 
 
 def isolated_in_gvisor(container: Container, shows_tests: bool) -> Container | None:

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from llenvs_ray.core.errors import RuntimeCallError
+from llenvs_ray.core.errors import DumpRefusedError, RuntimeCallError
 from llenvs_ray.runtimes.deadlines import STALL_SECONDS, StalledError, seconds_for
 from llenvs_ray.runtimes.launchers import oci
 from llenvs_ray.runtimes.launchers.runc import command
@@ -91,7 +91,7 @@ class Criu:
             raise StalledError(f"CRIU {action} failed: {error}") from error
         except RuntimeCallError as error:
             causes = _ERROR.findall(self._log(action))
-            raise RuntimeCallError(f"CRIU {action} failed: {'; '.join(causes[:2]) or error}") from error
+            raise DumpRefusedError(f"CRIU {action} failed: {'; '.join(causes[:2]) or error}") from error
 
     def _env_ignoring_system_config(self) -> dict[str, str]:
         """Return variables under which CRIU reads only the engine's settings. Others could make it omit state."""

@@ -15,7 +15,7 @@ from typing import Any
 
 from llenvs_ray.core.blame import ContainerStatus
 from llenvs_ray.core.blobs import BlobStore
-from llenvs_ray.core.errors import RuntimeCallError
+from llenvs_ray.core.errors import DumpRefusedError
 from llenvs_ray.runtimes import syscalls
 from llenvs_ray.runtimes.base import Capture, HostHandle, NamespaceTarget
 from llenvs_ray.runtimes.daemon.supervisor import Launched, Supervisor
@@ -157,21 +157,22 @@ class RuncSupervisor(Supervisor[RuncOptions]):
 
     def _dump(self, folder: Path) -> None:
         if self._stalled_dumps >= _MOST_STALLS:
-            raise RuntimeCallError(
+            raise DumpRefusedError(
                 f"CRIU stalled {self._stalled_dumps} times on this container, and is not tried again"
             )
         criu = self._criu()
         try:
             criu.dump(folder, self.options.dump_flags, tcp_close=self.options.tcp_close)
-        except StalledError:
+        except StalledError as error:
             self._stalled_dumps += 1
             if criu.left_container_altered():  # The network may be locked and the processes damaged.
                 os.kill(self._pid, signal.SIGKILL)
                 self._is_damaged = True
-            raise
+                raise
+            raise DumpRefusedError(str(error)) from error
         processes = Path(f"/proc/{self._pid}/root/proc").glob("[0-9]*")
         if why := open_files.why_no_copy(processes, (self.folder / "upper").resolve()):
-            raise RuntimeCallError(why)
+            raise DumpRefusedError(why)
 
     def _ran_out_of_memory(self) -> bool:
         with suppress(OSError, KeyError):
