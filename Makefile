@@ -2,9 +2,8 @@ BIN := .venv/bin
 
 .PHONY: demo test-unit test test-all lint bench setup
 
-# One task keeps its answer in a server's memory. Where set-up found no CRIU that dumps, gVisor takes its snapshots.
 demo: setup
-	$(BIN)/llenvs-ray run configs/demo.yaml $$(test -e .venv/criu-stamp || echo environment.runtimes.gvisor=vault-token)
+	$(BIN)/llenvs-ray run configs/demo.yaml
 
 test-unit:
 	@test -x $(BIN)/pytest || scripts/setup.sh python

@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Makes .venv, Podman, CRIU, gVisor and the base image ready. Each part is skipped when it is already in place.
-# It writes to .venv, .tools, Podman's image store and, for missing system packages, the package manager; never to
-# Podman's configuration. With the argument `python`, it only makes .venv.
+# It writes to .venv, .tools, the tools folder, Podman's image store and, for missing system packages, the package
+# manager; never to Podman's configuration. With the argument `python`, it only makes .venv.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 source scripts/common.sh
@@ -81,55 +81,13 @@ set_up_image() {
     rm -f "$archive"
 }
 
-criu_dumps() { .venv/bin/llenvs-ray doctor --require snapshot_exact >.tools/doctor.log 2>&1; }
-
-# Debian's testing suite has a CRIU that knows new kernels. It runs on the loader and libraries that come with it.
-install_private_criu() {
-    local home=$PWD/.venv/criu loader
-    need mmdebstrap && need patchelf || return 1
-    say 'installing a newer CRIU into .venv/criu'
-    rm -rf "$home" && mkdir -p "$home/bin"
-    debootstrap --variant=extract --include=criu forky "$home/root" || return 1
-    loader=$(find "$home"/root/usr/lib/*-linux-gnu -maxdepth 1 -name 'ld-linux*' | head -n 1)
-    cp "$home/root/usr/sbin/criu" "$home/bin/criu" &&
-        patchelf --set-interpreter "$loader" --force-rpath --set-rpath "${loader%/*}" "$home/bin/criu"
-}
-
-set_up_criu() {
-    if ((EUID != 0)); then
-        say 'CRIU needs root, so only environment_type gvisor will have snapshots of running processes'
-        return
-    fi
-    local stamp
-    stamp="$(uname -r) $PWD"
-    [[ $(cat .venv/criu-stamp 2>/dev/null) == "$stamp" ]] && return
-    if criu_dumps || { install_private_criu && criu_dumps; }; then
-        echo "$stamp" >.venv/criu-stamp
-    else
-        rm -rf .venv/criu
-        say 'no CRIU can dump here (see .tools/doctor.log), so states with running processes will need gVisor'
-    fi
-}
-
-# Debian's runsc is one static file.
-install_private_runsc() {
-    local work=$PWD/.tools/apt
-    say "installing gVisor's runsc into .venv/gvisor"
-    mkdir -p .venv/gvisor/bin
-    trixie_apt "$work" download runsc &&
-        dpkg-deb -x "$work"/runsc_*.deb "$work/root" && cp "$work/root/usr/bin/runsc" .venv/gvisor/bin
-}
-
-set_up_gvisor() {
-    has runsc || [[ -x .venv/gvisor/bin/runsc ]] || install_private_runsc ||
-        say 'runsc cannot be installed here. For environment_type gvisor, put one from gvisor.dev on PATH'
-    rm -rf .tools/apt
+set_up_tools() {
+    .venv/bin/llenvs-ray setup || say 'without CRIU or runsc, states with running processes get no value'
 }
 
 set_up_python
 [[ ${1-} != python ]] || exit 0
 set_up_podman
 set_up_image
-set_up_criu
-set_up_gvisor
+set_up_tools
 say 'ready: .venv/bin/llenvs-ray'

@@ -25,7 +25,7 @@ from support.tasks import APT, BASE, write_task
 from llenvs_ray import HarborAdapter
 from llenvs_ray.api.sharing import shared_runtime
 from llenvs_ray.core.params import EnvParams
-from llenvs_ray.runtimes.programs import ENV, ulimits
+from llenvs_ray.runtimes.programs import ENV, TOOLS_FOLDER, ulimits
 
 HEAVY_SECONDS, TEARDOWN_SECONDS = 1800, 60
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=50)
@@ -42,6 +42,7 @@ def pytest_configure(config):
     if not hasattr(config, "workerinput"):
         config.add_cleanup((folder := tempfile.TemporaryDirectory(prefix="llenvs-tests.", dir="/var/tmp")).cleanup)
         variables = {"LLENVS_RAY_IMAGES": f"{folder.name}/images", "SQUASH_DIR": f"{folder.name}/squashed"}
+        variables["LLENVS_RAY_TOOLS"] = TOOLS_FOLDER  # Some tests change HOME.
         os.environ.update(variables)
         ENV.update(variables)
 

@@ -16,6 +16,7 @@ from pathlib import Path
 from llenvs_ray.actors import ray_internals
 from llenvs_ray.core.config import ClusterConfig
 from llenvs_ray.core.errors import JobError, MachineError
+from llenvs_ray.runtimes.programs import TOOLS_FOLDER
 
 OBJECT_STORE_BYTES = 256 * 2**20
 ADDRESS, TOKEN = "address", "token"
@@ -123,9 +124,12 @@ def is_loopback(address: str) -> bool:
 
 
 def private_home(folder: Path) -> dict[str, str]:
-    """Return variables that give Ray a home folder, in which a file stops it from asking cloud metadata servers."""
+    """Return variables that give Ray a home folder, in which a file stops it from asking cloud metadata servers.
+
+    The other variables keep what is under the real home folder within reach of Ray's workers.
+    """
     (folder / "ray_bootstrap_config.yaml").write_text("{}\n")
-    return {"PYTHONUSERBASE": site.getuserbase(), "HOME": str(folder)}
+    return {"PYTHONUSERBASE": site.getuserbase(), "LLENVS_RAY_TOOLS": TOOLS_FOLDER, "HOME": str(folder)}
 
 
 def why_unreachable(address: str) -> str | None:

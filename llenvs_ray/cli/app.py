@@ -272,6 +272,25 @@ def tasks(
 
 
 @app.command()
+def setup(
+    tools: Annotated[list[str] | None, typer.Argument(help="criu or runsc. The default is both.")] = None,
+    mirror: Annotated[
+        str | None, typer.Option(envvar="LLENVS_RAY_MIRROR", metavar="URL", help="The Debian mirror to download from.")
+    ] = None,
+    keyring: Annotated[Path | None, typer.Option(help="OpenPGP keys to trust in place of Debian's.")] = None,
+    upgrade: Annotated[bool, typer.Option("--upgrade", help="Replace installed tools with the mirror's.")] = False,
+) -> None:
+    """Install CRIU and gVisor's runsc, without root.
+
+    They go into $LLENVS_RAY_TOOLS, or else ~/.cache/llenvs-ray-tools. Exits with 1 if one cannot be installed.
+    """
+    from llenvs_ray.cli.setup import set_up
+    from llenvs_ray.tools.mirror import DEFAULT_MIRROR, Mirror
+
+    raise typer.Exit(0 if set_up(tools or (), Mirror(mirror or DEFAULT_MIRROR, keyring), upgrade=upgrade) else 1)
+
+
+@app.command()
 def doctor(
     job: Annotated[Path | None, typer.Argument(help="A job file, whose runtime, folders and nodes to check.")] = None,
     overrides: Overrides = None,

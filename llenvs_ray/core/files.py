@@ -52,9 +52,9 @@ def new_output(target: Path) -> Iterator[Path]:
 
 def publish(source: Path, target: Path) -> None:
     """Rename `source` to `target` durably, so that a reader sees either the whole file or none, even after a crash."""
-    _fsync(source)
+    fsync(source)
     source.replace(target)
-    _fsync(target.parent)
+    fsync(target.parent)
 
 
 def tar_of(entries: Mapping[str, Path], scratch: Path | None = None) -> IO[bytes]:
@@ -69,7 +69,7 @@ def tar_of(entries: Mapping[str, Path], scratch: Path | None = None) -> IO[bytes
     return file
 
 
-def _fsync(path: Path) -> None:
+def fsync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)

@@ -1,6 +1,7 @@
 """Finds and runs the container programs, such as Podman, runc and CRIU."""
 
 import os
+import platform
 import resource
 import shutil
 import subprocess
@@ -13,16 +14,22 @@ from llenvs_ray.core.errors import RuntimeCallError
 from llenvs_ray.runtimes.deadlines import LONG_SECONDS, SHORT_SECONDS, watched
 from llenvs_ray.runtimes.quotas import raise_if_at_a_limit
 
+TOOLS_FOLDER = os.path.abspath(os.environ.get("LLENVS_RAY_TOOLS") or Path.home() / ".cache/llenvs-ray-tools")
+"""Where `llenvs-ray setup` installs CRIU and runsc. The default is beside the default image store."""
+
+NODE_TOOLS = Path(TOOLS_FOLDER, platform.machine())
+"""The part of the tools folder for this node's kind of processor. Nodes of several kinds can share a home folder."""
+
 SEARCH_PATH = os.pathsep.join(
     [
-        *(f"{sys.prefix}/{name}/bin" for name in ("criu", "gvisor")),
+        str(NODE_TOOLS / "bin"),
         os.environ.get("PATH", os.defpath),
         *("/usr/sbin", "/sbin", f"{sys.prefix}/bin", f"{sys.prefix}/apptainer/bin"),
     ]
 )
-"""Includes the virtual environment, where set-up installs some programs. Podman and runc find CRIU by name."""
+"""The tools come first, because a system's own CRIU is often too old. Podman and runc find CRIU by name."""
 
-ENV = {**os.environ, "PATH": SEARCH_PATH}
+ENV = {**os.environ, "PATH": SEARCH_PATH, "LLENVS_RAY_TOOLS": TOOLS_FOLDER}
 """The environment for those programs.
 
 It is copied on import, because HOME points elsewhere while Ray starts, and rootless Podman needs the real one.

@@ -28,7 +28,7 @@ _IMPORTED_LATE = [
     *("httpcore", "anyio._backends._asyncio"),
     *("harbor.agents.factory", "harbor.environments.factory", "harbor.registry.client.factory"),
 ]
-_READ_ON_IMPORT = ["PATH", "HOME", "PYTHONPROFILEIMPORTTIME"]
+_READ_ON_IMPORT = ["PATH", "HOME", "LLENVS_RAY_TOOLS", "PYTHONPROFILEIMPORTTIME"]
 _set_on_import = {}
 """Variables that the imports set, such as those that keep litellm offline."""
 

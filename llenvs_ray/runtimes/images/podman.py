@@ -22,7 +22,7 @@ class PodmanImages:
     @staticmethod
     def daemon_settings(image_store: Path) -> DaemonSettings:
         if not which("podman"):
-            raise MachineError("Podman is not installed. Run `make setup`, or install it with your package manager.")
+            raise MachineError("Podman is not installed. Install it with your package manager.")
         return DaemonSettings(podman, str(image_store), "archive")
 
     async def get(self, source: ImageSource, *, update_store: bool) -> Image:

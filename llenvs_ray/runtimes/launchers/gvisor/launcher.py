@@ -42,7 +42,7 @@ _HIDE_CORE_SETTINGS = ("unshare", "--mount", "sh", "-c", 'mount -t tmpfs none /p
 class GvisorLauncher:
     def check(self, daemon: DaemonClient) -> None:
         if why := self.why_no_memory():
-            raise JobError(f"`environment_type` gvisor cannot work here: {why}. Run `make setup`, or put it on PATH.")
+            raise JobError(f"`environment_type` gvisor cannot work here: {why}. Run `llenvs-ray setup`.")
         if why := daemon.why_no_layers:
             raise JobError(f"`environment_type` gvisor cannot work here: {why}. Set LLENVS_RAY_SCRATCH.")
 

@@ -1,0 +1,50 @@
+"""`llenvs-ray setup`: installs CRIU and runsc into the tools folder."""
+
+import os
+import platform
+import shutil
+from collections.abc import Sequence
+
+import typer
+
+from llenvs_ray.cli.text import printable
+from llenvs_ray.core.errors import JobError, MachineError
+from llenvs_ray.runtimes.programs import NODE_TOOLS
+from llenvs_ray.tools.catalog import ARCHITECTURES, TOOLS, Tool
+from llenvs_ray.tools.installation import install, installed, remove_unused
+from llenvs_ray.tools.mirror import Mirror, UnreachableError
+
+
+def set_up(names: Sequence[str], mirror: Mirror, *, upgrade: bool) -> bool:
+    """Install the named tools, or else all. Return whether each is in place. One that fails does not stop the next."""
+    if unknown := sorted(set(names) - TOOLS.keys()):
+        raise JobError(f"{unknown[0]} is not a tool. The tools are {' and '.join(TOOLS)}.")
+    if os.pathsep in str(NODE_TOOLS):
+        raise JobError(
+            f"{NODE_TOOLS} cannot be on PATH, because it has a colon. Set LLENVS_RAY_TOOLS to another folder."
+        )
+    if not (architecture := ARCHITECTURES.get(platform.machine())):
+        raise MachineError(f"CRIU and runsc can be installed on x86-64 and arm64, but this is {platform.machine()}.")
+    succeeded = True
+    for name in dict.fromkeys(names or TOOLS):
+        try:
+            _set_up_tool(TOOLS[name], mirror, architecture, upgrade=upgrade)
+        except UnreachableError:
+            raise
+        except MachineError as error:
+            typer.echo(printable(f"Error: {name}: {error}"), err=True)
+            succeeded = False
+    return succeeded
+
+
+def _set_up_tool(tool: Tool, mirror: Mirror, architecture: str, *, upgrade: bool) -> None:
+    remove_unused(tool, NODE_TOOLS)
+    manifest = before = installed(tool, NODE_TOOLS)
+    if upgrade or not manifest:
+        typer.echo(f"Fetching {tool.name} from Debian {tool.suite} at {mirror.name}")
+        manifest = install(tool, NODE_TOOLS, mirror, architecture)
+    program = NODE_TOOLS / "bin" / tool.name
+    outcome = "is already installed" if manifest == before else "is installed"
+    typer.echo(printable(f"{tool.name} {manifest.version} {outcome}: {program}"))
+    if not before and (other := shutil.which(tool.name)) and not program.samefile(other):
+        typer.echo(printable(f"The engine prefers it to {other}. To use that one, remove {program}."))
