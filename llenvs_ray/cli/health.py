@@ -19,16 +19,24 @@ def health_lines(health: DatasetHealth) -> list[str]:
         )
     if health.counts_unchecked:
         lines.append("An earlier release counted unchecked restores in these values. Run the job again to fix them.")
+    for move in health.moved_to_gvisor:
+        lines.append(
+            f"Moved to gVisor: {move.task_name}, which started over after {move.discarded_rollouts:,} rollouts. "
+            f"It got no exact snapshot: {_shortened(move.reason)}"
+        )
     for cause, missing in health.without_value.items():
         lines.append(f"No value for {missing.count:,} of {health.states:,} states ({cause}):")
         for state in missing.states[:_MAX_STATES]:
-            reason = " ".join(state["reason"].split())
-            reason = reason if len(reason) <= _REASON_CHARS else f"{reason[:_REASON_CHARS]} ..."
-            lines.append(f"  {state['task_name']}, step {state['step']}: {reason}")
+            lines.append(f"  {state['task_name']}, step {state['step']}: {_shortened(state['reason'])}")
         if missing.count > _MAX_STATES:
             lines.append(f"  and {missing.count - _MAX_STATES:,} more; see `no_value_reason` in `values`.")
         lines.append(f"  Remedy: {missing.remedy}")
     return [printable(line) for line in lines]
+
+
+def _shortened(reason: str) -> str:
+    reason = " ".join(reason.split())
+    return reason if len(reason) <= _REASON_CHARS else f"{reason[:_REASON_CHARS]} ..."
 
 
 def format_counts(counts: Mapping[str, int]) -> str:

@@ -33,7 +33,7 @@ async def open_shell(job: Job, state_id: str) -> int:
     if not (trajectories := stored_trajectories(job, await runnable_tasks(job), found)):
         raise JobError(f"Task {state.task.name} is gone. Say where it is: environment.params.dataset_path=FOLDER.")
     with open_runtimes(job, Catalog((trajectories[0].task,), {})) as runtimes:
-        prepared = await trajectories[0].prepare(job, TaskPreparer(runtimes, job.environment))
+        prepared = await trajectories[0].prepare(job, TaskPreparer(runtimes, job.environment, folder.read_moves()))
         sandbox, restored = await restore(prepared, trajectories[0].states[state.step], SnapshotStore(folder.snapshots))
         try:
             how = f"by {restored.method}, {_FAITHFUL[restored.faithful]}" + (

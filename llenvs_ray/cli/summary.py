@@ -15,6 +15,7 @@ from rich.table import Table
 from llenvs_ray.cli.health import format_counts, health_lines
 from llenvs_ray.cli.text import printable
 from llenvs_ray.core.errors import NeverActedError, UnfaithfulRestoreError
+from llenvs_ray.dataset.folder import USAGE, DatasetFolder
 from llenvs_ray.dataset.reader import Reader
 from llenvs_ray.report.health import DatasetHealth, value_counts
 from llenvs_ray.report.statistics import value_drops
@@ -57,6 +58,8 @@ def show_summary(console: Console, output: Path, health: DatasetHealth, *, count
         lines.append(f"{shared} rollouts were on the host's network, within each other's reach; see `shared_network`.")
     if any(tokens := [_sum(rollouts[f"{kind}_tokens"]) for kind in ("prompt", "completion")]):
         lines.append("Tokens: {:,} in prompts, {:,} in completions".format(*tokens))
+    if health.moved_to_gvisor and (spent := DatasetFolder(output).read_json(USAGE).get("total_tokens")):
+        lines.append(f"Tokens in all, with those of the rollouts that were discarded: {spent:,}")
     # Retrying these two errors would give the same result.
     if errors.keys() - {UnfaithfulRestoreError.code, NeverActedError.code}:
         lines.append(

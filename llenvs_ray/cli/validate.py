@@ -14,7 +14,7 @@ from llenvs_ray.cli.text import plain_console, plain_table, printable
 from llenvs_ray.cli.validate_restores import audit_as_json, show_audits
 from llenvs_ray.core.config import Job
 from llenvs_ray.core.params import TaskFault
-from llenvs_ray.jobs.restore_audit import audit_restores, collect_once, with_stored_states
+from llenvs_ray.jobs.restore_audit import audit_restores, collect_once, moves_of, with_stored_states
 from llenvs_ray.jobs.screening import Screening, screen
 from llenvs_ray.jobs.setup import job_pool, open_runtimes, runnable_tasks
 
@@ -42,7 +42,7 @@ async def _validate(
         async with job_pool(job, catalog, runtimes, [temporary], display.note) as pool:
             if only == "tasks" or (only is None and job.environment.params.verify):
                 display.note(f"Trying the oracle, and doing nothing, on {len(catalog.tasks)} tasks.")
-                results = await screen(job, pool, runtimes, catalog.tasks, display.note)
+                results = await screen(job, pool, runtimes, catalog.tasks, moves_of(job), display.note)
                 results |= {key: Screening("untried", None, None, str(error)) for key, error in catalog.broken.items()}
                 tasks = [{"task_name": key.name} | asdict(result) for key, result in sorted(results.items())]
                 if console:

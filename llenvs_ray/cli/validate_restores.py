@@ -48,5 +48,10 @@ def show_audits(console: Console, reports: list[dict[str, Any]]) -> None:
     lines = [report["problem"] for report in reports if report["problem"]]
     lines += [f"Tasks that need exact snapshots: {', '.join(exact) or 'none'}"]
     if lacking := sorted({report["task_name"] for report in reports if report["needs_exact"] and not report["safe"]}):
-        lines.append(f"Some have none here. Under `environment`, try: runtimes: {json.dumps({'gvisor': lacking})}")
+        lines.append(
+            "Some have none here. `auto` starts such a task over under gVisor, which `llenvs-ray setup` installs."
+        )
+        lines.append(
+            f"To run them there from the start, put under `environment`: runtimes: {json.dumps({'gvisor': lacking})}"
+        )
     console.print(printable("\n".join(lines)), soft_wrap=True)

@@ -292,12 +292,17 @@ class EnvironmentConfig(Section):
     params: EnvParams = EnvParams()
     """How tasks are found, run and graded. `HarborAdapter.get_environment()` takes the same parameters."""
 
-    def params_for(self, *names: str) -> EnvParams:
-        """Return the parameters for the task with these names, using the first entry of `runtimes` that matches it."""
+    def runtime_named_for(self, *names: str) -> str | None:
+        """Return the first key of `runtimes` that matches the task with these names, if any does."""
         for runtime, patterns in self.runtimes.items():
             if any(fnmatchcase(name, pattern) for name in names for pattern in patterns):
-                return self.params.model_copy(update={"environment_type": runtime})
-        return self.params
+                return runtime
+        return None
+
+    def params_for(self, *names: str) -> EnvParams:
+        """Return the parameters for the task with these names."""
+        runtime = self.runtime_named_for(*names)
+        return self.params.model_copy(update={"environment_type": runtime}) if runtime else self.params
 
     @model_validator(mode="after")
     def _has_tasks(self) -> Self:

@@ -1,6 +1,6 @@
 """The derived tables in memory. Only the rows of the trajectories that have changed are replaced."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 import pyarrow as pa
@@ -18,6 +18,10 @@ class DerivedTables:
     def __init__(self) -> None:
         self._tables = {name: arrow(name, []) for name in DERIVED}
 
+    def discard(self, trajectory_ids: Collection[str]) -> None:
+        ids = pa.array(list(trajectory_ids), pa.string())
+        self._tables = {name: t.filter(pc.invert(pc.is_in(t["rollout_id"], ids))) for name, t in self._tables.items()}
+
     def update(self, changed: ChangedEstimates) -> dict[str, Any]:
         """Return all the tables, as Arrow."""
         fresh, stale = {name: RowBuffer(name) for name in DERIVED}, []
@@ -25,7 +29,8 @@ class DerivedTables:
             stale.append(trajectory_id)
             for name, rows in tables.items():
                 fresh[name].extend(rows)
-        for name, table in self._tables.items() if stale else ():
-            kept = table.filter(pc.invert(pc.is_in(table["rollout_id"], pa.array(stale))))
-            self._tables[name] = pa.concat_tables([kept, fresh[name].to_arrow()]).sort_by(_ORDER)
+        if stale:
+            self.discard(stale)
+            for name, kept in self._tables.items():
+                self._tables[name] = pa.concat_tables([kept, fresh[name].to_arrow()]).sort_by(_ORDER)
         return dict(self._tables)

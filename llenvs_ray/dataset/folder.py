@@ -9,8 +9,9 @@ import shutil
 import time
 import uuid
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +20,8 @@ from filelock import FileLock, Timeout
 
 from llenvs_ray.core.errors import JobError, MachineError
 from llenvs_ray.core.files import publish, staged
-from llenvs_ray.core.records import Turn
+from llenvs_ray.core.ids import digest
+from llenvs_ray.core.records import TaskKey, Turn
 from llenvs_ray.core.rows import Row
 from llenvs_ray.core.states import Checkpoint, SavedState, StateKey
 from llenvs_ray.dataset import manifest, parquet
@@ -31,7 +33,24 @@ _SCHEMA_ONLY = "schema.parquet"
 USAGE, STATUS, SCREENING = "usage.json", "status.json", "screening.json"
 IMPORTS, REPLAYS = "imports.json", "replays.json"
 """`IMPORTS` names the ATIF files of an import. `REPLAYS` lists the imports that a `branch.from` job has left out."""
+MOVES = "moves.json"
 _LOCK, _STAGING = ".lock", ".staging"
+_PUT_BACK = "Put back a good copy, or choose another `output`."
+
+
+@dataclass(frozen=True)
+class Move:
+    """An entry of `moves.json`: a task that starts over under gVisor, because its own runtime refused a dump.
+
+    A move is recorded before the task's earlier rows are retracted, and marked complete before any new row is stored.
+    """
+
+    task_name: str
+    task_checksum: str
+    reason: str
+    discarded_rollouts: int
+    """How many finished rollouts of the task were stored before the move."""
+    is_complete: bool = False
 
 
 class DatasetFolder:
@@ -104,7 +123,8 @@ class DatasetFolder:
         except FileNotFoundError:
             return {}
         except (json.JSONDecodeError, UnicodeError, KeyError, TypeError):
-            raise JobError(f"{self.path / name} is damaged. Remove it, and it is written anew.") from None
+            remedy = _PUT_BACK if name == MOVES else "Remove it, and it is written anew."
+            raise JobError(f"{self.path / name} is damaged. {remedy}") from None
         return content
 
     def write_json(self, name: str, content: dict[str, Any]) -> None:
@@ -135,15 +155,44 @@ class DatasetFolder:
                 self._split(table, file, {trajectory}, target)
 
     def _split(self, table: str, file: Path, rollout_ids: Collection[str], target: Path) -> None:
-        rows = list(parquet.rows([file]))
+        moved, kept = parquet.partition(file, rollout_ids)
         with self.writing():
             target.parent.mkdir(parents=True, exist_ok=True)
-        if moved := [row for row in rows if row["rollout_id"] in rollout_ids]:
+        if moved:
             self._write(table, target, moved)
-        if kept := [row for row in rows if row["rollout_id"] not in rollout_ids]:
+        if kept:
             self._write(table, file, kept)
         else:
             file.unlink()
+
+    def retract_task(self, task: TaskKey) -> None:
+        """Move all of a task's rows to `retried/`, and remove its artifacts. After a crash, call this again.
+
+        Rollouts go first and steps last, so no row outlasts what it refers to. A file that loses all its rows stays,
+        because a reader may have listed it.
+        """
+        for table in ("rollouts", "states"):
+            for file in self._files(table):
+                if doomed := {row["rollout_id"] for row in parquet.rows_of_task([file], task, ("rollout_id",))}:
+                    for rollout_id in doomed:
+                        shutil.rmtree(self.artifacts / rollout_id, ignore_errors=True)
+                    self._retract_rows(table, file, doomed, task)
+        # A step does not name its task. The task's steps are those whose rollout has left the file that commits them.
+        for file in (*self._files("rollouts"), *self._files("states")):
+            if (steps := self.path / "steps" / file.name).exists():
+                committed, present = (
+                    {row["rollout_id"] for row in parquet.rows([f], ["rollout_id"])} for f in (file, steps)
+                )
+                if doomed := present - committed:
+                    self._retract_rows("steps", steps, doomed, task)
+
+    def _retract_rows(self, table: str, file: Path, rollout_ids: Collection[str], task: TaskKey) -> None:
+        """The name in `retried/` follows from the task, so doing this again after a crash keeps no row twice."""
+        moved, kept = parquet.partition(file, rollout_ids)
+        with self.writing():
+            (folder := self.path / "retried" / table).mkdir(parents=True, exist_ok=True)
+        self._write(table, folder / f"{digest(task)[:12]}-{file.name}", moved)
+        self._write(table, file, kept)
 
     def discard(self, table: str) -> None:
         for file in self._files(table):
@@ -166,9 +215,24 @@ class DatasetFolder:
         return self._files(table, "*" if derived else "part-*")
 
     def read_checkpoints(self) -> dict[StateKey, Checkpoint]:
-        """Return the checkpoint of every stored state, parents first. This reads no steps."""
-        found = {state_key_from(row): checkpoint_from(row) for row in self.read("states")}
-        return dict(sorted(found.items(), key=lambda item: item[0].step))
+        """Return the checkpoint of every stored state, parents first. This reads no steps.
+
+        A task that is in the middle of its move to gVisor has no states.
+        """
+        moving = {task for task, move in self.read_moves().items() if not move.is_complete}
+        found = ((state_key_from(row), checkpoint_from(row)) for row in self.read("states"))
+        return dict(sorted((item for item in found if item[0].task not in moving), key=lambda item: item[0].step))
+
+    def read_moves(self) -> dict[TaskKey, Move]:
+        """Return the tasks that were moved to gVisor."""
+        try:
+            moves = [Move(**fields) for fields in self.read_json(MOVES).get("tasks", [])]
+        except TypeError:
+            raise JobError(f"{self.path / MOVES} is damaged. {_PUT_BACK}") from None
+        return {TaskKey(move.task_name, move.task_checksum): move for move in moves}
+
+    def write_moves(self, moves: Iterable[Move]) -> None:
+        self.write_json(MOVES, {"tasks": [asdict(move) for move in moves]})
 
     def read_trajectories(self, rollout_ids: Collection[str]) -> dict[str, list[SavedState]]:
         """Return the stored states of these trajectories, each linked to its parent and to the turn that led to it."""

@@ -10,9 +10,11 @@ from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from llenvs_ray.core.errors import JobError
+from llenvs_ray.core.records import TaskKey
 from llenvs_ray.core.rows import Row
 from llenvs_ray.dataset.tables import SCHEMAS
 
@@ -32,6 +34,21 @@ def rows(
             for file_batches in list(pool.map(lambda file: list(batches(file, columns, only)), group)):
                 for batch in file_batches:
                     yield from batch.to_pylist()
+
+
+def rows_of_task(files: Iterable[Path], task: TaskKey, columns: Sequence[str]) -> Iterator[Row]:
+    """Yield these columns of one task's rows. The other tasks' rows are never converted to Python objects."""
+    is_of_task = (pc.field("task_name") == task.name) & (pc.field("task_checksum") == task.checksum)
+    for file in files:
+        for batch in batches(file, [*columns, "task_name", "task_checksum"]):
+            yield from pa.Table.from_batches([batch]).filter(is_of_task).to_pylist()
+
+
+def partition(file: Path, rollout_ids: Collection[str]) -> tuple[Any, Any]:
+    """Return a file's rows of these rollouts, and its other rows, as two Arrow tables."""
+    table = pa.Table.from_batches(batches(file), SCHEMAS[file.parent.name])
+    is_chosen = pc.is_in(table["rollout_id"], pa.array(list(rollout_ids), pa.string()))
+    return table.filter(is_chosen), table.filter(pc.invert(is_chosen))
 
 
 def batches(file: Path, columns: Sequence[str] | None = None, only: Collection[str] | None = None) -> Iterator[Any]:

@@ -1,7 +1,7 @@
 """Buffers a run's rows, and writes them to the dataset's folder in batches."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 from llenvs_ray.core.records import Turn
@@ -67,6 +67,11 @@ class DatasetWriter:
             if table not in self._written_derived or not rows.equals(self._written_derived[table]):
                 self._folder.write(table, f"{table}.parquet", rows)
             self._written_derived[table] = rows
+
+    def discard_estimates(self, trajectory_ids: Collection[str]) -> None:
+        """Remove these trajectories' rows from the derived tables."""
+        self._derived.discard(trajectory_ids)
+        self.write_derived()
 
     def _add(self, table: str, row: Row, first_step: int, turns: Sequence[Turn]) -> None:
         rows, steps = self._pending[table]

@@ -26,6 +26,9 @@ class FailingTasks:
     def __init__(self) -> None:
         self._in_a_row: Counter[TaskKey] = Counter()
 
+    def forget(self, task: TaskKey) -> None:
+        del self._in_a_row[task]
+
     def add(self, rollout: Rollout) -> SetAsideError | None:
         """Count a finished rollout, and return the error for its task's remaining ones if they should not be played."""
         task = rollout.spec.task

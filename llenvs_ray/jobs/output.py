@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 
 from llenvs_ray.core.config import Job
@@ -10,14 +11,15 @@ from llenvs_ray.core.errors import JobError, UnfaithfulRestoreError
 from llenvs_ray.core.records import TaskKey
 from llenvs_ray.core.rollouts import Rollout
 from llenvs_ray.core.rows import Row
-from llenvs_ray.core.states import SavedState
-from llenvs_ray.dataset import manifest, tables
-from llenvs_ray.dataset.folder import DatasetFolder
+from llenvs_ray.core.states import Checkpoint, SavedState, StateKey
+from llenvs_ray.dataset import manifest, parquet, tables
+from llenvs_ray.dataset.folder import MOVES, DatasetFolder, Move
 from llenvs_ray.dataset.writer import DatasetWriter
 from llenvs_ray.jobs.source import SourceDataset, check_copies
 from llenvs_ray.policies.conversation import PromptFormat
 from llenvs_ray.restore.store import SnapshotStore
 from llenvs_ray.sampling.branch_sampler import BranchSampler
+from llenvs_ray.scheduler.preparation import may_move
 from llenvs_ray.tasks.catalog import Catalog
 
 _OUTCOME_COLUMNS = (
@@ -28,6 +30,9 @@ _OUTCOME_COLUMNS = (
 
 
 class JobOutput:
+    checkpoints: dict[StateKey, Checkpoint]
+    """The checkpoints of the states that earlier runs stored."""
+
     def __init__(
         self,
         job: Job,
@@ -41,6 +46,10 @@ class JobOutput:
         self.store = SnapshotStore(folder.snapshots, job.snapshots.quota_bytes)
         self.read_trajectories, self.read_first_turns = folder.read_trajectories, folder.read_first_turns
         stored = manifest.read_manifest(folder.path) if folder.has_manifest else None
+        self.moves = folder.read_moves()
+        """The tasks that run under gVisor because this job, or its source, moved them there."""
+        for task in [task for task, move in self.moves.items() if not move.is_complete]:
+            self._complete_move(task)
         self._load()
         if stored:
             self._check_continues(catalog, stored)
@@ -52,6 +61,13 @@ class JobOutput:
             collected = PromptFormat.of(job.policy, job.environment.params)
         folder.prepare(manifest.manifest_text(job, catalog.tasks, collected))
         if source:
+            for each in catalog.tasks:
+                if (
+                    (move := source.moves.get(each.key))
+                    and each.key not in self.moves
+                    and may_move(job.environment, each)
+                ):
+                    self.move_task(each.key, move.reason)
             source.copy_to(folder, self.checkpoints, self.finished_collections)
         self.n_retried = self._retract_errors(retry)
         if source or self.n_retried:
@@ -70,11 +86,41 @@ class JobOutput:
         self.writer.add_unstarted(row := tables.rollout_row(rollout))
         self._count(row)
 
+    def move_task(self, task: TaskKey, reason: str) -> tuple[set[str], int]:
+        """Record a task's move to gVisor, and take back all that is stored of the task.
+
+        Returns the ids of the trajectories that were taken back, and the number of their branches.
+        """
+        self.writer.flush()
+        states, rollouts = (
+            list(parquet.rows_of_task(self.folder.committed(table), task, columns))
+            for table, columns in (("states", ["rollout_id"]), ("rollouts", ["rollout_id", "state_id", "error"]))
+        )
+        self.branches.discard(trajectories := {row["rollout_id"] for row in states})
+        self.writer.discard_estimates(trajectories)  # The values go first, so that none outlasts the move's record.
+        self.moves[task] = Move(task.name, task.checksum, reason, discarded_rollouts=len(rollouts))
+        self.folder.write_moves(self.moves.values())
+        self._complete_move(task)
+        self.n_rollouts -= len(rollouts)
+        self.errors -= Counter(row["error"] for row in rollouts if self._is_own_error(row))
+        self.finished_collections.difference_update(row["rollout_id"] for row in rollouts)
+        self.checkpoints = {state: each for state, each in self.checkpoints.items() if state.task != task}
+        return trajectories, sum(bool(row["state_id"]) for row in rollouts)
+
     def reload(self) -> None:
         """Store what was added, and from then on treat it as the work of an earlier run."""
         self.writer.flush()
         self._load()
         self._tidy()
+
+    def remove_unused_snapshots(self) -> None:
+        """Remove the snapshots that no stored state names. No rollout may be running."""
+        self.store.keep_only(filter(None, (row["snapshot_id"] for row in self.folder.read("states", ["snapshot_id"]))))
+
+    def _complete_move(self, task: TaskKey) -> None:
+        self.folder.retract_task(task)
+        self.moves[task] = replace(self.moves[task], is_complete=True)
+        self.folder.write_moves(self.moves.values())
 
     def _load(self) -> None:
         """Read what earlier runs stored. Rollouts are only counted, since there can be more than fit in memory."""
@@ -82,7 +128,6 @@ class JobOutput:
         self.errors: Counter[str] = Counter()
         """The number of error rows, by their code."""
         self.checkpoints = self.folder.read_checkpoints()
-        """Those of the states that earlier runs stored."""
         self.finished_collections: set[str] = set()
         """The ids of the collections that earlier runs finished."""
         self.played_tasks = {state.task for state in self.checkpoints}
@@ -96,9 +141,12 @@ class JobOutput:
 
     def _count(self, row: Row) -> None:
         self.n_rollouts += 1
-        if row["error"] and (row["state_id"] or not self._job.source):
+        if self._is_own_error(row):
             self.errors[row["error"]] += 1
         self.branches.add_rollout(row)
+
+    def _is_own_error(self, row: Row) -> bool:
+        return bool(row["error"] and (row["state_id"] or not self._job.source))
 
     def _retract_errors(self, retry: Collection[str] | None) -> int:
         """Take back the error rows that are to be played again. `retry` has their codes, or is empty for all."""
@@ -125,6 +173,8 @@ class JobOutput:
                 raise
             # No action was ever taken, as when the model's name was wrong, so the corrected job may start over.
             self.folder.discard("states")
+            (self.folder.path / MOVES).unlink(missing_ok=True)
+            self.moves.clear()
             self._load()
 
 

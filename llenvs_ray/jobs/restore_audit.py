@@ -7,8 +7,9 @@ from pathlib import Path
 from llenvs_ray.core.concurrency import gather_or_cancel
 from llenvs_ray.core.config import CollectConfig, Job
 from llenvs_ray.core.errors import RolloutError
+from llenvs_ray.core.records import TaskKey
 from llenvs_ray.core.states import StateKey
-from llenvs_ray.dataset.folder import DatasetFolder
+from llenvs_ray.dataset.folder import DatasetFolder, Move
 from llenvs_ray.env.request import AttemptContext, AttemptResult, Request
 from llenvs_ray.jobs.output import open_output
 from llenvs_ray.jobs.progress import Observer
@@ -57,9 +58,15 @@ class AuditRequest(Request[TrajectoryAudit]):
 def with_stored_states(job: Job) -> Job | None:
     """Return the job with the dataset that has its states as the `output`: its own, or else its source."""
     for path in filter(None, (job.output, job.source)):
-        if any(DatasetFolder(path).read("states", ("state_id",))):
+        if DatasetFolder(path).read_checkpoints():
             return job.model_copy(update={"output": path})
     return None
+
+
+def moves_of(job: Job) -> dict[TaskKey, Move]:
+    """Return the tasks that the job, or the job that it branches from, has moved to gVisor."""
+    folders = map(DatasetFolder, filter(None, (job.source, job.output)))
+    return {task: move for folder in folders for task, move in folder.read_moves().items()}
 
 
 async def collect_once(
@@ -72,6 +79,8 @@ async def collect_once(
         update={"output": folder, "collect": CollectConfig(), "branch": None, "environment": environment}
     )
     with open_output(once, catalog) as output:
+        for task, move in moves_of(job).items():
+            output.move_task(task, move.reason)
         await JobRunner(once, catalog, pool, runtimes, output, observer, {}).run()
     return once
 
@@ -80,7 +89,7 @@ async def audit_restores(
     job: Job, catalog: Catalog, pool: RolloutPool, runtimes: Mapping[str, Runtime], trials: int
 ) -> list[TrajectoryAudit]:
     """Audit every trajectory in the job's output. A task that has none gets an entry that says why."""
-    folder, preparer = DatasetFolder(job.output), TaskPreparer(runtimes, job.environment)
+    folder, preparer = DatasetFolder(job.output), TaskPreparer(runtimes, job.environment, moves_of(job))
     trajectories = stored_trajectories(job, catalog, folder.read_checkpoints())
 
     async def audit_one(trajectory: StoredTrajectory) -> TrajectoryAudit:

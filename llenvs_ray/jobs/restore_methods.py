@@ -7,6 +7,7 @@ from llenvs_ray.core.config import Job
 from llenvs_ray.core.errors import JobError
 from llenvs_ray.restore.self_test import why_no_snapshot
 from llenvs_ray.runtimes.base import Runtime
+from llenvs_ray.runtimes.registry import RUNTIMES
 from llenvs_ray.sandbox.prepared_task import PreparedTask
 
 _REMEDY = "Use `auto`, which takes the snapshots that it can"
@@ -20,7 +21,9 @@ def check_restore_method(job: Job, runtime: Runtime, note: Callable[[str], None]
         case "auto", str(why), str():
             note(f"No snapshots here ({why}): every state is restored by replay.")
         case "auto", None, str(why):
-            note(f"No exact snapshots here ({why}): states with running processes get no value. Try {_GVISOR}.")
+            lack = RUNTIMES["gvisor"].why_no_dump()
+            outcome = f"get no value, because {lack}. Run `llenvs-ray setup`" if lack else "move their task to gVisor"
+            note(f"No exact snapshots here ({why}): states with running processes {outcome}.")
 
 
 class ExactSnapshotProof:

@@ -1,16 +1,19 @@
 """Runs or resumes one job, from its tasks to its stored rows."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 
 from llenvs_ray.core.config import Job
 from llenvs_ray.jobs.import_replay import replay_imports
-from llenvs_ray.jobs.output import open_output
+from llenvs_ray.jobs.output import JobOutput, open_output
 from llenvs_ray.jobs.progress import Observer
 from llenvs_ray.jobs.restore_methods import check_restore_method
 from llenvs_ray.jobs.runner import JobRunner
 from llenvs_ray.jobs.screening import tasks_to_set_aside
 from llenvs_ray.jobs.setup import job_pool, open_runtimes, runnable_tasks
+from llenvs_ray.runtimes.base import Runtime
+from llenvs_ray.scheduler.pool import RolloutPool
+from llenvs_ray.tasks.catalog import Catalog
 
 
 async def run_job(job: Job, observer: Observer, retry: Collection[str] | None = None) -> bool:
@@ -28,9 +31,26 @@ async def run_job(job: Job, observer: Observer, retry: Collection[str] | None = 
             if output.is_resumed:
                 observer.note(f"Resuming: {output.n_rollouts} rollouts are already stored.")
             async with job_pool(job, catalog, runtimes, [job.output], observer.note) as pool:
-                missing = await replay_imports(job, pool, runtimes, catalog.tasks, output, observer)
-                set_aside = await tasks_to_set_aside(job, pool, runtimes, catalog.tasks, output, observer.note)
-                catalog = replace(catalog, tasks=tuple(task for task in catalog.tasks if task.key not in set_aside))
-                left_out = {task.name: why for task, why in set_aside.items()} | missing.reasons
-                is_complete = await JobRunner(job, catalog, pool, runtimes, output, observer, left_out).run()
-            return is_complete and not missing.fail_the_run
+                return await _play(job, catalog, pool, runtimes, output, observer)
+
+
+async def _play(
+    job: Job,
+    catalog: Catalog,
+    pool: RolloutPool,
+    runtimes: Mapping[str, Runtime],
+    output: JobOutput,
+    observer: Observer,
+) -> bool:
+    n_moves = len(output.moves)
+    missing = await replay_imports(job, pool, runtimes, catalog.tasks, output, observer)
+    set_aside = await tasks_to_set_aside(job, pool, runtimes, catalog.tasks, output, observer.note)
+    kept = replace(catalog, tasks=tuple(task for task in catalog.tasks if task.key not in set_aside))
+    left_out = {task.name: why for task, why in set_aside.items()} | missing.reasons
+    is_complete = await JobRunner(job, kept, pool, runtimes, output, observer, left_out).run()
+    if len(output.moves) > n_moves:
+        if job.source:  # The imported trajectories of the tasks that moved have to be replayed under gVisor.
+            output.reload()
+            return await _play(job, catalog, pool, runtimes, output, observer)
+        output.remove_unused_snapshots()
+    return is_complete and not missing.fail_the_run

@@ -16,6 +16,7 @@ from llenvs_ray.core.states import SavedState
 from llenvs_ray.env.request import Request
 from llenvs_ray.env.rollout import RolloutRequest
 from llenvs_ray.jobs.failing_tasks import FailingTasks
+from llenvs_ray.jobs.gvisor_fallback import GvisorFallback
 from llenvs_ray.jobs.images import StoredImages
 from llenvs_ray.jobs.output import JobOutput
 from llenvs_ray.jobs.progress import TICK_SECONDS, Observer, Progress, ProgressPublisher, RunState
@@ -51,7 +52,8 @@ class JobRunner:
         self._sampler = JobSampler(job, [*(task.key for task in catalog.tasks), *catalog.broken], output)
         self._requests = RequestFactory(job, output)
         self._batch = pool.open_batch(Callbacks(self._finished, self._saved, self._tokens_used), job.seed)
-        self._preparer = TaskPreparer(runtimes, job.environment)
+        self._preparer = TaskPreparer(runtimes, job.environment, output.moves)
+        self._fallback = GvisorFallback(job, output.source, observer.note, self._batch.wake)
         self._images = StoredImages(job.output, output.checkpoints)
         self._proof = ExactSnapshotProof()
         self._prepared: dict[TaskKey, PreparedTask] = {}
@@ -93,15 +95,22 @@ class JobRunner:
         )
         preparing.add_done_callback(lambda _: self._batch.wake())
         try:
-            while not (self._batch.is_idle and (self._batch.is_halted or not self._awaiting_image)):
+            while not self._is_done:
                 self._tick()
                 await self._batch.wait(TICK_SECONDS)
+                for task, reason in self._fallback.take_moves():
+                    self._move(task, reason)
                 if preparing.done():
                     preparing.result()
             await self._batch.wait(0)  # This raises if the very last callback failed.
         finally:
             preparing.cancel()
-            await asyncio.gather(preparing, return_exceptions=True)
+            await asyncio.gather(preparing, self._fallback.close(), return_exceptions=True)
+
+    @property
+    def _is_done(self) -> bool:
+        awaits_images = self._awaiting_image and not self._batch.is_halted
+        return self._batch.is_idle and not (awaits_images or self._fallback.is_deciding)
 
     async def _prepare(self, task: Task) -> None:
         """Wait for the task's images, and then submit its rollouts."""
@@ -132,13 +141,19 @@ class JobRunner:
         self._batch.submit(prepared, map(partial(self._requests.request, prepared), stream))
 
     def _saved(self, state: SavedState) -> None:
+        self._fallback.on_state(self._prepared[state.key.task], state, partial(self._store_state, state))
+
+    def _finished(self, request: Request[Rollout], rollout: Rollout) -> None:
+        self._fallback.on_rollout(request.prepared, rollout, partial(self._store_rollout, rollout))
+
+    def _store_state(self, state: SavedState) -> None:
         self._output.add_state(state)
         self._sampler.add_state(state)
         if self._pruner and state.checkpoint.snapshot_id:
             self._pruner.hold(state.key.rollout_id, state.checkpoint.snapshot_id)
         self._submit_wanted()
 
-    def _finished(self, _: Request[Rollout], rollout: Rollout) -> None:
+    def _store_rollout(self, rollout: Rollout) -> None:
         self._output.add_rollout(rollout)
         self._observer.finished(rollout)
         self._progress.n_finished += 1
@@ -160,9 +175,23 @@ class JobRunner:
         if self._job.max_total_tokens:
             self._batch.wake()
 
+    def _move(self, task: TaskKey, reason: str) -> None:
+        """Start the whole task over under gVisor. Playing only the refused trajectories again would bias its values."""
+        self._batch.cancel(task)
+        self._observer.note(f"Moving {task.name} to gVisor, where it starts over. It got no exact snapshot: {reason}")
+        trajectories, n_branches = self._output.move_task(task, reason)
+        if self._pruner:
+            for trajectory_id in trajectories:
+                self._pruner.release(trajectory_id)
+        self._failing.forget(task)
+        self._prepared[task] = self._prepared[task].moved_to_gvisor()
+        self._sampler.start_over(task, n_branches)
+        self._submit_wanted()
+
     def _give_up(self, task: TaskKey, error: RolloutError) -> None:
         """Play no more of a task. Its remaining rollouts get error rows, which last until the next run."""
         self._given_up[task], self._left_out[task.name] = error, error.code
+        self._fallback.keep_in_place(task)
         self._observer.note(f"Skipping {task.name}. {error}")
         held = ((each.spec, each.start) for stream in self._awaiting_image.pop(task, ()) for each in stream)
         queued = ((each.spec, each.start) for each in self._batch.withdraw(task) if isinstance(each, RolloutRequest))

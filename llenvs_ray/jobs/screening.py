@@ -1,6 +1,6 @@
 """Finds out whether a task's reward means anything here: its own solution must pass, and doing nothing must not."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from typing import Literal
@@ -62,7 +62,7 @@ async def tasks_to_set_aside(
     unplayed = [task for task in tasks if task.key not in output.played_tasks]
     if untried := [task for task in unplayed if task.key not in rows]:
         note(f"Trying the oracle, and doing nothing, on {len(untried)} tasks.")
-        for key, screening in (await screen(job, pool, runtimes, untried, note)).items():
+        for key, screening in (await screen(job, pool, runtimes, untried, output.moves, note)).items():
             if screening.verdict != "untried":
                 rows[key] = {"task_name": key.name, "task_checksum": key.checksum, **asdict(screening)}
         output.folder.write_json(SCREENING, {"tasks": list(rows.values())})
@@ -76,9 +76,17 @@ async def tasks_to_set_aside(
 
 
 async def screen(
-    job: Job, pool: RolloutPool, runtimes: Mapping[str, Runtime], tasks: Sequence[Task], note: Callable[[str], None]
+    job: Job,
+    pool: RolloutPool,
+    runtimes: Mapping[str, Runtime],
+    tasks: Sequence[Task],
+    moved: Container[TaskKey],
+    note: Callable[[str], None],
 ) -> dict[TaskKey, Screening]:
-    """Try each task on the job's own nodes, images and network, but with none of the job's limits on a policy."""
+    """Try each task on the job's own nodes, images and network, but with none of the job's limits on a policy.
+
+    The tasks in `moved` are tried under gVisor.
+    """
     if not job.environment.params.verify:
         raise JobError("Tasks cannot be tried without the grading that `verify` turns off.")
     limits = dict.fromkeys(("exec_timeout", "trajectory_timeout"), _SOLUTION_SECONDS)
@@ -86,7 +94,7 @@ async def screen(
     params = params.model_copy(update={key: getattr(job.environment.params, key) for key in _KEPT_PARAMS})
 
     async def play_all(tasks: Sequence[Task], params: EnvParams, *kinds: RolloutSettings) -> list[Rollout]:
-        preparer = TaskPreparer(runtimes, job.environment.model_copy(update={"params": params}))
+        preparer = TaskPreparer(runtimes, job.environment.model_copy(update={"params": params}), moved)
         return await gather_or_cancel(_play(pool, preparer, task, settings) for task in tasks for settings in kinds)
 
     rollouts = await play_all(tasks, params, _ORACLE, _IDLE)

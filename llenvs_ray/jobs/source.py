@@ -11,7 +11,7 @@ from pathlib import Path
 from llenvs_ray.core.config import Job
 from llenvs_ray.core.errors import JobError, SnapshotError
 from llenvs_ray.core.files import publish, staged
-from llenvs_ray.core.records import Turn, task_step_at
+from llenvs_ray.core.records import TaskKey, Turn, task_step_at
 from llenvs_ray.core.rows import Row
 from llenvs_ray.core.states import Checkpoint, StateKey
 from llenvs_ray.dataset import manifest, parquet, tables
@@ -38,7 +38,7 @@ class SourceDataset:
         self.manifest = manifest.read_manifest(path)
         self._tasks = {task.key: task for task in catalog.tasks}
         # A running job stores a trajectory's end after its states, so the files of ends are listed first.
-        end_files = self._folder.committed("rollouts")
+        self.moves, end_files = self._folder.read_moves(), self._folder.committed("rollouts")
         self._checkpoints = stored = self._folder.read_checkpoints()
         self._states = defaultdict[str, list[StateKey]](list)
         for state in (state for state in stored if state.task in self._tasks):
@@ -50,6 +50,8 @@ class SourceDataset:
             self._timings[row["rollout_id"]][row["step"]] = Turn("", "", None, **{name: row[name] for name in _TIMING})
             if row["imported"] and not stored[self._states[row["rollout_id"]][0]].fingerprint:
                 self._imported.add(row["rollout_id"])
+        if self._folder.read_moves() != self.moves:  # The rows may be from both sides of the move.
+            raise JobError(f"Cannot branch from {path} just now: its job is moving a task to gVisor. Try again.")
         if problem := self._why_unfit(stored) or self._why_graded_otherwise() or self._why_out_of_budget():
             raise JobError(f"Cannot branch from {path}: {problem}.")
         self._timings.clear()
@@ -88,6 +90,10 @@ class SourceDataset:
             turns[row["rollout_id"]].append(tables.turn_from(row))
         for name in sorted(wanted):
             yield ImportedTrajectory(self._states[name], turns[name], self._ends.get(name), files.get(name))
+
+    def has_only_imports(self, task: TaskKey) -> bool:
+        """Whether this job replays all of the task's trajectories itself, so that it can start the task over."""
+        return all(name in self._imported for name, states in self._states.items() if states[0].task == task)
 
     def _why_unfit(self, stored: Collection[StateKey]) -> str | None:
         job, earlier, params = self._job, self.manifest.job, self._job.environment.params

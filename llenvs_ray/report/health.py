@@ -17,7 +17,7 @@ import pyarrow.compute as pc
 
 from llenvs_ray.core.config import Job
 from llenvs_ray.core.rows import Row
-from llenvs_ray.dataset.folder import DatasetFolder
+from llenvs_ray.dataset.folder import DatasetFolder, Move
 from llenvs_ray.dataset.manifest import read_manifest
 from llenvs_ray.dataset.parquet import batches
 
@@ -35,9 +35,9 @@ _REMEDIES = {
 }
 _USE_AUTO = "Collect again into a new `output` with `branch.restore: auto`, which takes snapshots that lose nothing."
 _USE_EXACT = (
-    "A state with running processes needs an exact snapshot: collect it as root with CRIU, or under gVisor through "
-    "`environment.runtimes`. Or set `branch.count_unfaithful: true` and run the job again, to count rewards that may "
-    "be another state's."
+    "A state with running processes needs an exact snapshot, by CRIU or gVisor. `llenvs-ray setup` installs both, and "
+    "`--retry-errors` then lets `auto` move a task that CRIU refuses to gVisor, unless `environment.runtimes` names "
+    "it. Or set `branch.count_unfaithful: true` and run the job again, to count rewards that may be another state's."
 )
 DUPLICATES_ADVICE = (
     "If the server ignores the temperature or the seed, they are not independent and the intervals are too narrow."
@@ -82,6 +82,7 @@ class DatasetHealth:
     siblings: SiblingDuplicates = field(default_factory=SiblingDuplicates)
     counts_unchecked: bool = False
     """Whether an earlier release computed the values, and included restores that it had not checked."""
+    moved_to_gvisor: list[Move] = field(default_factory=list)
 
     @property
     def n_without_value(self) -> int:
@@ -90,6 +91,7 @@ class DatasetHealth:
 
 def health_of(path: Path) -> DatasetHealth:
     folder, health = DatasetFolder(path), DatasetHealth()
+    health.moved_to_gvisor = list(folder.read_moves().values())
     is_format_1 = _add_states(health, folder, read_manifest(path).job)
     stop_reasons, unchecked = Counter[str](), 0
     for batch in _batches(folder, "rollouts", ("stop_reason", "restore_method", "restore_faithful")):

@@ -1,6 +1,6 @@
 """Decides the branches of all of a job's trajectories, as their states and results come in."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 from llenvs_ray.core.config import Job
 from llenvs_ray.core.rows import Row
@@ -35,6 +35,15 @@ class BranchSampler:
     def close(self, trajectory_id: str) -> None:
         """Forget a trajectory that will get no more states or rollouts."""
         self.by_trajectory.pop(trajectory_id, None)
+
+    def discard(self, trajectory_ids: Collection[str]) -> None:
+        """Undo all that was added of these trajectories."""
+        self.n_trajectories -= len(trajectory_ids)
+        for arm in [arm for arm in self._wanting if arm.state.rollout_id in trajectory_ids]:
+            del self._wanting[arm]
+        for trajectory_id in trajectory_ids:
+            self.by_trajectory.pop(trajectory_id, None)
+            self._changed.pop(trajectory_id, None)
 
     def hand_out(self) -> list[tuple[Arm, int, Iterator[int]]]:
         """Return the branches that are newly wanted: each arm, with their number and their indices."""

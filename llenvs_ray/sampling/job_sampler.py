@@ -68,6 +68,7 @@ class JobSampler:
         self._unbegun: dict[str, int] = {}
         """The index of each collection that was handed out and has saved no state yet."""
         self._wanted: list[tuple[TaskKey, Iterator[PlannedRollout]]] = []
+        self._n_unfinished_branches = Counter[TaskKey]()
         self._resume(tasks, stored)
 
     @property
@@ -92,6 +93,7 @@ class JobSampler:
     def add_rollout(self, rollout: Rollout) -> bool:
         """Returns whether nothing more will start from the states of the rollout's trajectory."""
         spec = rollout.spec
+        self._n_unfinished_branches[spec.task] -= bool(spec.state)
         if not (trajectory := self.open_trajectories.get(spec.trajectory_id)):
             self._unbegun.pop(spec.rollout_id, None)
             return True
@@ -107,6 +109,15 @@ class JobSampler:
         del self.open_trajectories[spec.trajectory_id]
         self._branches.close(spec.trajectory_id)
         return True
+
+    def start_over(self, task: TaskKey, n_stored_branches: int) -> None:
+        """Plan a task from its beginning, with the same ids. `StoredWork` must have discarded the task's rows."""
+        self.total -= n_stored_branches + self._n_unfinished_branches.pop(task, 0)
+        self.open_trajectories = {
+            rollout_id: each for rollout_id, each in self.open_trajectories.items() if each.states[0].key.task != task
+        }
+        self._wanted = [(other, stream) for other, stream in self._wanted if other != task]
+        self._wanted.append((task, self._new_collections(task, ())))
 
     def _plan_new_branches(self) -> None:
         for arm, count, indices in self._branches.hand_out():
@@ -125,6 +136,7 @@ class JobSampler:
             return PlannedRollout(spec, trajectory.states[state.step], repeats, (trajectory.index, index, rollout_id))
 
         self.total += count
+        self._n_unfinished_branches[state.task] += count
         trajectory.n_unfinished += count
         self._wanted.append((state.task, map(planned, indices)))
 

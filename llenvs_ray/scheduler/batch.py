@@ -35,8 +35,13 @@ class Batch[R]:
         callbacks: Callbacks[R],
         order: tuple[int, int],
         changed: Callable[["Batch[R]"], None],
+        sweep_soon: Callable[[], None],
     ) -> None:
-        """`order` is the batch's number in the pool, and a seed that shuffles its tasks."""
+        """`order` is the batch's number in the pool, and a seed that shuffles its tasks.
+
+        `sweep_soon` has the pool end the requests of cancelled lanes.
+        """
+        self._sweep_soon = sweep_soon
         self._queue, self._callbacks, self._order, self._changed = queue, callbacks, order, changed
         self._lanes: dict[TaskKey, Lane] = {}
         self._requirements: dict[TaskKey, Requirements] = {}
@@ -64,6 +69,14 @@ class Batch[R]:
     def withdraw(self, task: TaskKey) -> Iterator[Request[R]]:
         """Take back a task's requests that have not begun."""
         return self._queue.withdraw(self._lanes[task]) if task in self._lanes else iter(())
+
+    def cancel(self, task: TaskKey) -> None:
+        """Cancel a task's unfinished requests, which then report only their tokens. The task can be submitted again."""
+        if (lane := self._lanes.pop(task, None)) is not None:
+            lane.is_cancelled = True
+            self._queue.withdraw(lane)
+            self._n_ended -= lane.turns_taken  # `n_unfinished` goes on counting them until they have ended.
+            self._sweep_soon()
 
     def halt(self) -> None:
         """Start no more attempts. The running ones finish and are reported."""

@@ -117,7 +117,9 @@ class RolloutPool:
 
     def open_batch[R](self, callbacks: Callbacks[R], seed: int = 0) -> Batch[R]:
         """Begin a group of requests that are drawn lazily, and whose results go to callbacks. Close it after use."""
-        batch = Batch(self._queue, callbacks, (next(self._batch_numbers), seed), self._on_batch_changed)
+        batch = Batch(
+            self._queue, callbacks, (next(self._batch_numbers), seed), self._on_batch_changed, self._sweep_soon
+        )
         self._batches[batch] = None
         if self.error:
             batch.fail(self.error)
@@ -128,7 +130,7 @@ class RolloutPool:
         await asyncio.sleep(0)  # A future that was just cancelled closes its batch in the loop's next turn.
         with suppress(TimeoutError):
             async with asyncio.timeout(_CLEAR_UP_SECONDS):
-                while not self.error and any(_batch_of(each).is_closed for each in self._queue.taken.values()):
+                while not self.error and any(map(_is_cancelled, self._queue.taken.values())):
                     self._attempt_ended.clear()
                     await self._attempt_ended.wait()
 
@@ -164,6 +166,10 @@ class RolloutPool:
             self._is_sweep_due = True
         self._dispatch_soon()
 
+    def _sweep_soon(self) -> None:
+        self._is_sweep_due = True
+        self._dispatch_soon()
+
     def _dispatch_soon(self) -> None:
         """Wait for the loop's next turn, so that one round of placing serves all that has happened in this one."""
         if not self._is_dispatch_due:
@@ -184,13 +190,13 @@ class RolloutPool:
             self._fail(MachineError(f"The scheduler failed: {error!r}"))
 
     def _sweep(self) -> None:
-        """Drop the waiting requests of halted batches, and cancel the running ones of closed batches."""
+        """Drop the waiting requests of halted batches and cancelled lanes, and stop the cancelled ones that run."""
         self._is_sweep_due = False
         self._placement.give_back_waiting()
-        for ticket in self._queue.discard(lambda lane: lane.owner.is_halted):
+        for ticket in self._queue.discard(lambda lane: lane.owner.is_halted or lane.is_cancelled):
             _batch_of(ticket).drop()
         for ticket in self._queue.taken.values():
-            if _batch_of(ticket).is_closed:
+            if _is_cancelled(ticket):
                 self._workers.cancel(self._placement.node_of(ticket), ticket.number)
         self._attempt_ended.set()
 
@@ -201,7 +207,8 @@ class RolloutPool:
                     ticket = self._queue.taken[number]
                     ticket.last_state = replace(state, parent=ticket.last_state)
                     self._placement.saved_state(ticket)
-                    _batch_of(ticket).report_state(ticket.last_state)
+                    if not ticket.lane.is_cancelled:
+                        _batch_of(ticket).report_state(ticket.last_state)
                 case TokensUsed(number, tokens):
                     _batch_of(self._queue.taken[number]).report_tokens(tokens)
                 case AttemptFinished(number, result):
@@ -225,6 +232,9 @@ class RolloutPool:
         self._dispatch_soon()
 
     def _end_attempt(self, ticket: Ticket, result: AttemptResult[Any]) -> None:
+        if ticket.lane.is_cancelled:
+            self._end_request(ticket)
+            return
         self._placement.release(ticket)
         self._attempt_ended.set()
         batch, request = _batch_of(ticket), ticket.request
@@ -256,6 +266,10 @@ class RolloutPool:
         self._attempt_ended.set()
         for batch in list(self._batches):
             batch.fail(self.error)
+
+
+def _is_cancelled(ticket: Ticket) -> bool:
+    return ticket.lane.is_cancelled or _batch_of(ticket).is_closed
 
 
 def _batch_of(ticket: Ticket) -> Batch[Any]:

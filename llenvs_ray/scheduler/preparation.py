@@ -3,14 +3,15 @@
 import asyncio
 import time
 from collections import defaultdict
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Container, Mapping
 from functools import partial
 
-from llenvs_ray.core.errors import RolloutError
+from llenvs_ray.core.errors import RolloutError, TaskError
 from llenvs_ray.core.params import EnvironmentConfig
 from llenvs_ray.core.records import TaskKey
 from llenvs_ray.core.suspension import suspended_since, suspended_so_far
 from llenvs_ray.runtimes.base import Runtime
+from llenvs_ray.runtimes.registry import is_own
 from llenvs_ray.sandbox.prepared_task import PreparedTask, prepare_task
 from llenvs_ray.tasks.task import Task
 
@@ -22,9 +23,11 @@ _LOOK_UP_SECONDS = 1
 class TaskPreparer:
     """Remembers each result, a failure too. So an image that does not build is tried once, for all its tasks."""
 
-    def __init__(self, runtimes: Mapping[str, Runtime], environment: EnvironmentConfig) -> None:
-        """`runtimes` are by `environment_type`."""
-        self._runtimes, self._environment = runtimes, environment
+    def __init__(
+        self, runtimes: Mapping[str, Runtime], environment: EnvironmentConfig, moved: Container[TaskKey] = ()
+    ) -> None:
+        """`runtimes` are by `environment_type`. `moved` has the tasks that a job has moved to gVisor."""
+        self._runtimes, self._environment, self._moved = runtimes, environment, moved
         self._slots = asyncio.Semaphore(_BUILDS_AT_ONCE)
         self._image_locks = defaultdict[str, asyncio.Lock](asyncio.Lock)
         self._image_failures: dict[tuple[str, str], RolloutError] = {}
@@ -65,9 +68,20 @@ class TaskPreparer:
         except RolloutError as error:
             self._image_failures[image_key] = error
             raise
-        return await _retried_after_suspension(
+        prepared = await _retried_after_suspension(
             partial(prepare_task, runtime, task, params, self._environment.reward_key)
         )
+        if task.key not in self._moved or not may_move(self._environment, task):
+            return prepared
+        if why := (prepared := prepared.moved_to_gvisor()).runtime.why_no_memory:
+            raise TaskError(f"Task {task.key.name} was moved to gVisor, but {why}. Run `llenvs-ray setup`.")
+        return prepared
+
+
+def may_move(environment: EnvironmentConfig, task: Task) -> bool:
+    """Whether the job's settings allow moving the task to gVisor. A runtime that the user named for it is kept."""
+    params = environment.params
+    return not environment.runtime_named_for(*task.names) and is_own(params) and params.environment_type != "gvisor"
 
 
 async def _retried_after_suspension[T](build: Callable[[], Awaitable[T]]) -> T:

@@ -36,6 +36,7 @@ class Lane:
     first_round: int = 0
     """The queue's round when the batch was opened. A new batch starts there, and does not catch up with older ones."""
     turns_taken: int = 0
+    is_cancelled: bool = False
     _heads: list[tuple[tuple[int, int, str], int, Request[Any], Iterator[Request[Any]]]] = field(default_factory=list)
 
     def __bool__(self) -> bool:

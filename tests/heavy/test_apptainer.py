@@ -8,6 +8,7 @@ import tarfile
 import pytest
 from support.host import podman, processes_naming
 from support.jobs import JobRun, cli, demo, scripted
+from support.refused_dumps import check_a_task_moves
 from support.registry_server import serving
 from support.restore_lab import Lab, check_file_details, do
 from support.tasks import BASE, write_task
@@ -113,3 +114,8 @@ def test_a_killed_container_is_retried_and_clean_removes_what_a_killed_daemon_le
     job.finish(expect=-9)
     cli("clean")
     wait_for(lambda: not job.leftovers() and not processes_naming("sleep 87654"), 20)
+
+
+@pytest.mark.parametrize("rootfs_mode", ["overlay", "sandbox"])
+def test_a_task_moves_to_gvisor_on_its_sif_file(tmp_path, rootfs_mode):
+    check_a_task_moves(tmp_path, **APPTAINER, rootfs_mode=rootfs_mode)

@@ -11,6 +11,7 @@ from support.compose_tasks import SHOP, compose_task
 from support.files import write_files
 from support.jobs import JobRun, cli, demo, scripted
 from support.paths import CLI
+from support.refused_dumps import check_a_task_moves
 from support.tasks import write_task
 
 pytestmark = pytest.mark.root
@@ -68,3 +69,7 @@ def test_a_node_makes_images_that_share_layers_with_those_that_another_has_squas
     cli("prepare", job.path, added, env=node("b"))
     job.run(added, env=node("c"))
     assert job.table("steps", step=0)[0]["observation"].split() == ["second", "third"]
+
+
+def test_a_task_moves_to_gvisor_on_its_squashed_image(tmp_path):
+    check_a_task_moves(tmp_path, **HPC)

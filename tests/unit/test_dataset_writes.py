@@ -1,12 +1,13 @@
 """The order of writes, on real Parquet, with a crash injected at every rename."""
 
 import itertools
-from contextlib import suppress
+import shutil
+from contextlib import contextmanager, suppress
 
 import duckdb
 import pyarrow.dataset
 import pytest
-from support.synthetic_dataset import synthetic_dataset, turns
+from support.synthetic_dataset import Author, synthetic_dataset, turns
 from support.tasks import write_task
 
 from llenvs_ray.core.config import Job
@@ -15,6 +16,7 @@ from llenvs_ray.core.records import Turn
 from llenvs_ray.core.rollouts import Rollout, RolloutSpec
 from llenvs_ray.core.states import NO_CHECKPOINT, SavedState, StateKey
 from llenvs_ray.dataset import folder
+from llenvs_ray.dataset.reader import Reader
 from llenvs_ray.dataset.tables import SCHEMAS
 from llenvs_ray.jobs.output import open_output
 from llenvs_ray.tasks.catalog import Catalog
@@ -48,18 +50,26 @@ def column(job, table, name):
     return sorted(pyarrow.dataset.dataset(job.output / table).to_table()[name].to_pylist())
 
 
+@contextmanager
+def crashing_after(n_writes, monkeypatch):
+    """Yields a list with the number of writes that are left, which is negative after a crash."""
+    left = [n_writes]
+
+    def failing(source, target, publish=folder.publish):
+        left[0] -= 1
+        if left[0] < 0:
+            raise OSError(28, "No space left on device")
+        publish(source, target)
+
+    with monkeypatch.context() as patch, suppress(MachineError):
+        patch.setattr(folder, "publish", failing)
+        yield left
+
+
 def test_a_crash_at_any_write_loses_no_row_and_repeats_none(tmp_path, catalog, monkeypatch):
     for budget in itertools.count():
-        job, left = job_at(tmp_path / str(budget)), [budget]
-
-        def failing(source, target, publish=folder.publish, left=left):
-            left[0] -= 1
-            if left[0] < 0:
-                raise OSError(28, "No space left on device")
-            publish(source, target)
-
-        with monkeypatch.context() as patch, suppress(MachineError):
-            patch.setattr(folder, "publish", failing)
+        job = job_at(tmp_path / str(budget))
+        with crashing_after(budget, monkeypatch) as left:
             fill(job, catalog)
         if budget > 4:
             assert set(column(job, "rollouts", "state_id")) <= set(column(job, "states", "state_id"))
@@ -70,6 +80,39 @@ def test_a_crash_at_any_write_loses_no_row_and_repeats_none(tmp_path, catalog, m
         if left[0] >= 0:
             break
     assert budget > 15
+
+
+def test_a_crash_at_any_write_of_a_move_leaves_all_of_the_task_or_none_and_spares_the_others(tmp_path, monkeypatch):
+    catalog = Catalog(tuple(load_task(write_task(tmp_path / name)) for name in "ab"), {})
+    moved, _ = tasks = [task.key for task in catalog.tasks]
+    with open_output(job_at(tmp_path / "before"), catalog) as dataset:
+        author = Author(dataset, tasks)
+        for names in (["a1", "b1"], ["a2"]):
+            for name in names:
+                _, state = author.trajectory(name, turns("x", "y"), task="ab".index(name[0]))
+                author.branch(state, 0, turns("z"))
+            dataset.writer.flush()
+    tables, outcomes = ("states", "rollouts", "steps", "values"), []
+    before = {table: column(job_at(tmp_path / "before"), table, "rollout_id") for table in tables}
+    for budget in itertools.count():
+        job = job_at(shutil.copytree(tmp_path / "before", tmp_path / str(budget)))
+        with open_output(job, catalog) as dataset, crashing_after(budget, monkeypatch) as left:
+            dataset.move_task(moved, "refused")
+        assert list(Reader(job.output).histories())
+        outcomes.append(has_moved := moved in dataset.folder.read_moves())
+        assert (moved in {state.task for state in dataset.folder.read_checkpoints()}) != has_moved
+        with open_output(job, catalog) as resumed:
+            assert [(move.reason, move.discarded_rollouts) for move in resumed.moves.values()] == [
+                ("refused", 4)
+            ] * has_moved
+        for table, ids in before.items():
+            retracted = [each for each in ids if has_moved and each.startswith("a")]
+            assert column(job, table, "rollout_id") == [each for each in ids if each not in retracted]
+            if has_moved and table != "values":
+                assert column(job, f"retried/{table}", "rollout_id") == retracted
+        if left[0] >= 0:
+            break
+    assert outcomes.count(True) > 15 and not outcomes[0]
 
 
 def test_a_large_batch_is_one_file_in_order_and_only_changed_values_are_written_again(tmp_path):

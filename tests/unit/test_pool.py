@@ -191,3 +191,25 @@ async def test_a_batch_whose_requests_cannot_be_drawn_fails_alone(workers, prepa
     assert "other" in await workers.settled() and not pool.error
     with pytest.raises(ZeroDivisionError):
         await batch.wait(0)
+
+
+async def test_a_cancelled_task_reports_only_its_tokens_and_can_be_submitted_again(workers, prepared, tmp_path):
+    other, results, states, tokens = prepared_task(write_task(tmp_path / "other")), [], [], []
+    batch = pool_on(workers, 3).open_batch(
+        Callbacks(lambda _, name: results.append(name), states.append, tokens.append)
+    )
+    batch.submit(other, [NamedRequest(prepared=other, name="other")])
+    batch.submit(prepared, [NamedRequest(prepared=prepared, name=name) for name in ("done", "lost", "queued")])
+    assert sorted(await workers.settled()) == ["done", "lost", "other"]
+    batch.cancel(prepared.task.key)
+    batch.submit(prepared, [NamedRequest(prepared=prepared, name="again")])
+    await workers.settled()
+    assert sorted(workers.cancelled) == ["done", "lost"]
+    ticket = workers.running["done"].ticket
+    workers.emit([StateSaved(ticket, state_after()), TokensUsed(ticket, 7)])
+    await workers.end("done")
+    assert await workers.end("lost", *LOST) == ["other", "again"]
+    await workers.end("other")
+    assert not batch.is_idle
+    await workers.end("again")
+    assert (results, states, tokens) == (["other", "again"], [], [7]) and batch.is_idle
