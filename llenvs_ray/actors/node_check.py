@@ -8,9 +8,12 @@ from llenvs_ray.actors.calls import actor_on
 from llenvs_ray.actors.node_manager import NodeConfig, NodeManager, WorkerEnv
 from llenvs_ray.actors.nodes import NO_TOKEN, RayNode, live_nodes, why_incompatible
 from llenvs_ray.core.config import ClusterConfig
+from llenvs_ray.runtimes.programs import which
 
 
 async def problems_by_node(config: ClusterConfig, node_config: NodeConfig) -> list[tuple[str, str | None]]:
+    tools = [name for name in ("criu", "runsc") if which(name)]
+
     async def examine(node: RayNode) -> tuple[str, str | None]:
         import ray
 
@@ -18,7 +21,7 @@ async def problems_by_node(config: ClusterConfig, node_config: NodeConfig) -> li
         try:
             if not (problem := await why_incompatible(node, manager)):
                 opened = await manager.open.remote(node_config)
-                problem = opened if isinstance(opened, str) else None
+                problem = opened if isinstance(opened, str) else await manager.why_no_tools.remote(tools)
                 await manager.close.remote()
         except ray.exceptions.RayError:
             problem = "It left the cluster, or failed."

@@ -69,6 +69,13 @@ class NodeManager:
     async def versions(self) -> dict[str, str]:
         return versions()
 
+    async def why_no_tools(self, names: list[str]) -> str | None:
+        """Say which of these programs of `llenvs-ray setup` the node cannot find, if any."""
+        if not (missing := [name for name in names if not programs.which(name)]):
+            return None
+        advice = "Set LLENVS_RAY_TOOLS on every node to a folder that all see, and run `llenvs-ray setup`."
+        return f"It does not find {' or '.join(missing)} in {programs.NODE_TOOLS}. {advice}"
+
     async def open(self, node_config: NodeConfig) -> dict[str, Runtime] | str:
         """Return the opened runtimes, or why they cannot be opened."""
         if missing := next((path for path in node_config.shared_paths if not path.exists()), None):

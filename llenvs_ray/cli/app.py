@@ -304,7 +304,7 @@ def doctor(
     from llenvs_ray.cli.doctor_job import examine_job
 
     if job:
-        raise typer.Exit(0 if examine_job(_load(job, overrides)) else 1)
+        raise typer.Exit(0 if examine_job(_load(job, overrides), require) else 1)
     raise typer.Exit(0 if examine(require) else 1)
 
 

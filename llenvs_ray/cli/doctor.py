@@ -1,4 +1,4 @@
-"""`llenvs-ray doctor`: finds out what works here by trying it on the base image."""
+"""`llenvs-ray doctor`: finds out what works here by trying it on real containers."""
 
 import asyncio
 import os
@@ -7,15 +7,15 @@ from contextlib import ExitStack
 
 import typer
 
+from llenvs_ray.cli.doctor_image import host_image
 from llenvs_ray.cli.text import printable
-from llenvs_ray.core.errors import JobError, LlenvsError, MachineError, RolloutError
+from llenvs_ray.core.errors import LlenvsError, MachineError, RolloutError
 from llenvs_ray.core.params import EnvParams
 from llenvs_ray.restore.self_test import why_no_snapshot
 from llenvs_ray.runtimes.base import ContainerSpec, Image, Runtime
 from llenvs_ray.runtimes.launchers.container import DaemonContainer
-from llenvs_ray.runtimes.podman.command import BASE_IMAGE
 from llenvs_ray.runtimes.podman.limits import unenforced
-from llenvs_ray.runtimes.programs import which
+from llenvs_ray.runtimes.programs import NODE_TOOLS, which
 from llenvs_ray.runtimes.registry import open_runtime
 from llenvs_ray.sandbox.channel import Channel
 from llenvs_ray.sandbox.prepared_task import IDLE
@@ -28,31 +28,20 @@ _WITHOUT = {
     "limits": "One rollout can starve the others.",
     "snapshot_fs": "Every state is restored by replay. LLENVS_RAY_SCRATCH picks another folder for overlays.",
     "snapshot_exact": "States with running processes get no value, unless they run under gVisor.",
-    "gvisor": "`environment_type: gvisor` cannot run.",
+    "gvisor": "No task can run under gVisor.",
 }
 _NOTES = {
     "gvisor": " (exact snapshots, and no limits on CPU, memory or processes)",
     "apptainer-hpc": " (no limits on CPU, memory or processes)",
 }
+_SETUP = "`llenvs-ray setup`"
 
 
 def examine(required: str | None) -> bool:
     """Print one line for each check. Return whether jobs can run, with the `required` kind of snapshot."""
-
-    async def show_all(runtime: Runtime) -> set[str]:
-        return {name async for name, problem in _checks(runtime) if not show(name, problem, _WITHOUT[name])}
-
-    with ExitStack() as stack:
-        try:
-            runtime = stack.enter_context(open_runtime())
-        except MachineError as error:
-            show("podman", str(error))
-            works = False
-        else:
-            typer.echo(f"{'podman':<15} ok ({'rootless' if os.geteuid() else 'as root'})")
-            works = not asyncio.run(show_all(runtime)) & {"containers", required}
-    others = [show(kind, _why_not_open(kind)) for kind in ("podman-hpc", "apptainer-hpc")]
-    return works or (any(others) and not required and not which("podman"))
+    works = _examine_podman(required)
+    others = [_examine_cluster_runtime(kind, required) for kind in ("podman-hpc", "apptainer-hpc")]
+    return works or (any(others) and not which("podman"))
 
 
 def show(name: str, problem: str | None, consequence: str = "") -> bool:
@@ -62,44 +51,102 @@ def show(name: str, problem: str | None, consequence: str = "") -> bool:
     return not problem
 
 
-def _why_not_open(kind: str) -> str | None:
+def show_snapshot(kind: str, runtime: Runtime, method: str, spare_image: ImageSource | None = None) -> bool:
+    """Take a snapshot by `method` on an open runtime and restore it. Print the result, and return whether it worked."""
+    problem = asyncio.run(_why_no_copy(kind, runtime, spare_image, memory=method == "snapshot_exact"))
+    consequence = "" if kind == "gvisor" else _WITHOUT[method]
+    return show(method if kind == "podman" else f"{kind}:{method}", problem, consequence)
+
+
+def show_gvisor() -> bool:
+    """Dump and restore a container under gVisor. Print the result, and return whether it worked."""
     try:
-        with open_runtime(EnvParams(environment_type=kind)):
-            return None
+        with open_runtime(EnvParams(environment_type="gvisor")) as runtime:
+            problem = asyncio.run(_why_no_copy("gvisor", runtime, None, memory=True))
     except LlenvsError as error:
-        return str(error).removeprefix(f"`environment_type` {kind} cannot work here: ")
+        problem = _reason("gvisor", error)
+    return show("gvisor", problem, _WITHOUT["gvisor"])
 
 
-async def _checks(runtime: Runtime) -> AsyncIterator[tuple[str, str | None]]:
+def _examine_podman(required: str | None) -> bool:
+    async def show_all(runtime: Runtime) -> dict[str, bool]:
+        return {name: show(name, problem, _WITHOUT[name]) async for name, problem in _container_checks(runtime)}
+
+    with ExitStack() as stack:
+        try:
+            runtime = stack.enter_context(open_runtime())
+        except MachineError as error:
+            return show("podman", str(error))
+        typer.echo(f"{'podman':<15} ok ({'rootless' if os.geteuid() else 'as root'})")
+        if (passed := asyncio.run(show_all(runtime)))["containers"]:
+            passed |= {method: show_snapshot("podman", runtime, method) for method in ("snapshot_fs", "snapshot_exact")}
+    passed["gvisor"] = show_gvisor()
+    return passed["containers"] and passed[required or "containers"]
+
+
+def _examine_cluster_runtime(kind: str, required: str | None) -> bool:
+    with ExitStack() as stack:
+        try:
+            runtime = stack.enter_context(open_runtime(EnvParams(environment_type=kind)))
+        except LlenvsError as error:
+            return show(kind, _reason(kind, error))
+        show(kind, None)
+        method = "snapshot_fs" if required == "snapshot_fs" else "snapshot_exact"
+        has_snapshots = show_snapshot(kind, runtime, method)
+        return not required or (has_snapshots and required == method)
+
+
+def _reason(kind: str, error: LlenvsError) -> str:
+    return str(error).removeprefix(f"`environment_type` {kind} cannot work here: ")
+
+
+async def _container_checks(runtime: Runtime) -> AsyncIterator[tuple[str, str | None]]:
     try:
-        image = await runtime.image(ImageSource(BASE_IMAGE, BASE_IMAGE))
-    except RolloutError:
-        advice = "Run `make setup` in a checkout, or give `doctor` a job, such as the one that `init` writes."
-        raise MachineError(f"The image {BASE_IMAGE} is missing. {advice}") from None
+        image = await host_image(runtime)
+    except RolloutError as error:
+        yield "containers", str(error)
+        return
     problem = await _why_no_start(runtime, ContainerSpec(image, IDLE, cpus=1, memory_mb=256))
     yield "containers", problem
     if not problem:
         yield "network", await _why_no_start(runtime, ContainerSpec(image, IDLE, network=True))
         yield "quick_start", await _why_no_quick_start(runtime, image)
         yield "limits", f"cgroups do not enforce {', '.join(sorted(unenforced()))}" if unenforced() else None
-        yield "snapshot_fs", await why_no_snapshot(runtime, image, memory=False)
-        yield "snapshot_exact", await why_no_snapshot(runtime, image, memory=True)
-    yield "gvisor", await _why_no_gvisor(image)
+
+
+async def _why_no_copy(kind: str, runtime: Runtime, spare_image: ImageSource | None, *, memory: bool) -> str | None:
+    if not (problem := runtime.why_no_memory if memory else runtime.why_no_layers):
+        try:
+            image = await _image_to_try(runtime, spare_image)
+        except LlenvsError as error:
+            return str(error)
+        problem = await why_no_snapshot(runtime, image, memory=memory)
+    program = "runsc" if kind == "gvisor" else "criu"
+    # The program is then missing, or is the system's, which may be too old for the kernel.
+    if problem and memory and runtime.builds_images and _SETUP not in problem and not _is_from_setup(program):
+        return f"{problem.rstrip('.')}. Run {_SETUP} to install {program}"
+    return problem
+
+
+def _is_from_setup(program: str) -> bool:
+    return which(program) == str(NODE_TOOLS / "bin" / program)
+
+
+async def _image_to_try(runtime: Runtime, spare_image: ImageSource | None) -> Image:
+    """Prefer the host's image, which is quick to build. A node without Podman has only the images of prepared tasks."""
+    try:
+        return await host_image(runtime)
+    except LlenvsError:
+        if not spare_image:
+            raise
+        return await runtime.image(spare_image)
 
 
 async def _why_no_quick_start(runtime: Runtime, image: Image) -> str | None:
     await (container := await runtime.start(ContainerSpec(image, IDLE, cpus=1, memory_mb=256))).remove()
     if isinstance(container, DaemonContainer):
         return None
-    return runtime.why_no_layers or ("runc fails without Podman" if which("runc") else "runc is not installed")
-
-
-async def _why_no_gvisor(image: Image) -> str | None:
-    try:
-        with open_runtime(EnvParams(environment_type="gvisor")) as runtime:
-            return await why_no_snapshot(runtime, image, memory=True)
-    except JobError as error:
-        return str(error).partition(": ")[2]
+    return runtime.why_no_layers or "the node daemon cannot start a container by itself"
 
 
 async def _why_no_start(runtime: Runtime, spec: ContainerSpec) -> str | None:

@@ -243,3 +243,15 @@ def test_doctor_says_what_works():
     assert report["containers"] == report["snapshot_fs"] == "ok"
     assert report["snapshot_exact"].startswith("ok" if IS_ROOT else "no: CRIU needs root")
     assert report["gvisor"].startswith("ok")
+
+
+def test_doctor_names_setup_when_the_systems_tools_cannot_dump(tmp_path):
+    for name in ("criu", "runsc"):
+        (tmp_path / name).symlink_to("/bin/false")
+    env = {"LLENVS_RAY_TOOLS": str(tmp_path / "none"), "PATH": f"{tmp_path}:{os.environ['PATH']}"}
+    job = JobRun(tmp_path, write_task(tmp_path / "t"), scripted(), branch={"restore": "auto"})
+    lines = cli("doctor", job.path, "--require", "gvisor", env=env, expect=1).stdout.splitlines()
+    report = dict(line.split(maxsplit=1) for line in lines if line.startswith(("snapshot_exact", "gvisor")))
+    assert len(report) == 2 and all(
+        each.startswith("no: ") and "`llenvs-ray setup`" in each for each in report.values()
+    )

@@ -119,12 +119,15 @@ def test_a_node_with_other_packages_is_named_before_any_work_and_a_dead_one_is_n
     metadata = {"harbor-0.26.99.dist-info/METADATA": "Name: harbor\nVersion: 0.26.99\n"}
     job = JobRun(tmp_path, write_task(tmp_path / "t"), scripted())
     nodes.add("odd", env={"PYTHONPATH": str(write_files(tmp_path / "packages", metadata))})
+    nodes.add("bare", env={"LLENVS_RAY_TOOLS": str(tmp_path / "no-tools")})
     try:
         text = cli("doctor", job.path, nodes.override, expect=1).stdout
+        assert re.search(r"node bare +no: It does not find .*no-tools.*`llenvs-ray setup`", text)
         assert re.search(r"node a +ok", text) and re.search(r"node odd +no: Node odd has harbor 0.26.99, not", text)
         assert "Node odd has harbor 0.26.99" in job.run(nodes.override, expect=1) and not job.table("states")
     finally:
         nodes.crash("odd")
+        nodes.crash("bare")
     text = cli("doctor", job.path, nodes.override, expect=None).stdout  # The head may list it for a while yet.
     assert re.search(r"node a +ok", text) and not re.search(r"node odd +(ok|no: Node odd has)", text)
 
