@@ -9,10 +9,7 @@ unset PYTHONDONTWRITEBYTECODE  # The tests start hundreds of interpreters.
 # Many tests wait for a timeout, so it takes more workers than cores to keep the cores busy.
 readonly WORKERS=4
 
-need git || fail 'the tests # Many tests wait for a timeout, so it takes more workers than cores to keep the cores busy.
-readonly WORKERS=4
-
-need git'
+need git || fail 'the tests need git'
 need openssl || fail 'the tests need openssl'
 ((EUID == 0)) || exec .venv/bin/pytest -n $WORKERS
 need strace || fail 'the tests need strace'
