@@ -13,6 +13,7 @@ from typing import BinaryIO
 from llenvs_ray.core.errors import SnapshotError
 from llenvs_ray.core.files import publish, staged
 
+_CHUNK_BYTES = 2**20
 _LEDGER = ".used"
 """A file in the store that holds the number of bytes in use, so that a write need not list the whole folder."""
 
@@ -35,10 +36,13 @@ class BlobStore:
         )
         with staged(self.folder) as path:
             with path.open("wb") as file:
-                for chunk in chunks:
+                for chunk in _joined(chunks):
                     checksum.update(chunk)
                     if (size := size + len(chunk)) <= room:
                         file.write(chunk)
+                        if len(chunk) >= _CHUNK_BYTES:
+                            # This starts the write to the disk, so that little of it is left to wait for at the end.
+                            os.posix_fadvise(file.fileno(), size - len(chunk), len(chunk), os.POSIX_FADV_DONTNEED)
                     elif size > (self.quota or 0):
                         raise self._quota_error()
             name = checksum.hexdigest() + suffix
@@ -118,7 +122,18 @@ class BlobStore:
 
 def chunks_of(file: BinaryIO) -> Iterator[bytes]:
     """Read a file in chunks of 1 MiB."""
-    return iter(lambda: file.read(2**20), b"")
+    return iter(lambda: file.read(_CHUNK_BYTES), b"")
+
+
+def _joined(chunks: Iterable[bytes]) -> Iterator[bytes]:
+    """Join small chunks, because each write and each update of a checksum has a cost of its own."""
+    parts, size = [], 0
+    for chunk in chunks:
+        parts.append(chunk)
+        if (size := size + len(chunk)) >= _CHUNK_BYTES:
+            yield b"".join(parts)
+            parts, size = [], 0
+    yield b"".join(parts)
 
 
 @contextmanager

@@ -16,27 +16,44 @@ _CELLS = struct.Struct(f"<{2 * _WIDTH}I")
 _MODULUS = 2**32
 
 
+class ListingSummary:
+    """The summary of a listing whose entries come and go. An entry is a path and a digest of its file."""
+
+    def __init__(self, listing: Mapping[str, str] | None = None) -> None:
+        self._sums = [0] * 2 * _WIDTH
+        for path, digest in (listing or {}).items():
+            self.add(path, digest)
+
+    def add(self, path: str, digest: str) -> None:
+        for cell in _cell_indices(number := _entry_hash(path, digest)):
+            self._sums[cell] += number
+
+    def remove(self, path: str, digest: str) -> None:
+        for cell in _cell_indices(number := _entry_hash(path, digest)):
+            self._sums[cell] -= number
+
+    @property
+    def cells(self) -> list[int]:
+        return [total % _MODULUS for total in self._sums]
+
+    def encode(self) -> str:
+        return base64.b64encode(zlib.compress(_CELLS.pack(*self.cells))).decode()
+
+
 def summarize_listing(listing: Mapping[str, str]) -> str:
     """Summarise a listing that maps each path to a digest of its file."""
-    return base64.b64encode(zlib.compress(_CELLS.pack(*_cells(listing)))).decode()
+    return ListingSummary(listing).encode()
 
 
 def differing_paths(listing: Mapping[str, str], summary: str) -> list[str]:
     """Return the paths of `listing` that the summarised listing lacks, or has with a different digest."""
     recorded = _CELLS.unpack(zlib.decompress(base64.b64decode(summary)))
-    difference = [(ours - theirs) % _MODULUS for ours, theirs in zip(_cells(listing), recorded, strict=True)]
+    cells = ListingSummary(listing).cells
+    difference = [(ours - theirs) % _MODULUS for ours, theirs in zip(cells, recorded, strict=True)]
     numbers = {path: _entry_hash(path, digest) for path, digest in listing.items()}
     return sorted(
         path for path, number in numbers.items() if any(difference[cell] == number for cell in _cell_indices(number))
     )
-
-
-def _cells(listing: Mapping[str, str]) -> list[int]:
-    cells = [0] * 2 * _WIDTH
-    for path, digest in listing.items():
-        for cell in _cell_indices(number := _entry_hash(path, digest)):
-            cells[cell] += number
-    return [cell % _MODULUS for cell in cells]
 
 
 def _entry_hash(path: str, digest: str) -> int:

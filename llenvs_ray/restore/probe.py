@@ -32,8 +32,8 @@ class Probe:
 
     @property
     def idle(self) -> bool:
-        """Whether no process is running but the engine's own."""
-        return not any(line.startswith("process ") for line in self.findings)
+        """Whether no process is running but the engine's own, and the shell holds no file open for later steps."""
+        return not any(line.startswith(("process ", "descriptor ")) for line in self.findings)
 
     @property
     def beyond_files(self) -> str | None:

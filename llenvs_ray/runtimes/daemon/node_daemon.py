@@ -90,8 +90,7 @@ class NodeDaemon:
 
     def capture_files(self, name: str, blobs: BlobStore, pid: int | None) -> Capture:
         """Store the container's changed files as a layer. `pid` is its first process, or None if nothing can write."""
-        digest = (root := self._root(name)).digest(pid)
-        return Capture(root.capture(blobs), digest_files=digest)
+        return self._root(name).capture(blobs, pid)
 
     def remove_added_link(self, name: str, path: str) -> None:
         self._root(name).remove_added_link(path)

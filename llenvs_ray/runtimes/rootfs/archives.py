@@ -1,21 +1,20 @@
-"""The stored form of a layer's files or of a dump, written and read by GNU tar.
+"""The stored form of a layer's files or of a dump, which is a tar archive. GNU tar unpacks it.
 
 An archive's first member is `header.json`, with the format version. Its files are under `root/`, without their times.
 """
 
 import json
-import os
-import subprocess
 import tarfile
-import tempfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 from llenvs_ray.core.blobs import BlobStore
 from llenvs_ray.core.errors import SnapshotError
-from llenvs_ray.runtimes.deadlines import SHORT_SECONDS, StalledError, seconds_for, watched
+from llenvs_ray.runtimes.deadlines import StalledError, seconds_for
 from llenvs_ray.runtimes.programs import ENV, run
+from llenvs_ray.runtimes.rootfs import tar_format
+from llenvs_ray.runtimes.rootfs.file_copies import SourceFile, read_files, statuses_of, under
 
 FORMAT_VERSION = 1
 TAR = (
@@ -28,20 +27,21 @@ TAR = (
 )
 
 
-def pack(root: Path, paths: Iterable[str], header: dict[str, Any], blobs: BlobStore) -> str:
-    """Store `paths`, which start with `.`, from a directory that is itself named `root`."""
-    (root.parent / "header.json").write_text(json.dumps({"format_version": FORMAT_VERSION, **header}))
-    members = ["header.json", *sorted(root.name + path[1:] for path in paths)]
-    with tempfile.TemporaryFile(dir=root.parent) as listing:
-        listing.write(b"\0".join(map(os.fsencode, members)))
-        listing.seek(0)
-        options = ("--format=posix", "--pax-option=delete=atime,delete=ctime", "--sparse", "--blocking-factor=128")
-        command = [*TAR, "-c", *options, "--mtime=@0", "-C", str(root.parent), "--no-recursion", "--null", "-T", "-"]
-        return blobs.put(_output(command, listing.fileno(), root.parent), ".tar")
+def pack(files: Iterable[SourceFile], header: dict[str, Any], blobs: BlobStore) -> str:
+    """Store the files as an archive, and return its blob's name."""
+
+    def chunks() -> Iterator[bytes]:
+        yield tar_format.text_member("header.json", json.dumps({"format_version": FORMAT_VERSION, **header}).encode())
+        for file in files:
+            yield from tar_format.file_member("root", file)
+        yield tar_format.END
+
+    return blobs.put(chunks(), ".tar")
 
 
 def pack_folder(root: Path, header: dict[str, Any], blobs: BlobStore) -> str:
-    return pack(root, [".", *(f"./{path.relative_to(root)}" for path in root.rglob("*"))], header, blobs)
+    paths = [".", *(f"./{path.relative_to(root)}" for path in root.rglob("*"))]
+    return pack(read_files(statuses_of(root, paths), under(root)), header, blobs)
 
 
 def check_version(content: dict[str, Any], file: Path) -> None:
@@ -71,25 +71,5 @@ def unpack(archive: Path, folder: Path) -> int:
 
 
 def _environment() -> dict[str, str]:
-    """Clear TAR_OPTIONS, because a user's own options could leave files out of a layer."""
-    return ENV | {"TAR_OPTIONS": ""}
-
-
-def _output(command: list[str], stdin: int, scratch: Path) -> Iterator[bytes]:
-    with tempfile.TemporaryFile("w+", errors="replace", dir=scratch) as messages:
-        chunks = 0
-        with (
-            subprocess.Popen(
-                command, env=_environment(), stdin=stdin, stdout=subprocess.PIPE, stderr=messages, process_group=0
-            ) as tar,
-            watched(tar, "tar", SHORT_SECONDS, lambda: chunks),
-        ):
-            assert tar.stdout is not None
-            while chunk := tar.stdout.read(2**20):
-                chunks += 1
-                yield chunk
-            tar.wait()
-        # Status 1 says that a file changed while it was read, which the caller has ruled out or marked.
-        if tar.returncode not in (0, 1):
-            messages.seek(0)
-            raise SnapshotError(f"cannot store the changed files: {messages.read(500).strip()}")
+    """A user's own TAR_OPTIONS could leave files out of a layer, and a locale could change the bytes of their names."""
+    return ENV | {"TAR_OPTIONS": "", "LC_ALL": "C"}

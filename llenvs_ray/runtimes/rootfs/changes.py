@@ -6,7 +6,7 @@ none of the overlay attributes that differ between kernels and users.
 
 import os
 import stat
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import PurePath
@@ -17,11 +17,13 @@ class UpperEntry(NamedTuple):
     kind: int
     inode: int
     changed_ns: int
+    modified_ns: int
+    """It shows a write to a new copy's file that comes too soon after the copying to move `changed_ns`."""
     overlay_marks: tuple[bytes, ...] = ()
     """A directory's `opaque` and `redirect` attributes, which mean that it hides the lower one at its path."""
 
 
-WHITEOUT = UpperEntry(-1, 0, 0)
+WHITEOUT = UpperEntry(-1, 0, 0, 0)
 type UpperIndex = dict[str, UpperEntry]
 """The entries of an upper directory by path, parents first. Paths start with `.`."""
 
@@ -42,11 +44,17 @@ def overlay_xattr_prefix(rootless: bool) -> str:
 
 
 def index(upper: PurePath, xattr_prefix: str) -> UpperIndex:
-    """List an upper directory. This runs after every step, so it does as little for each file as it can."""
+    return dict(entries(upper, xattr_prefix))
+
+
+def entries(
+    upper: PurePath, xattr_prefix: str, before_listing: Callable[[str], None] = lambda folder: None
+) -> Iterator[tuple[str, UpperEntry]]:
+    """Walk an upper directory. This runs after most steps, so it does as little for each file as it can."""
     marks = (f"{xattr_prefix}opaque", f"{xattr_prefix}redirect")
-    entries, pending, new = {}, ["."], tuple.__new__
+    pending, new = ["."], tuple.__new__
     while pending:
-        folder = pending.pop()
+        before_listing(folder := pending.pop())
         try:
             descriptor = os.open(f"{upper}/{folder}", os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
         except (FileNotFoundError, NotADirectoryError):  # A running process has removed or replaced it.
@@ -56,7 +64,7 @@ def index(upper: PurePath, xattr_prefix: str) -> UpperIndex:
                 os.getxattr(descriptor, name) for name in sorted(os.listxattr(descriptor)) if name in marks
             )
             status = os.fstat(descriptor)
-            entries[folder] = UpperEntry(stat.S_IFDIR, status.st_ino, status.st_ctime_ns, overlay_marks)
+            yield folder, UpperEntry(stat.S_IFDIR, status.st_ino, status.st_ctime_ns, status.st_mtime_ns, overlay_marks)
             for name in os.listdir(descriptor):
                 try:
                     status = os.lstat(name, dir_fd=descriptor)
@@ -65,12 +73,12 @@ def index(upper: PurePath, xattr_prefix: str) -> UpperIndex:
                 if (kind := stat.S_IFMT(status.st_mode)) == stat.S_IFDIR:
                     pending.append(f"{folder}/{name}")
                 elif kind == stat.S_IFCHR and status.st_rdev == 0:
-                    entries[f"{folder}/{name}"] = WHITEOUT
+                    yield f"{folder}/{name}", WHITEOUT
                 else:
-                    entries[f"{folder}/{name}"] = new(UpperEntry, (kind, status.st_ino, status.st_ctime_ns, ()))
+                    fields = kind, status.st_ino, status.st_ctime_ns, status.st_mtime_ns, ()
+                    yield f"{folder}/{name}", new(UpperEntry, fields)
         finally:
             os.close(descriptor)
-    return entries
 
 
 def compare(before: UpperIndex, after: UpperIndex, mount: PurePath) -> FileChanges:
@@ -78,7 +86,7 @@ def compare(before: UpperIndex, after: UpperIndex, mount: PurePath) -> FileChang
     whole: set[str] = set()
     for path, entry in after.items():
         old = before.get(path)
-        if os.path.dirname(path) in whole:
+        if whole and path.rpartition("/")[0] in whole:
             whole.add(path)
         elif entry == old:
             continue
@@ -91,7 +99,7 @@ def compare(before: UpperIndex, after: UpperIndex, mount: PurePath) -> FileChang
         else:
             changes.written.add(path)
     for path in before.keys() - after.keys():
-        parent = os.path.dirname(path)
+        parent = path.rpartition("/")[0]
         if parent in after and after[parent].kind == stat.S_IFDIR and parent not in whole:
             changes.removed.append(path)
 
@@ -100,7 +108,7 @@ def compare(before: UpperIndex, after: UpperIndex, mount: PurePath) -> FileChang
     changes.inodes = {path: entry.inode for path, entry in after.items() if entry.inode in inodes}
     changes.written.update(changes.inodes)
     for path in [*changes.written, *changes.removed]:
-        while (path := os.path.dirname(path)) and path not in changes.written:
+        while (path := path.rpartition("/")[0]) and path not in changes.written:
             changes.written.add(path)
     return changes
 
@@ -128,7 +136,9 @@ def _is_directory(path: PurePath) -> bool:
 
 
 def _is_another_directory(old: UpperEntry | None, new: UpperEntry) -> bool:
-    return bool(new.overlay_marks) if old is None else old._replace(changed_ns=new.changed_ns) != new
+    if old is None:
+        return bool(new.overlay_marks)
+    return (old.kind, old.inode, old.overlay_marks) != (new.kind, new.inode, new.overlay_marks)
 
 
 def _walk(root: PurePath, top: str) -> Iterator[str]:

@@ -10,21 +10,24 @@ from llenvs_ray.runtimes.programs import output_of
 from llenvs_ray.runtimes.rootfs import layers
 from llenvs_ray.runtimes.rootfs.cache import DirectoryCache
 from llenvs_ray.runtimes.rootfs.changes import overlay_xattr_prefix
+from llenvs_ray.runtimes.rootfs.inotify import Inotify
 from llenvs_ray.runtimes.rootfs.root import CONTAINERS, HOSTS_LAYER, ContainerRoot
+from llenvs_ray.runtimes.rootfs.upper import UpperDirectory
 
 
 class CopiedRootFilesystem:
     """Reads and writes the same layers as an overlay. A start copies the image, and a save looks at every file."""
 
     def __init__(self, rootless: bool, cache: DirectoryCache) -> None:
-        self._xattr_prefix, self._cache = overlay_xattr_prefix(rootless), cache
+        self._xattr_prefix, self._cache, self._inotify = overlay_xattr_prefix(rootless), cache, Inotify()
 
     def create(self, name: str, image: Path, inherited: Sequence[str], blobs: BlobStore | None) -> ContainerRoot:
         (path := CONTAINERS / name / "root").parent.mkdir(parents=True)
         output_of(["cp", "-a", "--reflink=auto", str(image), str(path)])
         output_of(["cp", "-a", "--remove-destination", f"{HOSTS_LAYER}/etc/hosts", f"{path}/etc/hosts"])
         stack = [layers.apply(self._local_blobs(name, layer, blobs), path) for layer in inherited if blobs]
-        root = ContainerRoot(path, path, self._xattr_prefix, image, tuple(inherited), stack[::-1])
+        upper = UpperDirectory(path, path, self._xattr_prefix, self._inotify)
+        root = ContainerRoot(path, upper, image, tuple(inherited), stack[::-1], layers.pack)
         root.mark_whole_copy_as_captured()
         return root
 

@@ -7,17 +7,15 @@ others.
 """
 
 import os
-import shutil
 import stat
-import tempfile
 from bisect import bisect_left
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 
-from llenvs_ray.runtimes.deadlines import SHORT_SECONDS
-from llenvs_ray.runtimes.programs import output_of
+from llenvs_ray.runtimes.rootfs.file_copies import TreeWriter, read_files
 from llenvs_ray.runtimes.rootfs.layers import UnpackedLayer
 
 MOST_ENTRIES, MOST_BYTES = 64, 4 * 2**20
@@ -42,14 +40,28 @@ def copy_up_open_files(mount: Path, stack: Sequence[UnpackedLayer], paths: Itera
                 _copy_up(file)
 
 
-def copy_up_shallow_files(mount: Path, stack: Sequence[UnpackedLayer], image: Path, opaque_xattr: str | None) -> None:
-    """Copy up the inherited entries that are nearest to the top of the tree, until the budget is used.
+@dataclass
+class CopyUpPlan:
+    """What every copy of one stack of layers gets in its upper directory."""
+
+    depths: dict[str, int] = field(default_factory=dict)
+    """For each path, parents first: the place in the stack of the layer that has it."""
+    merged_folders: list[str] = field(default_factory=list)
+    """Directories that are copied only as the parents of other entries."""
+    trees: list[str] = field(default_factory=list)
+    """Directories that are copied whole. Each then lies in the upper directory alone, and so can be renamed."""
+
+
+def plan_shallow_files(
+    mount: Path, stack: Sequence[UnpackedLayer], image: Path, opaque_xattr: str | None
+) -> CopyUpPlan:
+    """Choose the inherited entries that are nearest to the top of the tree, until the budget is used.
 
     `opaque_xattr` names the attribute that marks a layer's replaced directories. If it is given, directories that
-    commands made are copied up too.
+    commands made are chosen too.
     """
     changed = set[str]().union(*(layer.file_digests for layer in stack)) - _INSTALLED
-    ordered, pending, trees = sorted(changed), deque(["."]), []
+    ordered, pending, chosen, trees = sorted(changed), deque(["."]), set[str](), []
     entries, bytes_left = MOST_ENTRIES, MOST_BYTES
     while pending and entries:
         folder = pending.popleft()
@@ -58,25 +70,35 @@ def copy_up_shallow_files(mount: Path, stack: Sequence[UnpackedLayer], image: Pa
                 continue
             status = os.lstat(mount / path)
             if stat.S_ISREG(status.st_mode) and 0 < status.st_size <= bytes_left:
-                _copy_up(mount / path)
+                chosen.add(path)
                 entries, bytes_left = entries - 1, bytes_left - status.st_size
             elif stat.S_ISDIR(status.st_mode):
-                count = 1 + bisect_left(ordered, f"{path}0") - bisect_left(ordered, f"{path}/")  # "0" follows "/".
-                is_new = _is_new_directory(path, stack, image, opaque_xattr)
-                if opaque_xattr and is_new and count <= entries and (size := _size(mount / path)) <= bytes_left:
+                below = ordered[bisect_left(ordered, f"{path}/") : bisect_left(ordered, f"{path}0")]  # "0" follows "/".
+                count, is_new = 1 + len(below), _is_new_directory(path, stack, image, opaque_xattr)
+                tree = _sizes_in(mount, path) if opaque_xattr and is_new and count <= entries else None
+                if tree and tree.keys() <= changed and sum(tree.values()) <= bytes_left:
                     trees.append(path)
-                    entries, bytes_left = entries - count, bytes_left - size
+                    chosen.update(tree)
+                    entries, bytes_left = entries - count, bytes_left - sum(tree.values())
                 elif not is_new or count < _LARGE_TREE_ENTRIES:
                     pending.append(path)
-    if trees:
-        _recreate(mount, trees)
+    parents = {path[:end] for path in chosen for end, letter in enumerate(path) if letter == "/"} - chosen
+    depths = {
+        path: next(depth for depth, layer in enumerate(stack) if path in layer.file_digests)
+        for path in sorted({".", *parents, *chosen})
+    }
+    return CopyUpPlan(depths, sorted(parents), trees)
 
 
-@contextmanager
-def keeping_times(folder: Path) -> Iterator[None]:
-    before = folder.stat()
-    yield
-    os.utime(folder, ns=(before.st_atime_ns, before.st_mtime_ns))
+def make_upper(upper: Path, plan: CopyUpPlan, stack: Sequence[UnpackedLayer], xattr_prefix: str) -> None:
+    """Make the upper directory of an overlay that is not mounted yet. That is quicker than the kernel's own copy-up."""
+    locations = {path: f"{stack[depth].root}/{path}" for path, depth in plan.depths.items()}
+    statuses, writer = {path: os.lstat(location) for path, location in locations.items()}, TreeWriter(upper)
+    for file in writer.copying(read_files(statuses, locations.__getitem__, flags=os.O_NOATIME)):
+        deque(file.read(), maxlen=0)
+    for tree in plan.trees:
+        writer.make_opaque(tree, xattr_prefix)
+    writer.finish()
 
 
 def _copy_up(file: Path) -> None:
@@ -92,16 +114,10 @@ def _is_new_directory(path: str, stack: Sequence[UnpackedLayer], image: Path, op
     return not (image / path).is_dir()
 
 
-def _size(tree: Path) -> int:
-    return sum((folder / name).lstat().st_size for folder, _, names in tree.walk() for name in names)
-
-
-def _recreate(mount: Path, trees: list[str]) -> None:
-    """Replace each directory with a copy, which lies in the upper directory alone and so can be renamed."""
-    with keeping_times(mount), tempfile.TemporaryDirectory(dir=mount) as aside:
-        copy = ["env", "-C", str(mount), "cp", "-a", "--parents", "--", *trees, os.path.basename(aside)]
-        output_of(copy, SHORT_SECONDS)
-        for tree in trees:
-            with keeping_times((mount / tree).parent):
-                shutil.rmtree(mount / tree)
-                os.rename(Path(aside, tree), mount / tree)
+def _sizes_in(mount: Path, tree: str) -> dict[str, int]:
+    """Return the size of each entry of a tree. A directory counts as empty."""
+    sizes = {}
+    for folder, _, names in (mount / tree).walk():
+        sizes[path := f"./{folder.relative_to(mount)}"] = 0
+        sizes |= {f"{path}/{name}": (folder / name).lstat().st_size for name in names}
+    return sizes

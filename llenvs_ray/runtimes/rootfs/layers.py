@@ -9,17 +9,17 @@ import os
 import shutil
 import stat
 import tarfile
-from collections import defaultdict
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from llenvs_ray.core.blobs import BlobStore
 from llenvs_ray.core.errors import SnapshotError
-from llenvs_ray.runtimes.rootfs import archives
+from llenvs_ray.runtimes.rootfs import archives, contents
 from llenvs_ray.runtimes.rootfs.changes import FileChanges
+from llenvs_ray.runtimes.rootfs.file_copies import SourceFile, TreeWriter, read_files, statuses_of, under
 
 
 @dataclass(frozen=True)
@@ -33,35 +33,69 @@ class UnpackedLayer:
     """The bytes of its archive."""
 
 
+@dataclass(frozen=True)
+class PackedLayer:
+    """A layer that was just stored. Its other fields are those of `UnpackedLayer`."""
+
+    name: str
+    """The names of its two blobs, joined by `+`."""
+    file_digests: dict[str, str]
+    links: list[tuple[int, list[str]]]
+    size: int
+
+
 def archive_of(name: str, blobs: BlobStore) -> Path:
     return blobs.folder / name.partition("+")[0]
 
 
-def pack(root: Path, changes: FileChanges, file_digests: Mapping[str, str], blobs: BlobStore) -> str:
-    """Store the changes as a layer, and return the names of its two blobs, joined by `+`."""
-    found = {}
-    for path in sorted(changes.written):
-        with suppress(FileNotFoundError):  # A running process has removed it.
-            found[path] = os.lstat(f"{root}/{path}")
-    sockets = {path: (s.st_mode, s.st_uid, s.st_gid) for path, s in found.items() if stat.S_ISSOCK(s.st_mode)}
-    names = defaultdict(list)
-    for path, status in found.items():
-        if stat.S_ISREG(status.st_mode) and status.st_nlink > 1:
-            names[status.st_size, changes.inodes.get(path) or (status.st_dev, status.st_ino)].append(path)
+def pack(
+    root: Path,
+    changes: FileChanges,
+    known_digests: Mapping[str, str],
+    blobs: BlobStore,
+    statuses: Mapping[str, os.stat_result] | None = None,
+    writer: TreeWriter | None = None,
+) -> PackedLayer:
+    """Store the changes as a layer. The same read of a file gives its digest, unless known, and a copy to `writer`.
+
+    `statuses` are those of the written paths, if the caller has them already.
+    """
+    files: dict[str, tuple[int, str]] = {}
+    sockets: dict[str, tuple[int, int, int]] = {}
+    links: dict[str, tuple[int, list[str]]] = {}
+
+    def recorded(sources: Iterable[SourceFile]) -> Iterator[SourceFile]:
+        for file in sources:
+            path, status = file.path, file.status
+            get_digest = None if path in known_digests else contents.digest_while_read(root, file)
+            yield file
+            modified = files[file.first_name][0] if file.first_name else status.st_mtime_ns
+            files[path] = modified, get_digest() if get_digest else known_digests[path]
+            if stat.S_ISSOCK(status.st_mode):
+                sockets[path] = status.st_mode, status.st_uid, status.st_gid
+            elif file.first_name and stat.S_ISREG(status.st_mode):
+                links.setdefault(file.first_name, (status.st_size, [file.first_name]))[1].append(path)
+
+    with (
+        closing(read_files(statuses or statuses_of(root, changes.written), under(root), changes.inodes)) as read,
+        closing(writer.copying(read) if writer else read) as copied,
+    ):
+        archive = archives.pack(recorded(copied), {}, blobs)
     index = {
         "format_version": archives.FORMAT_VERSION,
-        "files": {path: (status.st_mtime_ns, file_digests.get(path, "")) for path, status in found.items()},
+        "files": files,
         "removed": sorted(changes.removed),
         "replaced": sorted(changes.replaced),
         "sockets": sockets,
-        "links": [(size, paths) for (size, _), paths in names.items() if len(paths) > 1],
+        "links": (groups := [links[path] for path in sorted(links)]),
     }
-    archive = archives.pack(root, found.keys() - sockets.keys(), {}, blobs)
-    return f"{archive}+{blobs.put([json.dumps(index).encode()], '.json')}"
+    name = f"{archive}+{blobs.put([json.dumps(index).encode()], '.json')}"
+    file_digests = {path: digest for path, (_, digest) in files.items()}
+    return PackedLayer(name, file_digests, groups, archive_of(name, blobs).stat().st_size)
 
 
-def unpack(name: str, blobs: BlobStore, folder: Path, xattr_prefix: str) -> tuple[UnpackedLayer, int]:
-    """Unpack a layer as an overlay's lower directory. Return it with roughly the bytes that it takes."""
+def unpack(name: str, blobs: BlobStore, folder: Path, xattr_prefix: str) -> UnpackedLayer:
+    """Unpack a layer as an overlay's lower directory."""
     archive, index_file = map(blobs.verified, name.split("+"))
     index, root = _read_index(index_file), folder / "root"
 
@@ -75,7 +109,7 @@ def unpack(name: str, blobs: BlobStore, folder: Path, xattr_prefix: str) -> tupl
         os.setxattr(place(path), f"{xattr_prefix}opaque", b"y")
     for path in index["removed"]:
         os.mknod(place(path), stat.S_IFCHR, 0)
-    return (layer := _fill(root, archive, index)), layer.size
+    return _fill(root, archive, index)
 
 
 def apply(files: Sequence[Path], root: Path) -> UnpackedLayer:

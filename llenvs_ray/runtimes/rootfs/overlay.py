@@ -6,25 +6,32 @@ Starting a copy costs one mount, however much its layers hold.
 import os
 import shutil
 import stat
+import threading
 from collections.abc import Sequence
-from functools import partial
 from pathlib import Path
 
 from llenvs_ray.core.blobs import BlobStore
+from llenvs_ray.core.lru import LruCache
 from llenvs_ray.runtimes import syscalls
 from llenvs_ray.runtimes.rootfs import copy_up, layers
 from llenvs_ray.runtimes.rootfs.cache import DirectoryCache
 from llenvs_ray.runtimes.rootfs.changes import overlay_xattr_prefix
+from llenvs_ray.runtimes.rootfs.inotify import Inotify
+from llenvs_ray.runtimes.rootfs.layer_cache import LayerCache
 from llenvs_ray.runtimes.rootfs.root import CONTAINERS, HOSTS_LAYER, ContainerRoot
+from llenvs_ray.runtimes.rootfs.upper import UpperDirectory
+
+_CACHED_PLANS = 1024
 
 
 class OverlayRootFilesystem:
     """All paths are relative to the daemon's working directory, because a mount's options must fit in one page."""
 
     def __init__(self, rootless: bool, cache: DirectoryCache) -> None:
-        self._options = "volatile," + ("userxattr" if rootless else "redirect_dir=on") + ",index=off,metacopy=off"
+        self._options = ("userxattr" if rootless else "redirect_dir=on") + ",index=off,metacopy=off"
         self._xattr_prefix = overlay_xattr_prefix(rootless)
-        self._cache, self._rootless = cache, rootless
+        self._rootless, self._layers, self._inotify = rootless, LayerCache(cache, self._xattr_prefix), Inotify()
+        self._plans, self._planning = LruCache[str, copy_up.CopyUpPlan](_CACHED_PLANS), threading.Lock()
 
     def check(self) -> None:
         """Raise `OSError` unless this kernel, user and filesystem can do all that layers need."""
@@ -37,25 +44,45 @@ class OverlayRootFilesystem:
     def create(self, name: str, image: Path, inherited: Sequence[str], blobs: BlobStore | None) -> ContainerRoot:
         # The kernel refuses a directory that is stacked twice. The newer of two equal layers hides all of the older.
         newest_first = list(dict.fromkeys(reversed(inherited)))
-        stack = [self._unpacked(name, layer, blobs) for layer in newest_first if blobs]
+        stack = [self._layers.hold(name, layer, blobs) for layer in newest_first if blobs]
         folder = CONTAINERS / name
         upper, work, mount = folder / "upper", folder / "work", folder / "root"
-        for part in (upper, work, mount):
-            part.mkdir(parents=True)
-        top = (stack[0].root if stack else image).stat()
-        os.chown(upper, top.st_uid, top.st_gid)
-        os.chmod(upper, top.st_mode)
-        os.utime(upper, ns=(top.st_atime_ns, top.st_mtime_ns))
+        work.mkdir(parents=True)
+        mount.mkdir()
         lower = ":".join(map(str, [*(layer.root for layer in stack), HOSTS_LAYER, image]))
-        syscalls.mount_overlay(mount, f"lowerdir={lower},upperdir={upper},workdir={work},{self._options}")
-        root = ContainerRoot(mount, upper, self._xattr_prefix, image, tuple(reversed(newest_first)), stack)
-        if stack:
-            opaque_xattr = f"{self._xattr_prefix}opaque" if self._rootless else None
-            copy_up.copy_up_shallow_files(mount, stack, image, opaque_xattr)
+        plan = self._plan(mount, lower, stack, image) if stack else None
+        if plan:
+            copy_up.make_upper(upper, plan, stack, self._xattr_prefix)
+        else:
+            _make_empty_upper(upper, image.stat())
+        syscalls.mount_overlay(mount, f"lowerdir={lower},upperdir={upper},workdir={work},volatile,{self._options}")
+        watched = UpperDirectory(upper, mount, self._xattr_prefix, self._inotify)
+        root = ContainerRoot(mount, watched, image, tuple(reversed(newest_first)), stack, self._layers.pack)
+        if plan:
+            # The kernel marks a merged directory at its first look-up, which would later count as a change.
+            for path in plan.merged_folders:
+                os.lstat(f"{mount}/{path}")
             layers.relink(mount, stack)
             root.mark_as_captured()
         return root
 
-    def _unpacked(self, holder: str, layer: str, blobs: BlobStore) -> layers.UnpackedLayer:
-        unpack = partial(layers.unpack, layer, blobs, xattr_prefix=self._xattr_prefix)
-        return self._cache.hold(holder, layer, unpack, layers.archive_of(layer, blobs))
+    def _plan(self, mount: Path, lower: str, stack: Sequence[layers.UnpackedLayer], image: Path) -> copy_up.CopyUpPlan:
+        """Planning looks at every inherited path, so it is done once for each stack, on a read-only mount of it."""
+
+        def plan() -> copy_up.CopyUpPlan:
+            syscalls.mount_overlay(mount, f"lowerdir={lower},{self._options}")
+            try:
+                opaque_xattr = f"{self._xattr_prefix}opaque" if self._rootless else None
+                return copy_up.plan_shallow_files(mount, stack, image, opaque_xattr)
+            finally:
+                syscalls.unmount(mount)
+
+        with self._planning:  # The cache never gives one folder's name to other files, so `lower` identifies the stack.
+            return self._plans.get_or_create(lower, plan)
+
+
+def _make_empty_upper(upper: Path, top: os.stat_result) -> None:
+    upper.mkdir()
+    os.chown(upper, top.st_uid, top.st_gid)
+    os.chmod(upper, top.st_mode)
+    os.utime(upper, ns=(top.st_atime_ns, top.st_mtime_ns))

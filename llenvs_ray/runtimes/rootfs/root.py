@@ -4,16 +4,19 @@ Both are read from outside the container, which keeps running.
 """
 
 import os
+import threading
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 
 from llenvs_ray.core.blobs import BlobStore
-from llenvs_ray.core.listing_summary import summarize_listing
-from llenvs_ray.runtimes.base import FilesDigest
-from llenvs_ray.runtimes.rootfs import contents, copy_up, layers
-from llenvs_ray.runtimes.rootfs.changes import WHITEOUT, UpperIndex, compare, index, merged
+from llenvs_ray.runtimes.base import Capture, FilesDigest
+from llenvs_ray.runtimes.rootfs import contents, copy_up, layers, writers
+from llenvs_ray.runtimes.rootfs.changes import WHITEOUT, FileChanges, UpperIndex, compare, merged
+from llenvs_ray.runtimes.rootfs.upper import UpperDirectory
+
+type PackLayer = Callable[[Path, FileChanges, Mapping[str, str], BlobStore], layers.PackedLayer]
 
 CONTAINERS, HOSTS_LAYER = Path("containers"), Path("hosts")
 """Two folders in the daemon's working directory: one with a folder for each container, and one with /etc/hosts."""
@@ -40,36 +43,33 @@ class ContainerRoot:
     def __init__(
         self,
         path: Path,
-        upper: Path,
-        xattr_prefix: str,
+        upper: UpperDirectory,
         image: Path,
         stored: tuple[str, ...],
         stack: list[layers.UnpackedLayer],
+        pack: PackLayer,
     ) -> None:
-        """`upper` is the folder in which every change shows: an overlay's upper directory, or else `path` itself.
-
-        `stored` names the layers that the root starts from, oldest first. `stack` holds them unpacked, newest first.
-        """
-        self.path, self._upper, self._xattr_prefix = path, upper, xattr_prefix
+        """`stored` names the inherited layers, oldest first. `stack` has them unpacked, newest first."""
+        self.path, self._upper, self._pack = path, upper, pack
         self._image, self._stack = image, stack
         # The layers that give the files as of the last capture.
         self._stored, self._stored_bytes = stored, sum(layer.size for layer in stack)
         self._merge_at_bytes = _SMALL_BYTES
         # The upper directory as of the last capture, and as of the last digest.
         self._captured: UpperIndex = {}
-        self._digested: UpperIndex = {}
-        # A digest for each path that this container wrote, and for each path that differs from the image.
-        self._written: dict[str, str] = {}
-        self._present: dict[str, str] = {}
-        self._digest, self._sketch, self._generation = "", "", 0
+        self._digested = self._captured
+        self._tree, self._sketch, self._generation = contents.TreeDigest(path), "", 0
+        # A request whose caller was cancelled can still be running when the next one comes.
+        self._lock = threading.Lock()
 
     def mark_as_captured(self) -> None:
         """Leave what the upper directory holds out of the next layer, because the inherited layers have it."""
-        self._captured = index(self._upper, self._xattr_prefix)
+        self._captured = self._upper.walk()
 
     def mark_whole_copy_as_captured(self) -> None:
         """Like `mark_as_captured`, for a root that is its own upper directory. Its image's files are not digested."""
-        self._captured = start = self._index({})
+        self._captured = start = self._upper.walk()
+        _wait_for_next_tick(start)
         # The altered time makes the first call of `digest` see a change, and so compute a digest.
         self._digested = start | {".": start["."]._replace(changed_ns=0)}
 
@@ -80,75 +80,99 @@ class ContainerRoot:
 
     def remove_added_link(self, path: str) -> None:
         """Remove the link at `path` if Podman added it to a new copy, and restore the time of its directory."""
-        if path not in self._captured and path in index(self._upper, self._xattr_prefix):
+        if path not in self._captured and path in self._upper.walk():
             (self.path / path).unlink()
             parent = os.path.dirname(path)
             before = next(layer.root / parent for layer in self._stack if parent in layer.file_digests).stat()
             os.utime(self.path / parent, ns=(before.st_atime_ns, before.st_mtime_ns))
 
     def digest(self, pid: int | None, listing: bool = False) -> FilesDigest:
-        """Digest the files. `pid` is the container's first process, or None if no process can be writing.
+        """Digest the files. `pid` is the container's first process, or None if no process holds a file open."""
+        with self._lock:
+            self._update_digest(self._index(pid))
+            return self._files_digest(listing)
 
-        A write through a shared memory map need not touch a file's times. So the files that the container's processes
-        have mapped count as changed at the next call.
+    def capture(self, blobs: BlobStore, pid: int | None) -> Capture:
+        """Store what has changed since the last capture, and return all the root's layers with its digest."""
+        with self._lock:
+            if (now := self._index(pid)) is not self._captured and now != self._captured:
+                self._store_layer(now, blobs)
+            self._captured = now
+            self._update_digest(now)
+            return Capture(self._stored, digest_files=self._files_digest(listing=False))
+
+    def _index(self, pid: int | None) -> UpperIndex:
+        """Index the upper directory. If nothing has changed since the last digest, return that digest's own index.
+
+        A write through a shared memory map need not touch a file's times. So a file that the container's processes have
+        mapped gets a time of its own, and counts as changed at this call and at the next.
         """
-        if (now := self._index(self._digested)) is not self._digested:
-            # CRIU works in /tmp, so that counts as written whether or not there was a dump.
-            written = compare(self._digested, now, self.path).written | {"./tmp"}
-            self._written |= {path: contents.file_digest(f"{self.path}/{path}") for path in written}
-            inherited: dict[str, str] = {}
-            for layer in reversed(self._stack):
-                inherited |= layer.file_digests
-            self._digest, self._present = contents.tree_digest(str(self.path), inherited | self._written)
-            self._sketch = summarize_listing(self._present)
-            self._generation += 1
-        mapped = [path for path in (_mapped_files(pid) if pid else ()) if now.get(path, WHITEOUT) != WHITEOUT]
-        marked = {path: now[path]._replace(changed_ns=self._generation) for path in mapped}
-        self._digested = now | marked if marked else now
-        stamp = str(self._generation)
-        return FilesDigest(f"overlay:{self._digest}", stamp, self._sketch, self._present if listing else None)
+        now = self._upper.index(pid)
+        if now is not self._digested and now != self._digested:
+            _wait_for_next_tick(now)
+        elif self._captured is self._digested:
+            self._captured = self._digested = now
+        else:
+            self._digested = now
+        mapped = [path for path in (writers.mapped_files(pid) if pid else ()) if now.get(path, WHITEOUT) != WHITEOUT]
+        marked = {path: now[path]._replace(changed_ns=-1 - self._generation) for path in mapped}
+        return now | marked if marked else now
 
-    def capture(self, blobs: BlobStore) -> tuple[str, ...]:
-        """Store what changed between the last capture and the last digest, and return all the root's layers."""
-        if self._digested is not self._captured and self._digested != self._captured:
-            if is_merged := self._should_merge():
-                changes = merged(self._present, self._digested, self.path, (HOSTS_LAYER, self._image))
-            else:
-                changes = compare(self._captured, self._digested, self.path)
-            if changes.written:
-                layer = layers.pack(self.path, changes, self._present, blobs)
-                if is_merged:
-                    self._stored, self._stored_bytes = (), 0
-                self._stored += (layer,)
-                self._stored_bytes += layers.archive_of(layer, blobs).stat().st_size
-            self._captured = self._digested
-        return self._stored
+    def _store_layer(self, now: UpperIndex, blobs: BlobStore) -> None:
+        """Pack the changes and digest them, with one read of each file."""
+        if is_merged := self._should_merge(now):
+            changes = merged(self._tree.present, now, self.path, (HOSTS_LAYER, self._image))
+        else:
+            changes = compare(self._captured, now, self.path)
+        if not changes.written:
+            return
+        stale = changes.written if self._captured is self._digested else self._written_since_digest(now)
+        known = {path: self._tree.present[path] for path in changes.written - stale if path in self._tree.present}
+        layer = self._pack(self.path, changes, known, blobs)
+        if is_merged:
+            self._stored, self._stored_bytes = (), 0
+        self._stored += (layer.name,)
+        self._stored_bytes += layer.size
+        self._update_digest(now, stale, layer.file_digests)
 
-    def _index(self, known: UpperIndex) -> UpperIndex:
-        """Index the upper directory. If nothing has changed, return `known` itself, which callers can test cheaply."""
-        if (now := index(self._upper, self._xattr_prefix)) == known:
-            return known
-        # File times move in ticks. A later write within the newest file's tick would look like no change.
-        newest = max(entry.changed_ns for entry in now.values())
-        time.sleep(min(max(newest + _CLOCK_TICK_NS - time.time_ns(), 0), _CLOCK_TICK_NS) / 1e9)
-        return now
+    def _written_since_digest(self, now: UpperIndex) -> set[str]:
+        return set() if now is self._digested else compare(self._digested, now, self.path).written
 
-    def _should_merge(self) -> bool:
+    def _update_digest(
+        self, now: UpperIndex, stale: set[str] | None = None, fresh: Mapping[str, str] | None = None
+    ) -> None:
+        """`stale` are the paths that were written since the last digest, and `fresh` has new digests for some."""
+        if now is self._digested:
+            return
+        written: dict[str, str] = {}
+        for layer in () if self._generation else reversed(self._stack):
+            written |= layer.file_digests
+        # CRIU works in /tmp, so that counts as written whether or not there was a dump.
+        for path in (stale or self._written_since_digest(now)) | {"./tmp"}:
+            written[path] = (fresh and fresh.get(path)) or contents.file_digest(f"{self.path}/{path}")
+        self._tree.update(written)
+        self._digested, self._sketch = now, self._tree.summary.encode()
+        self._generation += 1
+
+    def _files_digest(self, listing: bool) -> FilesDigest:
+        present = dict(self._tree.present) if listing else None
+        return FilesDigest(f"overlay:{self._tree.digest}", str(self._generation), self._sketch, present)
+
+    def _should_merge(self, now: UpperIndex) -> bool:
         # Measuring takes a look at every file, so it is only done once the layers have outgrown the last measurement.
+        if self._stored_bytes <= self._merge_at_bytes and len(self._stored) < MAX_LAYERS:
+            return False
+        self._update_digest(now)
         if self._stored_bytes > self._merge_at_bytes:
             visible = 0
-            for path in self._present:
+            for path in self._tree.present:
                 with suppress(OSError):  # A running process can remove the file.
                     visible += os.lstat(f"{self.path}/{path}").st_blocks * 512 + _TAR_HEADER_BYTES
             self._merge_at_bytes = max(_MOST_WASTE * visible, _SMALL_BYTES)
         return self._stored_bytes > self._merge_at_bytes or len(self._stored) >= MAX_LAYERS
 
 
-def _mapped_files(pid: int) -> set[str]:
-    """Return the files that the container's processes can write through memory."""
-    paths = set()
-    for maps in Path(f"/proc/{pid}/root/proc").glob("[0-9]*/maps"):
-        with suppress(OSError):
-            rows = [line.split(maxsplit=5) for line in maps.read_bytes().splitlines()]
-            paths |= {"." + os.fsdecode(row[5]) for row in rows if len(row) == 6 and row[1].endswith(b"s")}
-    return paths
+def _wait_for_next_tick(index: UpperIndex) -> None:
+    """File times move in ticks. A later write within the newest file's tick would look like no change."""
+    newest = max(entry.changed_ns for entry in index.values())
+    time.sleep(min(max(newest + _CLOCK_TICK_NS - time.time_ns(), 0), _CLOCK_TICK_NS) / 1e9)

@@ -150,7 +150,7 @@ class ApptainerSupervisor(Supervisor[ApptainerOptions]):
     def capture(self, blobs: BlobStore, memory: bool, idle: bool) -> Capture:
         if memory:
             raise SnapshotError(NO_MEMORY)
-        return self.daemon.capture_files(self.name, blobs, None if idle or not self.options.own_pids else self._pid)
+        return self.daemon.capture_files(self.name, blobs, None if idle else self._pid)
 
     def status(self) -> ContainerStatus:
         status = self._apptainer.poll() if self._apptainer else -signal.SIGKILL
