@@ -11,6 +11,7 @@ class Clock:
     def __init__(self) -> None:
         self._since = time.monotonic()
         self._limit: tuple[asyncio.Timeout, float] | None = None
+        self._pauses = 0
 
     @property
     def elapsed(self) -> float:
@@ -21,16 +22,20 @@ class Clock:
 
     def refund(self, seconds: float) -> None:
         self._since += seconds
-        self._set_alarm(True)
+        self._set_alarm()
 
     @contextmanager
     def paused(self) -> Iterator[None]:
+        """Leave the block's time out. A pause within a pause adds nothing."""
         began = time.monotonic()
-        self._set_alarm(False)
+        self._pauses += 1
+        self._set_alarm()
         try:
             yield
         finally:
-            self.refund(time.monotonic() - began)
+            self._pauses -= 1
+            if not self._pauses:
+                self.refund(time.monotonic() - began)
 
     def until(self, seconds: float) -> AbstractAsyncContextManager[None]:
         """Return a context that cuts its block short, without an error, once this clock shows so many seconds."""
@@ -41,7 +46,7 @@ class Clock:
         try:
             async with asyncio.timeout(None) as alarm:
                 self._limit = alarm, seconds
-                self._set_alarm(True)
+                self._set_alarm()
                 yield
         except TimeoutError:
             if not alarm.expired():
@@ -49,8 +54,8 @@ class Clock:
         finally:
             self._limit = None
 
-    def _set_alarm(self, on: bool) -> None:
+    def _set_alarm(self) -> None:
         if self._limit:
             alarm, seconds = self._limit
             with suppress(RuntimeError):  # The timeout has expired already.
-                alarm.reschedule(asyncio.get_running_loop().time() + seconds - self.elapsed if on else None)
+                alarm.reschedule(None if self._pauses else asyncio.get_running_loop().time() + seconds - self.elapsed)

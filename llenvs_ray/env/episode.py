@@ -1,8 +1,9 @@
-"""One episode in one sandbox. A rollout's loop and the Python API's `step()` both move it on by `advance()`."""
+"""One episode in one sandbox. A rollout's loop and the Python API both move it on by `step()`."""
 
+import asyncio
 import math
 import time
-from collections.abc import Callable, Container
+from collections.abc import Awaitable, Callable, Container
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -60,6 +61,8 @@ class Episode:
         self.last_state = start
         self.final_checkpoint: Checkpoint | None = None
         self._checkpointer = Checkpointer(sandbox, start.checkpoint if start else None)
+        self._saved: asyncio.Event | None = None
+        """While the policy decides: set once the save that runs meanwhile has ended."""
 
         self._params, self._mode = sandbox.prepared.params, action_mode(sandbox)
         self.grader = SandboxGrader(sandbox)
@@ -81,13 +84,44 @@ class Episode:
     async def advance(self, decision: Decision) -> None:
         """Take one step. Then save the state that it led to or, if the episode has ended, grade it."""
         await self.step(decision)
-        await self.save_or_grade()
-
-    async def save_or_grade(self) -> None:
         if not self.stop_reason:
             await self.save_state()
         if self.stop_reason:  # Saving can find that the container was destroyed.
             await self.grade()
+
+    async def decide_while_saving(self, decide: Callable[[], Awaitable[Decision]]) -> Decision | None:
+        """Save the present state while the policy decides, and return once both have ended.
+
+        The outcome is that of a save which came first. If the save raises, or finds the container destroyed, the policy
+        is cancelled, and in the latter case this returns None. If the policy raises, the state is still saved.
+        """
+        if not self._needs_saving():
+            return await decide()
+
+        async def think() -> Decision:
+            decision = await decide()
+            await self.idle_sandbox()
+            return decision
+
+        self._saved = saved = asyncio.Event()
+        thinking = asyncio.create_task(think())
+        try:
+            await self._save_state()
+            if self.stop_reason:
+                return None
+            saved.set()
+            return await thinking
+        finally:
+            self._saved = None
+            thinking.cancel()
+            await asyncio.gather(thinking, return_exceptions=True)
+
+    async def idle_sandbox(self) -> Sandbox:
+        """Return the sandbox once no save is using it. The wait costs the policy no time."""
+        if self._saved and not self._saved.is_set():
+            with self.clock.paused():
+                await self._saved.wait()
+        return self.sandbox
 
     async def step(self, decision: Decision) -> Turn:
         """Run an action and apply the trial's rules. Raises if the node disturbed the step."""
@@ -113,30 +147,14 @@ class Episode:
 
     async def save_state(self) -> None:
         """Add the present state to the tree, if `save_options` ask for that and it is not there yet."""
-        options, step, turn = self.save_options, len(self.turns), self.turns[-1] if self.turns else None
-        if not options or (self.last_state and self.last_state.step == step):
-            return
-        if turn and turn.action_type == "agent" and not options.after_agents:
-            return
-        if await self.sandbox.watch.keeps_disk_full():  # A snapshot would fill the disk of every branch as well.
-            checkpoint = await self.checkpoint(None, "replay")
-        elif options.steps is None or step in options.steps or options.method == "replay":
-            checkpoint = await self.checkpoint(options.store, options.method)
-        else:  # No branch starts here, but an interrupted rollout may have to resume from here.
-            checkpoint = await self.checkpoint(options.store, "auto", allow_dump=False)
-        await self._end_if_destroyed()
-        await self.sandbox.watch.check()
-        if not self.stop_reason:
-            task = self.sandbox.prepared.task.key
-            self.last_state = state_after(self.last_state, turn, checkpoint, task, self.rollout_id)
-            self.on_state(self.last_state)
+        if self._needs_saving():
+            with self.clock.paused():
+                await self._save_state()
 
-    async def checkpoint(
-        self, store: SnapshotStore | None, method: RestoreChoice, *, allow_dump: bool = True
-    ) -> Checkpoint:
+    async def checkpoint(self, store: SnapshotStore | None, method: RestoreChoice) -> Checkpoint:
         """Make the present state restorable, at no cost to the policy's time."""
         with self.clock.paused():
-            return await self._checkpointer.save(len(self.turns), store, method, self.restored, allow_dump=allow_dump)
+            return await self._checkpointer.save(len(self.turns), store, method, self.restored)
 
     async def grade(self) -> Grade:
         """Grade the ended episode."""
@@ -163,6 +181,28 @@ class Episode:
     def thinking_time(self) -> float:
         """How long the policy may take over its next action."""
         return self.time_left if self._params.charges_thinking else math.inf
+
+    def _needs_saving(self) -> bool:
+        if not self.save_options or (self.last_state and self.last_state.step == len(self.turns)):
+            return False
+        return self.save_options.after_agents or not (self.turns and self.turns[-1].action_type == "agent")
+
+    async def _save_state(self) -> None:
+        """This leaves the clock alone, because the policy may be thinking meanwhile."""
+        assert self.save_options
+        options, step, save = self.save_options, len(self.turns), self._checkpointer.save
+        if await self.sandbox.watch.keeps_disk_full():  # A snapshot would fill the disk of every branch as well.
+            checkpoint = await save(step, None, "replay", self.restored)
+        elif options.steps is None or step in options.steps or options.method == "replay":
+            checkpoint = await save(step, options.store, options.method, self.restored)
+        else:  # No branch starts here, but an interrupted rollout may have to resume from here.
+            checkpoint = await save(step, options.store, "auto", self.restored, allow_dump=False)
+        await self._end_if_destroyed()
+        await self.sandbox.watch.check()
+        if not self.stop_reason:
+            task, turn = self.sandbox.prepared.task.key, self.turns[-1] if self.turns else None
+            self.last_state = state_after(self.last_state, turn, checkpoint, task, self.rollout_id)
+            self.on_state(self.last_state)
 
     async def _read(self, decision: Decision) -> Turn:
         """Turn the policy's decision into a turn that has not run yet."""
@@ -195,8 +235,7 @@ class Episode:
         """A process that the policy left running can destroy the container between two steps."""
         try:
             if self.sandbox.channel.closed:
-                with self.clock.paused():
-                    await self.sandbox.reconnect()
+                await self.sandbox.reconnect()
         except ContainerDestroyedError:
             self.stop_reason = "container_destroyed"
 

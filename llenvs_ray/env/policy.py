@@ -55,7 +55,8 @@ class PolicyInput:
     affinity_key: str = ""
     """It is the same for all rollouts from one state, so that they can share a server's prefix cache."""
     clock: Clock = field(default_factory=Clock)
-    sandbox: Sandbox | None = None
+    idle_sandbox: Callable[[], Awaitable[Sandbox]] | None = None
+    """Returns the sandbox, once the save that runs while the policy decides has ended."""
     artifacts: Path | None = None
     """Where the rollout keeps files, if it does."""
     notify: Callable[[str], None] = lambda _: None

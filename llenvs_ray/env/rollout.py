@@ -81,17 +81,17 @@ class _Attempt:
 
     async def _play(self) -> Rollout:
         episode = await self._begin()
-        await episode.save_or_grade()
-        while not episode.outcome:
+        while not episode.stop_reason:
             try:
-                decision = await self._decide(episode)
+                decision = await episode.decide_while_saving(lambda: self._decide(episode))
             except ContextOverflowError as error:
                 if len(episode.turns) == self._policy_first_step:
                     raise NeverActedError(f"The context was full before the policy's first action. {error}") from error
                 episode.stop_reason = "context_overflow"
-                await episode.grade()
             else:
-                await episode.advance(decision)
+                if decision:  # There is none if the save found the container destroyed.
+                    await episode.step(decision)
+        await episode.grade()
         return await self._graded(episode)
 
     async def run(self) -> AttemptResult[Rollout]:
@@ -169,7 +169,7 @@ class _Attempt:
             derive_seed(spec.rollout_id, step),
             affinity_key=spec.state.state_id if spec.state else spec.rollout_id,
             clock=episode.clock,
-            sandbox=episode.sandbox,
+            idle_sandbox=episode.idle_sandbox,
             artifacts=self._artifacts_folder,
             notify=self._context.notify,
             report_tokens=self._context.on_tokens,

@@ -58,21 +58,22 @@ class HarborAgentPolicy:
         return Decision(json.dumps({"agent": self._config.agent}), literal=True, agent=partial(self._run, policy_input))
 
     async def _set_up(self, policy_input: PolicyInput) -> None:
-        assert policy_input.sandbox is not None
-        harbor, paths = policy_input.task.harbor, TrialPaths(policy_input.sandbox.scratch / "trial")
+        assert policy_input.idle_sandbox is not None
+        sandbox = await policy_input.idle_sandbox()
+        harbor, paths = policy_input.task.harbor, TrialPaths(sandbox.scratch / "trial")
         paths.mkdir()
         task_environment = harbor.config.environment
         arguments = {key: value for key in ("mcp_servers", "skills_dir") if (value := getattr(task_environment, key))}
         arguments |= {"task_dir": harbor.task_dir, "trial_paths": paths} if self._config.agent == "oracle" else {}
-        self._access = ChannelAccess(policy_input.sandbox)
-        self._environment = SandboxEnvironment.for_sandbox(policy_input.sandbox, self._access, lambda: paths)
+        self._access = ChannelAccess(sandbox)
+        self._environment = SandboxEnvironment.for_sandbox(sandbox, self._access, lambda: paths)
         self._environment.default_user = policy_input.task.agent_user
         try:
             create = partial(
                 _factory().create_agent_from_config, _to_harbor_config(self._config), paths.agent_dir, **arguments
             )
             self._agent = await asyncio.to_thread(create, logger=logging.getLogger(__name__))
-            self._agent.session_id = policy_input.sandbox.scratch.name
+            self._agent.session_id = sandbox.scratch.name
             async with self._in_container(), asyncio.timeout(_SETUP_SECONDS):
                 await self._agent.setup(environment=self._environment)
         except LlenvsError:

@@ -3,6 +3,7 @@
 import pytest
 from support.restore_lab import SERVER, Lab, ask, check_open_connection, do
 
+from llenvs_ray.env.episode import SaveOptions
 from llenvs_ray.env.policy import Decision
 from llenvs_ray.restore.probe import probe
 from llenvs_ray.runtimes import syscalls
@@ -154,3 +155,18 @@ async def test_where_no_overlay_can_be_mounted_auto_replays(tmp_path, monkeypatc
             await do(copy, "ls /a")
     finally:
         syscalls.unmount(tmp_path / "nested")
+
+
+@pytest.mark.portable
+async def test_the_policy_decides_during_a_save_and_gets_the_sandbox_only_after_it(lab):
+    live = await lab.start()
+    live.save_options = SaveOptions(lab.store, "auto")
+
+    async def decide():
+        assert live.last_state is None
+        await (await live.idle_sandbox()).run("touch /late", 30, 100)
+        return Decision("ls /late")
+
+    assert (await live.step(await live.decide_while_saving(decide))).exit_code == 0
+    copy, way = await lab.restore((live.last_state.checkpoint, ()))
+    assert way.method == "snapshot_fs" and await do(copy, "[ -e /late ] || echo absent") == "absent"

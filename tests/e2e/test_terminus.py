@@ -61,7 +61,13 @@ async def decide(episode, policy, turns=None):
     """With a new instance of the policy, as a branch has."""
     prepared, config = episode.sandbox.prepared, TypeAdapter(PolicyConfig).validate_python(policy)
     view = PolicyInput(
-        prepared.task, prepared.params, turns or episode.turns, 0, 7, clock=episode.clock, sandbox=episode.sandbox
+        prepared.task,
+        prepared.params,
+        turns or episode.turns,
+        0,
+        7,
+        clock=episode.clock,
+        idle_sandbox=episode.idle_sandbox,
     )
     return await PolicyCache().for_rollout(config).act(view)
 

@@ -1,5 +1,6 @@
 """The rollout loop and its budgets, on a sandbox that runs no container."""
 
+import asyncio
 import time
 from dataclasses import replace
 from types import SimpleNamespace
@@ -12,6 +13,7 @@ from llenvs_ray.core.errors import ContainerDestroyedError, ContainerLostError, 
 from llenvs_ray.core.policy_config import OracleConfig
 from llenvs_ray.core.rollouts import RolloutSpec
 from llenvs_ray.core.states import Checkpoint, Restore
+from llenvs_ray.env import clock as clock_module
 from llenvs_ray.env import episode as episode_module
 from llenvs_ray.env.episode import SaveOptions
 from llenvs_ray.env.policy import Decision
@@ -33,7 +35,10 @@ class FakeSandbox:
     def __init__(self, lab, prepared):
         self.lab, self.prepared, self.channel = lab, prepared, SimpleNamespace(closed=False)
         self.watch = SimpleNamespace(forgive_pause=nothing, check=nothing, keeps_disk_full=nothing)
-        lab.live += 1
+        lab.live, lab.sandbox = lab.live + 1, self
+
+    async def reconnect(self):
+        raise ContainerDestroyedError("its first process exited")
 
     async def run(self, command, timeout, max_chars):
         self.lab.commands.append(command)
@@ -49,16 +54,17 @@ class FakeSandbox:
 class Lab:
     def __init__(self, folder):
         self.folder, self.live, self.skipped, self.restored = write_task(folder), 0, 0, SNAPSHOT.restore
+        self.while_saving = nothing
 
     async def play(self, *actions, start=None, forced=None, params=None, **settings):
-        """An action that is an exception is raised by the policy."""
+        """An action that is an exception is raised by the policy, and one that is a function is awaited."""
         self.commands, self.states, self.inputs, actions = [], [], [], list(actions)
 
         async def act(policy_input):
             self.inputs.append(replace(policy_input, turns=list(policy_input.turns)))
             if isinstance(action := actions.pop(0), Exception):
                 raise action
-            return Decision(action)
+            return Decision(await action(policy_input) if callable(action) else action)
 
         prepared = prepared_task(self.folder, **params or {})
         prepared = replace(prepared, runtime=SimpleNamespace(scratch=self.folder, builds_images=False))
@@ -85,14 +91,16 @@ def lab(tmp_path, monkeypatch):
     async def restore(prepared, *_):
         return FakeSandbox(lab, prepared), lab.restored
 
-    async def save(*_, **__):
+    async def save(step, *_, **__):
+        await lab.while_saving(step)
         return SNAPSHOT
 
     monkeypatch.setattr(episode_module, "Sandbox", SimpleNamespace(start=start))
     monkeypatch.setattr(episode_module, "restore", restore)
     monkeypatch.setattr(episode_module, "Checkpointer", lambda *_: SimpleNamespace(save=save))
     monkeypatch.setattr(episode_module, "SandboxGrader", lambda _: FakeGrader(1))
-    monkeypatch.setattr(episode_module, "time", SimpleNamespace(monotonic=lambda: now() + lab.skipped))
+    for module in (episode_module, clock_module):
+        monkeypatch.setattr(module, "time", SimpleNamespace(monotonic=lambda: now() + lab.skipped))
     return lab
 
 
@@ -169,3 +177,66 @@ async def test_a_restore_that_is_not_known_to_be_faithful_costs_no_action(lab, f
     rollout = await lab.play(start=start)
     assert (rollout.error, rollout.restore, lab.inputs) == ("restore_unfaithful", lab.restored, [])
     assert (await lab.play("SUBMIT", start=start, count_unfaithful=True)).reward == 1
+
+
+@pytest.mark.parametrize(("thinks", "uses_sandbox", "charged"), [(3, False, 3), (3, True, 4), (12, False, 12)])
+async def test_thinking_is_charged_during_a_save_and_waiting_for_the_save_is_not(lab, thinks, uses_sandbox, charged):
+    has_thought = asyncio.Event()
+
+    async def save(step):
+        await has_thought.wait()
+        await asyncio.sleep(0.01)
+        lab.skipped += 100
+        assert len(lab.commands) == step
+
+    async def act(policy_input):
+        lab.skipped += thinks
+        has_thought.set()
+        if uses_sandbox:
+            with policy_input.clock.paused():
+                assert await policy_input.idle_sandbox() is lab.sandbox and len(lab.states) == 1
+            lab.skipped += 1
+        return "a"
+
+    lab.while_saving, params = save, {"trajectory_timeout": 10, "timeout_accounting": "wall_clock"}
+    rollout = await lab.play(act, "SUBMIT", save=SAVE, params=params)
+    first = [*lab.states[-1].prefix, *rollout.turns][0]
+    assert (int(first.wait_seconds), first.late) == (charged, charged > 10)
+
+
+async def test_a_state_is_reported_although_the_policy_fails_before_its_save_ends(lab):
+    lab.while_saving = lambda step: asyncio.sleep(0.01)
+    rollout = await lab.play("a", KeyError(), save=SAVE)
+    assert (rollout.error, [state.step for state in lab.states]) == ("internal", [0, 1])
+
+
+@pytest.mark.parametrize("policy_fails", [False, True])
+@pytest.mark.parametrize("finding", ["container_destroyed", "container_lost", "cancelled"])
+async def test_what_a_save_meets_decides_the_rollout_and_ends_the_policys_request(lab, finding, policy_fails):
+    live_at_end, rollout_task = [], asyncio.current_task()
+
+    async def save(step):
+        await asyncio.sleep(0.01)
+        if step and finding == "container_lost":
+            raise ContainerLostError("It was removed.")
+        if step and finding == "cancelled":
+            rollout_task.cancel()
+            await asyncio.Event().wait()
+        lab.sandbox.channel.closed = bool(step)
+
+    async def act(policy_input):
+        try:
+            if policy_fails:
+                raise KeyError
+            await policy_input.idle_sandbox()
+            lab.commands.append("used the sandbox")
+        finally:
+            live_at_end.append(lab.live)
+
+    lab.while_saving = save
+    try:
+        rollout = await lab.play("a", act, save=SAVE)
+        outcome = rollout.error or rollout.stop_reason
+    except asyncio.CancelledError:
+        outcome = "cancelled"
+    assert (outcome, lab.commands, len(lab.states), live_at_end, lab.live) == (finding, ["a"], 1, [1], 0)

@@ -29,15 +29,16 @@ async def first_prompt(policy_input: PolicyInput, reply_format: str, instruction
 
 async def capture_screen(policy_input: PolicyInput) -> str:
     """Return the text on the terminal's screen, or an empty string if the container has been destroyed."""
-    assert policy_input.sandbox is not None
-    shell = policy_input.sandbox.shell
+    assert policy_input.idle_sandbox is not None
+    sandbox = await policy_input.idle_sandbox()
+    shell = sandbox.shell
 
     async def capture() -> CommandResult:
         assert isinstance(shell, TmuxShell)
         return CommandResult(await shell.terminal.screen(), 0)
 
     with suppress(ContainerDestroyedError):  # The next step detects that, and ends the episode.
-        return (await policy_input.sandbox.with_reconnect(capture)).text
+        return (await sandbox.with_reconnect(capture)).text
     return ""
 
 
@@ -63,9 +64,10 @@ def _describe_mcp_servers(policy_input: PolicyInput) -> str:
 
 async def _describe_skills(policy_input: PolicyInput) -> str:
     """List the skills in the task's `skills_dir` as XML. The files are read from the container."""
-    sandbox, folder = policy_input.sandbox, policy_input.task.harbor.config.environment.skills_dir
-    if not (sandbox and folder):
+    folder = policy_input.task.harbor.config.environment.skills_dir
+    if not (policy_input.idle_sandbox and folder):
         return ""
+    sandbox = await policy_input.idle_sandbox()
 
     async def read() -> CommandResult:
         _, found = await sandbox.channel.call("script", script_text(__package__, "skills.sh"), folder)
