@@ -32,7 +32,7 @@ from llenvs_ray.env.signals import tool_signals
 from llenvs_ray.restore.restoring import unfaithful_error
 from llenvs_ray.restore.store import SnapshotStore
 from llenvs_ray.runtimes.base import Runtime
-from llenvs_ray.runtimes.launchers.apptainer.checkpoints import CheckpointFiles
+from llenvs_ray.runtimes.launchers.native.checkpoint_files import CheckpointFiles
 from llenvs_ray.runtimes.registry import is_own
 from llenvs_ray.sandbox.prepared_task import IDLE, PreparedTask, prepare_task
 from llenvs_ray.tasks.task import Task

@@ -103,6 +103,10 @@ class EnvParams(Section):
     pid_namespace: StrictBool = True
     """Give each Apptainer container its own PID namespace. If false, a container can see and signal all your processes,
     and grading in mid-episode is refused."""
+    seccomp: Literal["auto", "required"] = "auto"
+    """Without root, CRIU cannot dump a process that has a seccomp filter. So with `auto`, a task whose states may be
+    dumped runs without Podman's filter. With `required` it always has the filter, and exact snapshots come from gVisor
+    or not at all. As root, every container has the filter."""
     share_host_network: StrictBool = False
     """Put tasks that need a network on the host's own network, which works without `/dev/net/tun`. Rollouts can then
     reach each other and the host's ports, and their rows are marked `shared_network`. Not available for compose tasks

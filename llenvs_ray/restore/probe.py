@@ -22,7 +22,7 @@ _KINDS = {  # For each kind of finding: its name as a risk, and its wording in a
     "connection": ("open_connections", "a connection is open {}"),
     "staging": ("staging_content", None),  # These are ordinary files, so no snapshot loses them.
 }
-_NO_DUMP_HOLDS = ("edited", "engine", "connection")
+_NO_DUMP_HOLDS = ("mount", "edited", "engine", "connection")
 
 
 @dataclass(frozen=True)

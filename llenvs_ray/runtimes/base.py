@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, NamedTuple, Protocol
 from llenvs_ray.core.blame import ContainerStatus
 from llenvs_ray.core.blobs import BlobStore
 from llenvs_ray.core.files import script_text
+from llenvs_ray.runtimes.linux.confinement import Confinement
 
 if TYPE_CHECKING:  # The node daemon imports this module, and must not load pydantic or Harbor.
     from llenvs_ray.core.params import HarborSnapshotOptions
@@ -56,6 +57,12 @@ class ContainerSpec:
     cpus: float | None = None
     memory_mb: int | None = None
     dump: HarborSnapshotOptions = field(default_factory=_default_dump_options)
+    may_be_dumped: bool = False
+    """Whether the container or its original may be dumped. Without root, it then has no seccomp filter."""
+    requires_seccomp: bool = False
+    """Whether to refuse the container rather than run it without a seccomp filter."""
+    channel: tuple[str, ...] = ()
+    """The command that will be attached first. A launcher may start it along with the container."""
     task: Task | None = None
     sidecars: dict[str, ContainerSpec] = field(default_factory=dict)
     """The task's other services, by name."""
@@ -106,14 +113,13 @@ class HostHandle(NamedTuple):
 
 
 class NamespaceTarget(NamedTuple):
-    """What the node daemon needs to start a process in a running container's namespaces."""
+    """What it takes to start a process in a running container's namespaces."""
 
     session: str
     name: str
     pid: int
     """The node's id for the container's first process."""
-    spec_file: str
-    """The path of the container's OCI spec. Under Apptainer it holds only the environment variables."""
+    confinement: Confinement
 
 
 def users_script() -> str:
@@ -182,6 +188,10 @@ class Runtime(Protocol):
     @property
     def why_no_memory(self) -> str | None:
         """Why processes cannot be captured here, or None if that is worth trying."""
+
+    @property
+    def dumps_under_seccomp(self) -> bool:
+        """Whether a container keeps its seccomp filter, or its like, when it is to be dumped."""
 
     @property
     def short_folder(self) -> Path:

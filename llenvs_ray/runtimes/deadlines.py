@@ -6,7 +6,6 @@ One thread watches all of a process's calls, so a caller can block in an ordinar
 import asyncio
 import os
 import signal
-import subprocess
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -14,7 +13,7 @@ from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Protocol
 
 from llenvs_ray.core.errors import JobError, RuntimeCallError
 
@@ -40,6 +39,17 @@ _SLOWEST_BYTES_PER_SECOND = 2**20
 
 class StalledError(RuntimeCallError):
     """A program did not end in time, and was killed."""
+
+
+class Process(Protocol):
+    """The part of `subprocess.Popen` that a deadline needs."""
+
+    pid: int
+
+    @property
+    def returncode(self) -> int | None: ...
+
+    def wait(self) -> object: ...
 
 
 @dataclass(eq=False)
@@ -68,7 +78,7 @@ def seconds_for(size: int) -> float:
 
 @contextmanager
 def watched(
-    process: subprocess.Popen[Any], what: str, seconds: float, progress: Callable[[], object] | None = None
+    process: Process, what: str, seconds: float, progress: Callable[[], object] | None = None
 ) -> Iterator[None]:
     """Kill `process` and raise `StalledError` if the block takes over `seconds`. Any other exception kills it too.
 

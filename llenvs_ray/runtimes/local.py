@@ -43,6 +43,10 @@ class LocalRuntime:
         return self.launcher.why_no_memory() or self.daemon.why_no_layers
 
     @property
+    def dumps_under_seccomp(self) -> bool:
+        return self.launcher.dumps_under_seccomp()
+
+    @property
     def short_folder(self) -> Path:
         return self.daemon.folder
 

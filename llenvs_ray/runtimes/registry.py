@@ -11,10 +11,10 @@ from llenvs_ray.runtimes.harbor.runtime import PREFIX, harbor_kinds, open_harbor
 from llenvs_ray.runtimes.images.podman import PodmanImages
 from llenvs_ray.runtimes.images.sif import SifImages
 from llenvs_ray.runtimes.images.squashed import SquashedImages
-from llenvs_ray.runtimes.launchers.apptainer.launcher import ApptainerLauncher
 from llenvs_ray.runtimes.launchers.gvisor.launcher import GvisorLauncher
-from llenvs_ray.runtimes.launchers.podman.launcher import PodmanLauncher
-from llenvs_ray.runtimes.launchers.runc.launcher import RuncLauncher
+from llenvs_ray.runtimes.launchers.native.default_spec import default_template
+from llenvs_ray.runtimes.launchers.native.launcher import NativeLauncher
+from llenvs_ray.runtimes.launchers.podman.launcher import PodmanLauncher, spec_template
 from llenvs_ray.runtimes.local import LocalRuntimeType
 
 
@@ -27,9 +27,9 @@ class RuntimeType(Protocol):
 
 
 RUNTIMES: dict[str, RuntimeType] = {
-    "podman": LocalRuntimeType(PodmanImages, RuncLauncher(fallback=PodmanLauncher())),
-    "podman-hpc": LocalRuntimeType(SquashedImages, RuncLauncher(fallback=PodmanLauncher())),
-    "apptainer-hpc": LocalRuntimeType(SifImages, ApptainerLauncher(), honours_rootfs_mode=True),
+    "podman": LocalRuntimeType(PodmanImages, NativeLauncher(spec_template, fallback=PodmanLauncher())),
+    "podman-hpc": LocalRuntimeType(SquashedImages, NativeLauncher(spec_template, fallback=PodmanLauncher())),
+    "apptainer-hpc": LocalRuntimeType(SifImages, NativeLauncher(default_template), honours_rootfs_mode=True),
     "gvisor": LocalRuntimeType(PodmanImages, GvisorLauncher()),
 }
 """The engine's own runtimes. Every other `environment_type` names one of Harbor's environments."""

@@ -24,7 +24,7 @@ ENGINE_DIR = "/dev/.llenvs"
 # The loader skips empty fields, reads a length, and evaluates a script of that length. Stored snapshots contain a
 # running loader, so its text must not change.
 _LOADER = 'until [[ $_size ]]; do read -r -d "" _size || exit; done; read -r -N "$_size" _llenvs; eval "$_llenvs"'
-_BOOTSTRAP = ("bash", "-c", _LOADER, "llenvs-ray-channel")
+BOOTSTRAP = ("bash", "-c", _LOADER, "llenvs-ray-channel")
 _SCRIPTS = ("limits.sh", "surroundings.sh", "channel.sh")
 _REQUEST_TIMEOUT = 120
 _POLL_SECONDS = 1
@@ -131,7 +131,7 @@ class Channel:
 
     @classmethod
     async def open(cls, container: Container) -> Self:
-        channel = cls(await container.attach(_BOOTSTRAP), container.host_handle)
+        channel = cls(await container.attach(BOOTSTRAP), container.host_handle)
         try:
             await channel._write(_channel_script())
             status, missing = await channel.call("hello")

@@ -8,6 +8,7 @@ from llenvs_ray.runtimes.base import SEVERAL_CONTAINERS, ContainerSpec, Image, R
 from llenvs_ray.runtimes.local import under_gvisor
 from llenvs_ray.runtimes.network_settings import NetworkSettings
 from llenvs_ray.sandbox.additions import add_setup_layers
+from llenvs_ray.sandbox.channel import BOOTSTRAP
 from llenvs_ray.sandbox.shell import ExecContext
 from llenvs_ray.tasks.services import MAIN, ComposeService
 from llenvs_ray.tasks.task import Task
@@ -38,6 +39,8 @@ class PreparedTask:
     def runtime_name(self) -> str:
         """The name under which each node has opened the task's runtime."""
         return self.moved_from or self.params.environment_type
+    may_be_dumped: bool = True
+    """False promises that none of the task's containers is asked for an exact snapshot, so all keep their filter."""
 
     @property
     def on_host_network(self) -> bool:
@@ -99,6 +102,8 @@ class PreparedTask:
         """Why the container's files, or with `memory` its processes, cannot be snapshotted. None if they can."""
         obstacle = self.runtime.why_no_memory if memory else self.runtime.why_no_layers
         obstacle = obstacle or ("the host's network cannot be dumped" if memory and self.on_host_network else None)
+        if memory and self.params.seccomp == "required" and not self.runtime.dumps_under_seccomp:
+            obstacle = obstacle or "`seccomp` is `required`, and without root CRIU cannot dump under a seccomp filter"
         return obstacle or (SEVERAL_CONTAINERS if self.task.services else None)
 
     def exec_context(self, user: str | int | None) -> ExecContext:
@@ -122,6 +127,9 @@ class PreparedTask:
             cpus=config.cpus,
             memory_mb=config.memory_mb,
             dump=self.params.snapshot_options or HarborSnapshotOptions(),
+            may_be_dumped=self.may_be_dumped and not self.why_no_snapshot(memory=True),
+            requires_seccomp=self.params.seccomp == "required",
+            channel=BOOTSTRAP,
             task=task,
             sidecars={
                 name: ContainerSpec(
@@ -141,7 +149,7 @@ async def prepare_task(runtime: Runtime, task: Task, params: EnvParams, reward_k
     image = await runtime.image(task.image)
     verifier_params = params.model_copy(update={"text_exec_mode": "independent_exec"})
     verifiers = {
-        number: await prepare_task(runtime, verifier, verifier_params, reward_key)
+        number: replace(await prepare_task(runtime, verifier, verifier_params, reward_key), may_be_dumped=False)
         for number, verifier in task.verifiers.items()
     }
     if not runtime.builds_images:

@@ -1,11 +1,11 @@
 """A copy has its original's files and no others, and its processes hold those files as the original's do."""
 
 import pytest
+from llenvs_ray.runtimes.launchers.runc import launcher as runc_launcher
 from support.file_listings import FILES, IN_APP, same_in_a_copy
 from support.restore_lab import do
 
 from llenvs_ray.runtimes.launchers.podman.container import PodmanContainer
-from llenvs_ray.runtimes.launchers.runc import launcher as runc_launcher
 from llenvs_ray.runtimes.programs import which
 
 

@@ -8,6 +8,8 @@ from unittest.mock import patch
 
 import psutil
 import pytest
+from llenvs_ray.runtimes.launchers.runc import command
+from llenvs_ray.runtimes.launchers.runc import launcher as runc_launcher
 from support.host import first_processes, processes_naming
 from support.restore_lab import do
 from support.waiting import wait_for
@@ -19,8 +21,6 @@ from llenvs_ray.runtimes.daemon.node_daemon import NodeDaemon
 from llenvs_ray.runtimes.launchers.container import DaemonContainer
 from llenvs_ray.runtimes.launchers.podman import create_request
 from llenvs_ray.runtimes.launchers.podman.container import PodmanContainer
-from llenvs_ray.runtimes.launchers.runc import command
-from llenvs_ray.runtimes.launchers.runc import launcher as runc_launcher
 from llenvs_ray.runtimes.programs import ENV, which
 from llenvs_ray.runtimes.registry import open_runtime
 from llenvs_ray.sandbox.prepared_task import IDLE

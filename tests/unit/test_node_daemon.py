@@ -5,10 +5,10 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+from llenvs_ray.runtimes.launchers.runc.supervisor import RuncSupervisor
 
 from llenvs_ray.node import monitor
 from llenvs_ray.runtimes.daemon import settings, sweep
-from llenvs_ray.runtimes.launchers.runc.supervisor import RuncSupervisor
 from llenvs_ray.runtimes.rootfs import cache
 
 

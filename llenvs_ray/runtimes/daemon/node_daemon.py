@@ -20,9 +20,8 @@ from llenvs_ray.runtimes.daemon import sweep, usage
 from llenvs_ray.runtimes.daemon.settings import DaemonSettings
 from llenvs_ray.runtimes.daemon.supervisor import REMOVED, Launched, Supervisor
 from llenvs_ray.runtimes.deadlines import StalledError
+from llenvs_ray.runtimes.forkserver.client import ForkServer
 from llenvs_ray.runtimes.images.folders import image_folder, load_if_missing
-from llenvs_ray.runtimes.isolation.service import IsolationService
-from llenvs_ray.runtimes.isolation.settings import Confinement
 from llenvs_ray.runtimes.rootfs.base import RootFilesystem
 from llenvs_ray.runtimes.rootfs.cache import DirectoryCache
 from llenvs_ray.runtimes.rootfs.root import CONTAINERS, ContainerRoot
@@ -53,7 +52,7 @@ class NodeDaemon:
         self.roots: dict[str, ContainerRoot] = {}
         self.namespace_prefix = settings.podman("unshare") if settings.podman and settings.rootless else []
         """A prefix with which a command that the engine starts joins Podman's user namespace, if it has to."""
-        self._rootfs, self._isolation = rootfs, IsolationService(session)
+        self._rootfs, self.fork_server = rootfs, ForkServer(session)
         self._supervisors: dict[str, Supervisor[Any]] = {}
         self._supervisor_types: set[type[Supervisor[Any]]] = set()
         self._released: queue.SimpleQueue[tuple[str, Supervisor[Any] | None]] = queue.SimpleQueue()
@@ -148,8 +147,8 @@ class NodeDaemon:
 
     # Grading and removal
 
-    def prepare_isolation(self, name: str, spec_file: str) -> tuple[str, Confinement]:
-        return self._isolation.prepare(name, spec_file)
+    def start_fork_server(self) -> None:
+        self.fork_server.ensure_running()
 
     def release(self, name: str) -> None:
         """End the container's processes at once, and delete its files in the background."""
@@ -191,7 +190,7 @@ class NodeDaemon:
             supervisor.interrupt()
         for supervisor in supervisors:
             supervisor.shut_down()
-        self._isolation.close()
+        self.fork_server.close()
 
     def _root(self, name: str) -> ContainerRoot:
         if not (root := self.roots.get(name)):

@@ -44,7 +44,7 @@ class Supervisor[Options](ABC):
 
     def __init__(self, daemon: "NodeDaemon", name: str, options: Options) -> None:
         self.daemon, self.name, self.options = daemon, name, options
-        # This path to the container's folder never holds a comma, which runc refuses in the path of a namespace.
+        # This path to the container's folder is short, and has no comma, which an OCI runtime could refuse.
         self.folder = SOCKETS / daemon.session / "scratch" / "containers" / name
         self.is_stopped = False
         self._lock, self._unwanted = threading.RLock(), threading.Event()

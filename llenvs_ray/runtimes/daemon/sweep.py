@@ -18,9 +18,8 @@ from llenvs_ray.runtimes.sessions import LABEL, SOCKETS
 SUPERVISORS_FILE = "supervisors"
 """A file in the session's folder that names each `Supervisor` class that the session has used."""
 _ASSUMED_SUPERVISORS = (
-    "llenvs_ray.runtimes.launchers.runc.supervisor:RuncSupervisor",
+    "llenvs_ray.runtimes.launchers.native.supervisor:NativeSupervisor",
     "llenvs_ray.runtimes.launchers.gvisor.launcher:GvisorSupervisor",
-    "llenvs_ray.runtimes.launchers.apptainer.launcher:ApptainerSupervisor",
 )
 """The classes that clean up after a session without that file, such as one that an earlier release left."""
 

@@ -99,6 +99,7 @@ class HarborRuntime:
     builds_images: ClassVar[bool] = False
     why_no_layers: ClassVar[str] = NOT_OUR_RUNTIME
     why_no_memory: ClassVar[str] = NOT_OUR_RUNTIME
+    dumps_under_seccomp: ClassVar[bool] = False
 
     @property
     def short_folder(self) -> Path:

@@ -11,7 +11,10 @@ from llenvs_ray.core.errors import RuntimeCallError
 from llenvs_ray.runtimes.base import NamespaceTarget
 from llenvs_ray.runtimes.daemon.client import call_daemon
 from llenvs_ray.runtimes.daemon.node_daemon import NodeDaemon
-from llenvs_ray.runtimes.isolation.service import SOCKET
+from llenvs_ray.runtimes.forkserver import link
+from llenvs_ray.runtimes.forkserver.client import SOCKET
+from llenvs_ray.runtimes.isolation.helper import serve
+from llenvs_ray.runtimes.isolation.settings import IsolationSettings
 from llenvs_ray.runtimes.sessions import SOCKETS
 
 _REQUEST_SECONDS = 600
@@ -45,7 +48,10 @@ class IsolatedView:
     async def ask(
         self, request: object, payload: IO[bytes] | None = None, seconds: float = 0
     ) -> tuple[int | None, bytes]:
-        """Send a request. A cancelled one still runs to its end, so that its reply is not taken for the next one's."""
+        """Send a request, or with None only read the helper's first reply.
+
+        A cancelled request still runs to its end, so that its reply is not taken for the next one's.
+        """
         exchange = asyncio.create_task(self._exchange(request, payload, seconds))
         exchange.add_done_callback(lambda done: done.cancelled() or done.exception())
         return await asyncio.shield(exchange)
@@ -53,7 +59,10 @@ class IsolatedView:
     async def _exchange(self, request: object, payload: IO[bytes] | None, seconds: float) -> tuple[int | None, bytes]:
         try:
             async with self._turn, asyncio.timeout(seconds + _REQUEST_SECONDS):
-                self._writer.write(json.dumps(request).encode() + b"\n")
+                if request:
+                    self._writer.write(json.dumps(request).encode() + b"\n")
+                else:
+                    await self._reader.readexactly(link.GREETING.size)
                 if payload:
                     payload.seek(0)
                     while chunk := payload.read(_CHUNK):
@@ -76,18 +85,15 @@ async def isolated_view(
     namespace_target: NamespaceTarget, *, shows_tests: bool, oom_score: int, max_output: int
 ) -> AsyncIterator[IsolatedView]:
     """Yield the verifier's view of a container. On exit, the verifier's processes and private files are removed."""
-    session = namespace_target.session
-    folder, confinement = await call_daemon(
-        session, NodeDaemon.prepare_isolation, namespace_target.name, namespace_target.spec_file
-    )
-    try:
-        reader, writer = await asyncio.open_unix_connection(SOCKETS / session / SOCKET)
-    except OSError as error:
-        raise RuntimeCallError(f"The process that isolates the tests is gone ({error.strerror}).") from error
+    session, name, pid, confinement = namespace_target
+    folder = f"{SOCKETS}/{session}/scratch/containers/{name}/grading"
+    reader, writer = await _connect(session)
     with closing(writer):
+        writer.write(
+            link.encode((serve, (IsolationSettings(pid, confinement, folder, shows_tests, oom_score),), {}))[0]
+        )
         view = IsolatedView(reader, writer, max_output)
-        own = {"pid": namespace_target.pid, "folder": folder, "shows_tests": shows_tests, "oom_score": oom_score}
-        await view.ask(confinement | own)
+        await view.ask(None)
         try:
             yield view
         except Exception:
@@ -96,3 +102,13 @@ async def isolated_view(
             raise
         if (await view.ask(["close", {}]))[0]:
             raise OSError("/tests or /logs/verifier was moved or removed while the tests ran")
+
+
+async def _connect(session: str) -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
+    with suppress(OSError):
+        return await asyncio.open_unix_connection(SOCKETS / session / SOCKET)
+    await call_daemon(session, NodeDaemon.start_fork_server)
+    try:
+        return await asyncio.open_unix_connection(SOCKETS / session / SOCKET)
+    except OSError as error:
+        raise RuntimeCallError(f"The process that isolates the tests is gone ({error.strerror}).") from error

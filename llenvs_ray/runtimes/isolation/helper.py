@@ -1,7 +1,7 @@
 """The process that serves one grading. Its root is the container's, so no path or link leads to the node's files.
 
 Each request is a line of JSON with a method and its arguments. Each reply is a line of JSON with an `error`, or with a
-`status` and the `size` of the bytes that follow it. The first line that arrives holds the `IsolationSettings`.
+`status` and the `size` of the bytes that follow it.
 """
 
 import json
@@ -14,21 +14,32 @@ import tarfile
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from functools import cache
 from io import BufferedRWPair
 from typing import Any
 
+from llenvs_ray.runtimes.forkserver.link import Link
 from llenvs_ray.runtimes.isolation.mounts import PrivateMounts
 from llenvs_ray.runtimes.isolation.settings import IsolationSettings
-from llenvs_ray.runtimes.isolation.spawner import ProcessSpawner, open_regular
+from llenvs_ray.runtimes.isolation.spawner import ProcessSpawner
+from llenvs_ray.runtimes.linux import kernel
+from llenvs_ray.runtimes.linux.confinement import open_regular
 
 type HelperReply = tuple[int | None, bytes]
 _CHUNK = 2**16
 
 
-def serve(connection: socket.socket, inotify: int) -> None:
-    stream = connection.makefile("rwb")
+@cache
+def shared_inotify() -> int:
+    """The fork server opens one instance for all helpers, because a user may have only 128."""
+    return kernel.open_inotify()
+
+
+def serve(link: Link, settings: IsolationSettings) -> None:
+    """A request to the fork server, which lasts until the engine hangs up."""
+    stream = link.connection.makefile("rwb")
     try:
-        helper = GradingHelper(json.loads(stream.readline()), connection, stream, inotify)
+        helper = GradingHelper(settings, link.connection, stream)
     except OSError as error:
         _send(stream, {"error": str(error), "is_outside": True})
         return
@@ -41,11 +52,9 @@ def serve(connection: socket.socket, inotify: int) -> None:
 class GradingHelper:
     """Each public method is a request."""
 
-    def __init__(
-        self, settings: IsolationSettings, connection: socket.socket, stream: BufferedRWPair, inotify: int
-    ) -> None:
+    def __init__(self, settings: IsolationSettings, connection: socket.socket, stream: BufferedRWPair) -> None:
         self._connection, self._stream = connection, stream
-        self._mounts = PrivateMounts(settings["folder"], settings["shows_tests"], inotify)
+        self._mounts = PrivateMounts(settings.folder, settings.shows_tests, shared_inotify())
         self._spawner = ProcessSpawner(settings)
         self._spawner.enter_container()
         self._output, self._output_end = os.pipe()

@@ -7,11 +7,12 @@ process that made a namespace of its own beforehand can still do it, and that is
 
 import errno
 import os
+import shutil
 import stat
 from contextlib import ExitStack, suppress
 
-from llenvs_ray.runtimes.isolation import kernel
 from llenvs_ray.runtimes.isolation.settings import LOGS, TESTS
+from llenvs_ray.runtimes.linux import kernel
 
 _DIRECTORY = os.O_RDONLY | os.O_DIRECTORY
 _TRIES = 200
@@ -21,6 +22,8 @@ _LOST_RACE = (errno.ENOENT, errno.EEXIST, errno.ENOTDIR, errno.ELOOP, errno.EISD
 class PrivateMounts:
     def __init__(self, folder: str, shows_tests: bool, inotify: int) -> None:
         """Create this before the helper enters the container, because `folder` is on the node."""
+        shutil.rmtree(folder, ignore_errors=True)
+        os.makedirs(folder)
         if os.statvfs(folder).f_flag & os.ST_NOEXEC:
             kernel.unshare_mounts()
             kernel.mount_tmpfs(folder)

@@ -22,6 +22,10 @@ class Launcher(Protocol):
     def why_no_memory(self) -> str | None:
         """Return why the launcher cannot dump processes on this machine, or None if that is worth trying."""
 
+    def dumps_under_seccomp(self) -> bool:
+        """Return whether a container that is to be dumped is as confined as any other."""
+        return True
+
     async def start(self, daemon: DaemonClient, spec: ContainerSpec, origin: Origin | None) -> Container:
         """Start a container, on the image alone or as a copy of a snapshot. Leave nothing behind if that fails."""
 

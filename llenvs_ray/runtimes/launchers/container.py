@@ -30,6 +30,7 @@ class DaemonContainer:
         self._launching: asyncio.Task[Launched] | None = None
         self._init_pipe: FifoPipe | None = None
         self._is_attached = self._is_copy = False
+        self._early: tuple[tuple[str, ...], FifoPipe] | None = None
 
     def open_init_pipe(self) -> str:
         """Make the FIFOs for the first process's own standard streams, and return their folder.
@@ -40,6 +41,14 @@ class DaemonContainer:
         """
         self._init_pipe = FifoPipe(self.daemon.folder)
         return str(self._init_pipe.folder)
+
+    def open_early_pipe(self, argv: Sequence[str]) -> str:
+        """Make the FIFOs of a command that starts along with the container, and return their folder.
+
+        Call this before `launch`. The first `attach` of that command then only takes over these streams.
+        """
+        self._early = tuple(argv), FifoPipe(self.daemon.folder)
+        return str(self._early[1].folder)
 
     async def launch[Options](
         self, kind: type[Supervisor[Options]], options: Options, root: RootSpec, *, is_copy: bool
@@ -52,14 +61,17 @@ class DaemonContainer:
             try:
                 self.launched = await asyncio.shield(self._launching)
             finally:
-                if self._init_pipe:
-                    self._init_pipe.finish_handover()
+                if pipe := self._unattached_pipe():
+                    pipe.finish_handover()
 
     @property
     def host_handle(self) -> HostHandle:
         return self.launched.host_handle
 
     async def attach(self, argv: Sequence[str]) -> Pipe:
+        if self._early and self._early[0] == tuple(argv):
+            (_, pipe), self._early = self._early, None
+            return pipe
         if not self._init_pipe or self._is_attached:
             return await start_with_pipe(self.daemon.folder, partial(self.execute, argv))
         self._is_attached = True
@@ -92,10 +104,13 @@ class DaemonContainer:
         return await self.daemon.call(NodeDaemon.status, self.name)
 
     async def remove(self) -> None:
-        if self._init_pipe:
-            self._init_pipe.close()
+        if pipe := self._unattached_pipe():
+            pipe.close()
         if self._launching:
             if not self._launching.done():
                 await self.daemon.call(NodeDaemon.interrupt, self.name)
             await asyncio.gather(self._launching, return_exceptions=True)
         await self.daemon.call(NodeDaemon.release, self.name)
+
+    def _unattached_pipe(self) -> FifoPipe | None:
+        return self._early[1] if self._early else self._init_pipe

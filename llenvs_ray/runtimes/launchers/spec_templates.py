@@ -6,19 +6,15 @@ filter and limits, with a root filesystem, a cgroup and a network of its own.
 """
 
 import json
-import os
 import shutil
-from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 from llenvs_ray.runtimes.daemon.node_daemon import NodeDaemon
 from llenvs_ray.runtimes.deadlines import SHORT_SECONDS
 from llenvs_ray.runtimes.programs import output_of
 from llenvs_ray.runtimes.rootfs.root import CONTAINERS
 
-SPEC, CRIU_SETTINGS = "config.json", "criu.conf"
-_NAME_PLACEHOLDER = "{llenvs-ray.name}"
+SPEC = "config.json"
 _COPY = ("cp", "-a", "--no-preserve=xattr,context")
 
 
@@ -30,13 +26,12 @@ def save(_: NodeDaemon, name: str, template: Path, spec_file: Path, podman_id: s
     for number, mount in enumerate(spec["mounts"]):
         if podman_id not in (source := mount.get("source", "")):
             continue
-        if mount["destination"] == "/dev/shm":  # CRIU dumps a tmpfs only if it is the container's own.
+        if mount["destination"] == "/dev/shm":  # Podman's is a mount on the node, which all would share.
             options = ["nosuid", "noexec", "nodev", "mode=1777", f"size={shutil.disk_usage(source).total}"]
             mount |= {"type": "tmpfs", "source": "shm", "options": options}
         else:
-            mount["source"] = f"binds/{number}"  # The path is relative to the bundle.
+            mount["source"] = f"binds/{number}"  # The path is relative to the template.
             output_of([*_COPY, source, str(draft / mount["source"])], SHORT_SECONDS)
-    spec["linux"]["cgroupsPath"] = spec["linux"].get("cgroupsPath", "").replace(podman_id, _NAME_PLACEHOLDER)
     (draft / SPEC).write_text(json.dumps(spec))
     output_of([*_COPY, str(CONTAINERS / name / "upper"), str(draft / "added")], SHORT_SECONDS)
     draft.rename(template)
@@ -44,22 +39,5 @@ def save(_: NodeDaemon, name: str, template: Path, spec_file: Path, podman_id: s
 
 def add_files(template: Path, root: Path) -> None:
     """Copy in what Podman added to the root, such as the working directory. A snapshot needs none of it."""
-    output_of([*_COPY, f"{template}/added/.", str(root)], SHORT_SECONDS)
-
-
-def make_bundle(
-    template: Path, bundle: Path, command: Sequence[str], network: Path | None, *, is_copy: bool
-) -> dict[str, Any]:
-    """Write an OCI bundle, and return its spec. `network` is a network namespace to use in place of Podman's."""
-    spec: dict[str, Any] = json.loads((template / SPEC).read_bytes())
-    shutil.copytree(template / "binds", bundle / "binds", symlinks=True)
-    spec["root"]["path"], spec["process"]["args"] = os.path.realpath(bundle / "root"), command
-    spec["linux"]["cgroupsPath"] = spec["linux"]["cgroupsPath"].replace(_NAME_PLACEHOLDER, bundle.name)
-    for namespace in spec["linux"]["namespaces"]:
-        if namespace["type"] == "network" and network:
-            namespace["path"] = str(network)
-    if is_copy:  # runc would make the working directory again, where a command had removed it.
-        spec["process"]["cwd"] = "/"
-    spec.setdefault("annotations", {})["org.criu.config"] = str(bundle / CRIU_SETTINGS)
-    (bundle / SPEC).write_text(json.dumps(spec))
-    return spec
+    if (template / "added").exists():
+        output_of([*_COPY, f"{template}/added/.", str(root)], SHORT_SECONDS)

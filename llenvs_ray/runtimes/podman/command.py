@@ -16,7 +16,7 @@ class PodmanCommand:
 
     def __call__(self, command: str, *arguments: str) -> list[str]:
         """Return a command line. Options follow the subcommand, because podman-hpc passes on only those that do."""
-        # crun refuses hybrid cgroups, and the engine starts copies with runc.
+        # crun refuses hybrid cgroups.
         runtime = ["--runtime=runc"] if which("runc") else []
         return [*self.program, command, "--log-level=error", *runtime, *self.options, *arguments]
 

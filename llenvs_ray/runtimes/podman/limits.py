@@ -21,6 +21,12 @@ _REFUSALS = (  # The files and counters in which cgroups v2 and v1 record that a
 )
 
 
+def delegated_cgroup() -> str:
+    """Return the folder under which this user may make cgroups v2, if there is one."""
+    uid = os.geteuid()
+    return f"{_CGROUPS}/user.slice/user-{uid}.slice/user@{uid}.service" if uid else str(_CGROUPS)
+
+
 @cache
 def unenforced() -> frozenset[str]:
     """Return the cgroup controllers that Podman cannot use. It refuses a container that asks for one of them."""
@@ -30,7 +36,7 @@ def unenforced() -> frozenset[str]:
     # An ordinary user has the controllers that systemd delegates, which needs cgroups v2 and the session's D-Bus.
     if uid and not os.path.exists(Path(os.environ.get("XDG_RUNTIME_DIR") or f"/run/user/{uid}", "bus")):
         return _CONTROLLERS
-    listing = (root / f"user.slice/user-{uid}.slice/user@{uid}.service" if uid else root) / "cgroup.controllers"
+    listing = Path(delegated_cgroup(), "cgroup.controllers")
     return _CONTROLLERS - set(listing.read_text().split() if listing.exists() else ())
 
 

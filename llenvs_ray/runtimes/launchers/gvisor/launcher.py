@@ -25,7 +25,7 @@ from llenvs_ray.runtimes.daemon.supervisor import Launched, Supervisor
 from llenvs_ray.runtimes.deadlines import SHORT_SECONDS, seconds_for
 from llenvs_ray.runtimes.fifos import open_process_ends
 from llenvs_ray.runtimes.launchers import oci, slirp
-from llenvs_ray.runtimes.launchers.base import check_network, refuse_services
+from llenvs_ray.runtimes.launchers.base import Launcher, check_network, refuse_services
 from llenvs_ray.runtimes.launchers.container import DaemonContainer
 from llenvs_ray.runtimes.launchers.defaults import CAPABILITIES, DEFAULT_PATH
 from llenvs_ray.runtimes.programs import ENV, ulimits, which
@@ -39,7 +39,7 @@ _PRINT_STATS = 'for file in /proc/[0-9]*/stat; do read -r line <"$file" && echo 
 _HIDE_CORE_SETTINGS = ("unshare", "--mount", "sh", "-c", 'mount -t tmpfs none /proc/sys/net/core && exec "$@"', "sh")
 
 
-class GvisorLauncher:
+class GvisorLauncher(Launcher):
     def check(self, daemon: DaemonClient) -> None:
         if why := self.why_no_memory():
             raise JobError(f"`environment_type` gvisor cannot work here: {why}. Run `llenvs-ray setup`.")

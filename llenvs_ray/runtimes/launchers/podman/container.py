@@ -1,4 +1,4 @@
-"""A container that Podman runs from start to end: a compose service, or one that runc cannot start directly."""
+"""A container that Podman runs from start to end: a compose service, or one that the native launcher cannot start."""
 
 import asyncio
 import os
@@ -15,12 +15,13 @@ from llenvs_ray.runtimes.daemon.client import DaemonClient
 from llenvs_ray.runtimes.daemon.node_daemon import NodeDaemon, RootSpec
 from llenvs_ray.runtimes.fifos import start_with_pipe
 from llenvs_ray.runtimes.launchers import spec_templates
+from llenvs_ray.runtimes.launchers.native.oci_spec import read_confinement
 from llenvs_ray.runtimes.launchers.podman.create_request import create_request
 from llenvs_ray.runtimes.podman.api import NotFoundError, podman_api
 from llenvs_ray.runtimes.podman.limits import has_hit_limits, resource_limits
 from llenvs_ray.tasks.images import Healthcheck
 
-NO_DUMPS = "Podman started this container, and only those that runc starts directly are dumped"
+NO_DUMPS = "Podman started this container, and only those that the engine starts itself are dumped"
 _KILLED = 137
 _ATTACH_SECONDS = 120
 _TAKE_FIFOS = 'exec 3>&1 <"$0/0" >"$0/1" 2>"$0/2" && echo llenvs-ray >&3 && exec "$@" 3>&-'
@@ -112,7 +113,8 @@ class PodmanContainer:
 
     async def namespace_target(self) -> NamespaceTarget:
         details = await self._inspect()
-        return NamespaceTarget(self._daemon.session, self.name, details["State"]["Pid"], details["OCIConfigPath"])
+        confinement = await self._daemon.call(read_confinement, Path(details["OCIConfigPath"]))
+        return NamespaceTarget(self._daemon.session, self.name, details["State"]["Pid"], confinement)
 
     async def digest_files(self, *, idle: bool, listing: bool = False) -> FilesDigest | None:
         if self._daemon.why_no_layers:

@@ -1,4 +1,4 @@
-"""The body of the API request that creates a container. It decides how containers are confined, under runc too."""
+"""The body of the API request that creates a container. It decides how all containers are confined."""
 
 from pathlib import Path
 from typing import Any

@@ -1,4 +1,4 @@
-"""The Podman launcher, and the OCI spec templates that Podman makes for other launchers."""
+"""The Podman launcher, and the OCI spec templates that Podman makes for the native launcher."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -9,13 +9,13 @@ from llenvs_ray.core.ids import digest
 from llenvs_ray.runtimes.base import Container, ContainerSpec, Origin
 from llenvs_ray.runtimes.daemon.client import DaemonClient
 from llenvs_ray.runtimes.daemon.node_daemon import NodeDaemon
-from llenvs_ray.runtimes.launchers.base import check_network, removed_on_failure
+from llenvs_ray.runtimes.launchers.base import Launcher, check_network, removed_on_failure
 from llenvs_ray.runtimes.launchers.podman.compose import ComposeProject
 from llenvs_ray.runtimes.launchers.podman.container import NO_DUMPS, PodmanContainer
 from llenvs_ray.runtimes.launchers.podman.create_request import create_request
 
 
-class PodmanLauncher:
+class PodmanLauncher(Launcher):
     def check(self, daemon: DaemonClient) -> None:
         """Podman needs nothing more. If the daemon can make no root filesystems, Podman runs the plain image."""
 

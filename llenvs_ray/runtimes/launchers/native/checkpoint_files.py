@@ -13,8 +13,8 @@ from llenvs_ray.core.files import publish, staged
 from llenvs_ray.runtimes.base import Container
 from llenvs_ray.runtimes.daemon.node_daemon import NodeDaemon
 from llenvs_ray.runtimes.daemon.supervisor import Launched
-from llenvs_ray.runtimes.launchers.apptainer.launcher import ApptainerSupervisor
 from llenvs_ray.runtimes.launchers.container import DaemonContainer
+from llenvs_ray.runtimes.launchers.native.supervisor import NativeSupervisor
 from llenvs_ray.runtimes.programs import output_of
 from llenvs_ray.runtimes.rootfs.archives import TAR
 
@@ -28,9 +28,9 @@ class CheckpointFiles:
 
     @classmethod
     def of(cls, container: Container) -> Self | None:
-        """Return None if Apptainer does not run the container."""
-        if isinstance(container, DaemonContainer) and container.supervisor_type is ApptainerSupervisor:
-            return cls(container)
+        """Return None if the container is not from an Apptainer image."""
+        if isinstance(container, DaemonContainer) and container.supervisor_type is NativeSupervisor:
+            return cls(container) if container.daemon.settings.image_format == "sif" else None
         return None
 
     async def export_checkpoint(self, archive: Path) -> None:
@@ -52,13 +52,14 @@ def _export(daemon: NodeDaemon, name: str, archive: Path) -> None:
 def _restore(daemon: NodeDaemon, name: str, archive: Path, command: Sequence[str]) -> Launched:
     """The container is only stopped once the archive has been unpacked, so a bad archive does it no harm."""
     with daemon.supervisor(name) as supervisor:
-        assert isinstance(supervisor, ApptainerSupervisor)
+        assert isinstance(supervisor, NativeSupervisor)
         root = supervisor.folder / "root"
         with _unpacked(archive, supervisor.folder / "incoming") as files:
             supervisor.stop()
             output_of(["find", str(root), "-mindepth", "1", "-delete"])
             output_of(["cp", "-a", f"{files}/.", str(root)])
-        supervisor.options = replace(supervisor.options, argv=command or supervisor.options.argv, workdir="/")
+        supervisor.options = replace(supervisor.options, argv=command or supervisor.options.argv)
+        supervisor.options = replace(supervisor.options, is_copy=True, channel=None, memory=None)
         return supervisor.start()
 
 

@@ -1,26 +1,28 @@
-"""Finds open or mapped files that a copy's processes could not use as the original's do. This needs root."""
+"""Finds open or mapped files that a copy's processes could not use as the original's do."""
 
 import ctypes
 import mmap
 import os
 import re
 import stat
-from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
 _MAPPING = re.compile(rb"^([0-9a-f]+)-[0-9a-f]+ r... ([0-9a-f]+) \S+ \d+ +(/.*)$", re.MULTILINE)
-_PRESENT_FILE_PAGE, _FRAME = 1 << 63 | 1 << 61, (1 << 55) - 1  # Bits of an entry of /proc/PID/pagemap.
+# Bits of an entry of /proc/PID/pagemap.
+_PRESENT_FILE_PAGE, _MAPPED_ONCE, _FRAME = 1 << 63 | 1 << 61, 1 << 56, (1 << 55) - 1
 _SQLITE_HEADER, _SQLITE_JOURNAL_BYTE, _SQLITE_WAL = b"SQLite format 3\0", 18, b"\2"
 _SQLITE_SUFFIXES = (".db", ".sqlite", ".sqlite3")
 
 
-def why_no_copy(processes: Iterable[Path], upper: Path) -> str | None:
+def why_no_copy(inside: Path, upper: Path) -> str | None:
     """Return why a dump would not restore faithfully, or None.
 
-    `processes` are the container's folders in /proc, and `upper` is the upper directory of its overlay.
+    `inside` leads to the container's root directory, and `upper` is the upper directory of its overlay.
     """
-    for process in processes:
+    if any(inside.glob("dev/mqueue/*")):
+        return "a POSIX message queue is in use"
+    for process in inside.glob("proc/[0-9]*"):
         with suppress(OSError):  # The process has ended.
             if path := _stale_mapping(process, upper):
                 return f"a process still has the bytes that {path} had when it was mapped, and a copy would not"
@@ -33,8 +35,9 @@ def _stale_mapping(process: Path, upper: Path) -> str | None:
     """Return a file whose read-only mapping still shows the lower layer, after a write copied the file up."""
     for address, offset, name in _MAPPING.findall((process / "maps").read_bytes()):
         with suppress(OSError, ValueError):  # The file is not in the upper directory, or ends before that offset.
-            os.getxattr(file := f"{upper}{os.fsdecode(name)}", "trusted.overlay.origin", follow_symlinks=False)
-            if os.path.realpath(file) == file and not _maps_same_page(process, int(address, 16), file, int(offset, 16)):
+            marks = os.listxattr(file := f"{upper}{os.fsdecode(name)}", follow_symlinks=False)
+            is_copied_up = any(mark.endswith(".overlay.origin") for mark in marks) and os.path.realpath(file) == file
+            if is_copied_up and not _maps_same_page(process, int(address, 16), file, int(offset, 16)):
                 return os.fsdecode(name)
     return None
 
@@ -44,18 +47,23 @@ def _maps_same_page(process: Path, address: int, file: str, offset: int) -> bool
     descriptor = os.open(file, os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW)
     try:
         with mmap.mmap(descriptor, 1, access=mmap.ACCESS_COPY, offset=offset) as own:
-            ours = _frame(Path("/proc/self"), ctypes.addressof(ctypes.c_char.from_buffer(own)))
-            return _frame(process, address) in (ours, None)
+            their_entry, their_bytes = _page(process, address)
+            our_entry, our_bytes = _page(Path("/proc/self"), ctypes.addressof(ctypes.c_char.from_buffer(own)))
     finally:
         os.close(descriptor)
+    if their_entry & _PRESENT_FILE_PAGE != _PRESENT_FILE_PAGE:
+        return True
+    if our_entry & _FRAME:
+        return our_entry & _FRAME == their_entry & _FRAME
+    # Only root learns which physical page it is. But a page that both map has equal bytes, and is mapped twice.
+    return our_bytes == their_bytes and not (our_entry | their_entry) & _MAPPED_ONCE
 
 
-def _frame(process: Path, address: int) -> int | None:
-    """Return the physical page behind a mapped address of a file. Reading the address first faults the page in."""
+def _page(process: Path, address: int) -> tuple[int, bytes]:
+    """Return a page's entry in the page map, and its bytes. Reading those first faults the page in."""
     with open(process / "mem", "rb", 0) as memory, open(process / "pagemap", "rb", 0) as pages:
-        os.pread(memory.fileno(), 1, address)
-        entry = memoryview(os.pread(pages.fileno(), 8, address // mmap.PAGESIZE * 8)).cast("Q")[0]
-    return entry & _FRAME if entry & _PRESENT_FILE_PAGE == _PRESENT_FILE_PAGE else None
+        content = os.pread(memory.fileno(), mmap.PAGESIZE, address)
+        return memoryview(os.pread(pages.fileno(), 8, address // mmap.PAGESIZE * 8)).cast("Q")[0], content
 
 
 def _writable_database(process: Path) -> str | None:

@@ -1,0 +1,98 @@
+"""The node daemon's part of a dump: it checks the container, runs CRIU, and stores what CRIU leaves out."""
+
+import json
+import os
+import shutil
+import signal
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+from llenvs_ray.core.errors import DumpRefusedError, RuntimeCallError
+from llenvs_ray.runtimes.base import NamespaceTarget
+from llenvs_ray.runtimes.criu import dumping, open_files
+from llenvs_ray.runtimes.criu.unpacking import CONTAINER_RECORD, criu_call
+from llenvs_ray.runtimes.deadlines import LONG_SECONDS, STALL_SECONDS, StalledError
+from llenvs_ray.runtimes.forkserver.client import ForkServer
+from llenvs_ray.runtimes.linux.filesystems import Mount
+from llenvs_ray.runtimes.programs import ENV, run
+from llenvs_ray.runtimes.rootfs.archives import TAR
+
+_MOST_STALLS = 2
+
+
+class Dumper:
+    """Dumps one container, any number of times."""
+
+    def __init__(
+        self,
+        server: ForkServer,
+        target: NamespaceTarget,
+        folder: Path,
+        mounts: Sequence[Mount],
+        options: dumping.DumpOptions,
+    ) -> None:
+        self._server, self._target, self._folder, self._options = server, target, folder, options
+        self._tmpfs = [each.target for each in mounts if each.kind == "tmpfs" and not each.target.startswith("/sys/")]
+        self._stalls = 0
+        self.has_damaged_container = False
+        """Whether CRIU was killed halfway, with changes to the processes that only it could undo."""
+
+    @contextmanager
+    def stopped_after_dump(self, images: Path) -> Iterator[None]:
+        """Write a dump to the new folder `images`, and keep the processes stopped until the block ends."""
+        if self._stalls >= _MOST_STALLS:
+            raise DumpRefusedError(f"CRIU stalled {self._stalls} times on this container, and is not tried again")
+        images.mkdir(parents=True)
+        shutil.rmtree(work := self._folder / "criu", ignore_errors=True)
+        criu = criu_call(self._target.session, images, work, self._options.flags)
+        has_begun, is_waiting, failure = False, False, None
+
+        def progress() -> object:
+            """While CRIU waits for the block, this is new every time. The block's own calls have deadlines."""
+            return object() if is_waiting else sum(file.stat().st_size for file in images.iterdir())
+
+        request = (self._target.pid, criu, self._tmpfs)
+        try:
+            with self._server.call("CRIU's dump", (STALL_SECONDS, progress), dumping.dump, *request) as call:
+                call.receive()
+                has_begun = True
+                mounts, is_waiting = call.receive(), True
+                try:
+                    self._complete(images, mounts)
+                    yield
+                except Exception as error:  # CRIU must still let the processes go, so it is not to be killed.
+                    failure = error
+                is_waiting = False
+                call.link.send(None)
+                call.result()
+        except RuntimeCallError as error:
+            if has_begun:
+                os.kill(self._target.pid, signal.SIGKILL)
+                self.has_damaged_container = True
+            elif isinstance(error, StalledError):
+                self._stalls += 1
+                raise DumpRefusedError(str(error)) from error
+            raise
+        if failure:
+            raise failure
+
+    def _complete(self, images: Path, mounts: Sequence[int]) -> None:
+        inside = Path(f"/proc/{self._target.pid}/root")
+        with ExitStack() as stack:
+            for mount in mounts:
+                stack.callback(os.close, mount)
+            if why := open_files.why_no_copy(inside, (self._folder / "upper").resolve()):
+                raise DumpRefusedError(why)
+            archives = {folder: f"tmpfs-{number}.tar" for number, folder in enumerate(self._tmpfs)}
+            for (folder, name), mount in zip(archives.items(), mounts, strict=True):
+                source = f"/proc/{os.getpid()}/fd/{mount}"
+                command = [*TAR, "-c", "--format=posix", "--sparse", "-C", source, "-f", str(images / name), "."]
+                if (done := run(command, LONG_SECONDS, env=ENV | {"TAR_OPTIONS": ""})).returncode > 1:
+                    raise RuntimeCallError(f"the files of {folder} cannot be stored: {done.stderr.strip()[-300:]}")
+        record = {
+            "tmpfs": archives,
+            "has_filter": bool(self._target.confinement.seccomp),
+            "last_pid": max(int(name) for name in os.listdir(inside / "proc") if name.isdigit()),
+        }
+        (images / CONTAINER_RECORD).write_text(json.dumps(record))

@@ -1,0 +1,68 @@
+"""Has CRIU dump a running container. This is a request to the fork server."""
+
+import os
+from collections.abc import Sequence
+from contextlib import closing, nullcontext
+from typing import NamedTuple
+
+from llenvs_ray.runtimes.criu import rpc, system_v
+from llenvs_ray.runtimes.forkserver.link import Descriptor, Link
+from llenvs_ray.runtimes.linux import kernel
+from llenvs_ray.runtimes.linux.namespaces import ContainerNamespaces
+
+_MOST_DELETED_BYTES = 2**28
+
+
+class DumpOptions(NamedTuple):
+    tcp_established: bool
+    tcp_close: bool
+    file_locks: bool
+
+    @property
+    def flags(self) -> list[str]:
+        chosen = [f"--{name.replace('_', '-')}" for name, is_on in self._asdict().items() if is_on]
+        return [*chosen, "--leave-running", f"--ghost-limit={_MOST_DELETED_BYTES}"]
+
+
+def dump(link: Link, pid: int, call: rpc.CriuCall, tmpfs: Sequence[str]) -> None:
+    """Dump the container whose first process is `pid`.
+
+    This sends two messages. The first comes before CRIU touches a process. The second comes while the dumped processes
+    are still stopped, and they go on once it is answered. It holds a mount of each of the `tmpfs` folders.
+    """
+    container = ContainerNamespaces(pid, node_proc := os.open("/proc", os.O_DIRECTORY))
+    is_rootless = container.join("user")
+    container.join("ipc", "uts", "net", "cgroup", "time")
+    kernel.refuse_tracing()
+    answers = None
+    if system_v.is_in_use():
+        os.unshare(os.CLONE_NEWIPC)  # CRIU stores a namespace's objects only if it is outside it.
+        answers = system_v.HugePageAnswers(node_proc) if is_rootless else None
+    container.join("pid")
+    kernel.unshare_mounts()
+    node_mounts = os.open("/proc/self/ns/mnt", os.O_RDONLY)
+
+    # Without the mounts below them, these copies show only the tmpfs's own files.
+    container.enter_root()
+    saved = [Descriptor(kernel.clone_mount_at(folder, recursive=False)) for folder in tmpfs]
+    proc = kernel.clone_mount_at("/proc", recursive=True)
+
+    # CRIU starts in the container's mount namespace, but on the node's root directory with the container's /proc.
+    os.setns(node_mounts)
+    kernel.attach_mount_at(proc, "/proc")
+    node_root = os.open("/", os.O_DIRECTORY)
+    container.join("mnt")
+    os.fchdir(node_root)
+    os.chroot(".")
+
+    stages = rpc.notifications(call, rpc.DUMP, kernel.fork_sharing_root, answers.hand_over_stat if answers else None)
+    with closing(answers) if answers else nullcontext(), closing(stages):
+        for stage, _ in stages:
+            if stage == "pre-dump":
+                os.fchdir(container.root)
+                os.chroot(".")
+                os.fchdir(os.open(call.work.lstrip("/"), os.O_DIRECTORY, dir_fd=node_root))
+                link.send(None)
+            elif stage == "post-dump":
+                link.send(saved)
+                link.receive()

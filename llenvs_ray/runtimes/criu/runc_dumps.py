@@ -1,0 +1,25 @@
+"""Reads the dumps that runc had CRIU take in format 1, which include the container's namespaces and cgroups.
+
+Such a dump is turned into one of the processes alone, as it is unpacked.
+"""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from llenvs_ray.runtimes.criu import images
+
+_MOUNT_DEVICE, _MOUNT_ROOT, _MOUNT_POINT = 3, 6, 7
+"""The numbers of fields in CRIU's messages."""
+
+
+def container_record(folder: Path) -> dict[str, Any]:
+    """Return the record that a dump of today has in a file. CRIU itself archived the tmpfs mounts."""
+    tmpfs = {}
+    for mount in images.entries(next(folder.glob("mountpoints-*.img"))):
+        archive = f"tmpfs-dev-{images.number(mount, _MOUNT_DEVICE)}.tar.gz.img"
+        target = os.fsdecode(images.data(mount, _MOUNT_POINT))
+        if images.data(mount, _MOUNT_ROOT) == b"/" and target.startswith("/dev") and (folder / archive).exists():
+            tmpfs[target] = archive
+    (folder / "cgroup.img").unlink(missing_ok=True)
+    return {"tmpfs": tmpfs, "has_filter": True, "last_pid": 1}

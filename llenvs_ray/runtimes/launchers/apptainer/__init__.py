@@ -1,1 +1,0 @@
-"""Starts containers with `apptainer exec`, as an ordinary user."""
