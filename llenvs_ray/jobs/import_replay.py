@@ -101,7 +101,9 @@ class _Replayer:
         self._job, self._pool, self._output, self._missing, self._observer = job, pool, output, missing, observer
         self._tasks = {task.key: task for task in tasks}
         params = job.environment.params.model_copy(update=_UNLIMITED)
-        self._preparer = TaskPreparer(runtimes, job.environment.model_copy(update={"params": params}), output.moves)
+        self._preparer = TaskPreparer(
+            runtimes, job.environment.model_copy(update={"params": params}), output.moves, job.restore
+        )
         self._images = StoredImages(job.output, output.checkpoints)
         self._progress = ProgressPublisher(output.folder, observer, pool, self._preparer)
         self._reasons: dict[str, str] = {}

@@ -52,7 +52,7 @@ class JobRunner:
         self._sampler = JobSampler(job, [*(task.key for task in catalog.tasks), *catalog.broken], output)
         self._requests = RequestFactory(job, output)
         self._batch = pool.open_batch(Callbacks(self._finished, self._saved, self._tokens_used), job.seed)
-        self._preparer = TaskPreparer(runtimes, job.environment, output.moves)
+        self._preparer = TaskPreparer(runtimes, job.environment, output.moves, job.restore)
         self._fallback = GvisorFallback(job, output.source, observer.note, self._batch.wake)
         self._images = StoredImages(job.output, output.checkpoints)
         self._proof = ExactSnapshotProof()

@@ -32,6 +32,8 @@ class PreparedTask:
     verifiers: dict[int, "PreparedTask"] = field(default_factory=dict)
     """The task's separate verifier containers, by the number of the task step that each one grades."""
     network_settings: NetworkSettings = field(default_factory=NetworkSettings)
+    may_be_dumped: bool = True
+    """False promises that none of the task's containers is asked for an exact snapshot, so all keep their filter."""
     moved_from: str | None = None
     """For a task that was moved to gVisor, the `environment_type` whose images and node daemon it still uses."""
 
@@ -39,8 +41,6 @@ class PreparedTask:
     def runtime_name(self) -> str:
         """The name under which each node has opened the task's runtime."""
         return self.moved_from or self.params.environment_type
-    may_be_dumped: bool = True
-    """False promises that none of the task's containers is asked for an exact snapshot, so all keep their filter."""
 
     @property
     def on_host_network(self) -> bool:

@@ -4,11 +4,13 @@ import asyncio
 import time
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Container, Mapping
+from dataclasses import replace
 from functools import partial
 
 from llenvs_ray.core.errors import RolloutError, TaskError
 from llenvs_ray.core.params import EnvironmentConfig
 from llenvs_ray.core.records import TaskKey
+from llenvs_ray.core.states import RestoreChoice
 from llenvs_ray.core.suspension import suspended_since, suspended_so_far
 from llenvs_ray.runtimes.base import Runtime
 from llenvs_ray.runtimes.registry import is_own
@@ -24,10 +26,17 @@ class TaskPreparer:
     """Remembers each result, a failure too. So an image that does not build is tried once, for all its tasks."""
 
     def __init__(
-        self, runtimes: Mapping[str, Runtime], environment: EnvironmentConfig, moved: Container[TaskKey] = ()
+        self,
+        runtimes: Mapping[str, Runtime],
+        environment: EnvironmentConfig,
+        moved: Container[TaskKey] = (),
+        restore: RestoreChoice = "auto",
     ) -> None:
-        """`runtimes` are by `environment_type`. `moved` has the tasks that a job has moved to gVisor."""
-        self._runtimes, self._environment, self._moved = runtimes, environment, moved
+        """`runtimes` are by `environment_type`. `moved` has the tasks that a job has moved to gVisor.
+
+        `restore` is how states will be saved and restored, which tells whether a container may be dumped.
+        """
+        self._runtimes, self._environment, self._moved, self._restore = runtimes, environment, moved, restore
         self._slots = asyncio.Semaphore(_BUILDS_AT_ONCE)
         self._image_locks = defaultdict[str, asyncio.Lock](asyncio.Lock)
         self._image_failures: dict[tuple[str, str], RolloutError] = {}
@@ -71,6 +80,8 @@ class TaskPreparer:
         prepared = await _retried_after_suspension(
             partial(prepare_task, runtime, task, params, self._environment.reward_key)
         )
+        if self._restore in ("replay", "snapshot_fs") and not prepared.grades_mid_episode:
+            prepared = replace(prepared, may_be_dumped=False)
         if task.key not in self._moved or not may_move(self._environment, task):
             return prepared
         if why := (prepared := prepared.moved_to_gvisor()).runtime.why_no_memory:

@@ -4,8 +4,8 @@ import subprocess
 import sys
 
 DAEMON_MODULES = """
-daemon.__main__ images.sif_files launchers.spec_templates launchers.runc.supervisor launchers.gvisor.launcher
-launchers.apptainer.launcher launchers.apptainer.checkpoints launchers.podman.bind_mounts
+daemon.__main__ images.sif_files launchers.spec_templates launchers.native.supervisor launchers.gvisor.launcher
+forkserver.__main__ launchers.native.checkpoint_files launchers.podman.bind_mounts
 launchers.podman.service_network"""
 
 

@@ -7,11 +7,12 @@ from llenvs_ray.runtimes.base import Capture, HostHandle
 from llenvs_ray.runtimes.daemon.node_daemon import RootSpec
 from llenvs_ray.runtimes.daemon.supervisor import Launched, Supervisor
 from llenvs_ray.runtimes.fifos import open_process_ends
+from llenvs_ray.runtimes.launchers.base import Launcher
 from llenvs_ray.runtimes.launchers.container import DaemonContainer
 from llenvs_ray.runtimes.programs import ENV
 
 
-class ChrootLauncher:
+class ChrootLauncher(Launcher):
     def check(self, daemon):
         pass
 

@@ -1,7 +1,7 @@
 """Looks at the host's containers and processes without going through the engine."""
 
-import json
 import os
+import signal
 import subprocess
 from contextlib import suppress
 from pathlib import Path
@@ -35,21 +35,22 @@ def containers(pid, *flags):
 
 
 def first_processes(pid):
-    """Maps each running container that runc started for this process to the host's id of its first process."""
+    """Maps each running container that the native launcher started for this process to its first process's id."""
     found = {}
-    for file in Path("/tmp").glob(f"llenvs-ray-{pid}-*/runc/*/state.json"):
-        with suppress(OSError):
-            state = json.loads(file.read_bytes())
-            fields = Path(f"/proc/{state['init_process_pid']}/stat").read_text().rpartition(")")[2].split()
-            if fields[0] != "Z" and int(fields[19]) == state["init_process_start"]:
-                found[state["id"]] = state["init_process_pid"]
+    for file in Path("/tmp").glob(f"llenvs-ray-{pid}-*/scratch/containers/*/pid"):
+        with suppress(OSError, ValueError):
+            if (
+                f"containers/{file.parent.name}/"
+                in Path(f"/proc/{(first := int(file.read_text()))}/mountinfo").read_text()
+            ):
+                found[file.parent.name] = first
     return found
 
 
 def remove_from_outside(name):
-    if roots := [folder.parent for folder in Path("/tmp").glob(f"llenvs-ray-*/runc/{name}")]:
-        command = ["runc", f"--root={roots[0]}", "delete", "--force", name]
-        subprocess.run(command if IS_ROOT else ["podman", "unshare", *command], capture_output=True)
+    if first := first_processes("*").get(name):
+        with suppress(ProcessLookupError):
+            os.kill(first, signal.SIGKILL)
     else:
         subprocess.run(["podman", "rm", "--force", "--time=0", name], capture_output=True)
 

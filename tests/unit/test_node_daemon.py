@@ -5,10 +5,10 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
-from llenvs_ray.runtimes.launchers.runc.supervisor import RuncSupervisor
 
 from llenvs_ray.node import monitor
 from llenvs_ray.runtimes.daemon import settings, sweep
+from llenvs_ray.runtimes.launchers.native.supervisor import NativeSupervisor
 from llenvs_ray.runtimes.rootfs import cache
 
 
@@ -23,9 +23,9 @@ def test_a_session_folder_of_an_earlier_release_is_read_and_swept_for_every_laun
     found.write("old")
     assert json.loads(file.read_text()) == content
     names = [kind.__name__ for kind in sweep.supervisor_types("old")]
-    assert names == ["RuncSupervisor", "GvisorSupervisor", "ApptainerSupervisor"]
-    sweep.record_supervisor_type("old", RuncSupervisor)
-    assert sweep.supervisor_types("old") == [RuncSupervisor]
+    assert names == ["NativeSupervisor", "GvisorSupervisor"]
+    sweep.record_supervisor_type("old", NativeSupervisor)
+    assert sweep.supervisor_types("old") == [NativeSupervisor]
 
 
 def test_the_cache_forgets_failed_fills_and_the_oldest_idle_mounts(tmp_path, monkeypatch):

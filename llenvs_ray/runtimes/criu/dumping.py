@@ -34,10 +34,10 @@ def dump(link: Link, pid: int, call: rpc.CriuCall, tmpfs: Sequence[str]) -> None
     is_rootless = container.join("user")
     container.join("ipc", "uts", "net", "cgroup", "time")
     kernel.refuse_tracing()
-    answers = None
+    redirector = None
     if system_v.is_in_use():
+        redirector = system_v.LinkRedirector(node_proc) if is_rootless else None
         os.unshare(os.CLONE_NEWIPC)  # CRIU stores a namespace's objects only if it is outside it.
-        answers = system_v.HugePageAnswers(node_proc) if is_rootless else None
     container.join("pid")
     kernel.unshare_mounts()
     node_mounts = os.open("/proc/self/ns/mnt", os.O_RDONLY)
@@ -55,8 +55,10 @@ def dump(link: Link, pid: int, call: rpc.CriuCall, tmpfs: Sequence[str]) -> None
     os.fchdir(node_root)
     os.chroot(".")
 
-    stages = rpc.notifications(call, rpc.DUMP, kernel.fork_sharing_root, answers.hand_over_stat if answers else None)
-    with closing(answers) if answers else nullcontext(), closing(stages):
+    stages = rpc.notifications(
+        call, rpc.DUMP, kernel.fork_sharing_root, redirector.report_calls if redirector else None
+    )
+    with closing(redirector) if redirector else nullcontext(), closing(stages):
         for stage, _ in stages:
             if stage == "pre-dump":
                 os.fchdir(container.root)

@@ -31,15 +31,18 @@ def restore(request: RestoreRequest, root: int, files: MountPlan, node_proc: int
     """Return the id of the first process. By then, this process has the container's root directory."""
     filled = {each.target: _filled(each, request) for each in files.mounts if each.target in request.tmpfs}
     _continue_clocks(request.clocks, node_proc)
-    pid, times = 0, {}
+    pid, times, node_root = 0, {}, os.stat("/")
     with closing(rpc.notifications(request.call, rpc.RESTORE)) as stages:
         for stage, first in stages:
-            if stage == "post-setup-namespaces":  # The first process exists, and has opened no file yet.
+            if stage == "setup-namespaces":
                 pid = first
+            elif stage == "post-setup-namespaces":  # The first process has its namespaces, and no open file yet.
                 ContainerNamespaces(pid, node_proc).join("pid", "ipc")
                 os.waitpid(fork_and_exec(partial(_furnish, root, files, filled, request.last_pid, node_proc)), 0)
                 times = {folder: os.stat(folder) for folder in request.touched}
             elif stage == "pre-resume":
+                if os.path.samestat(os.stat(f"{pid}/root", dir_fd=node_proc), node_root):
+                    raise OSError("this CRIU keeps the root directory that it started on; run `llenvs-ray setup`")
                 for folder, before in times.items():
                     os.utime(folder, ns=(before.st_atime_ns, before.st_mtime_ns))
     return pid
@@ -67,6 +70,6 @@ def _filled(mount: Mount, request: RestoreRequest) -> int:
 def _continue_clocks(clocks: Mapping[int, int], node_proc: int) -> None:
     """Give later children monotonic clocks that go on from the dump. Otherwise timers would jump, or never fire."""
     if clocks and os.path.exists("/proc/self/ns/time"):
-        os.unshare(os.CLONE_NEWTIME)
+        os.unshare(kernel.CLONE_NEWTIME)
         offsets = {clock: divmod(then - time.clock_gettime_ns(clock), 10**9) for clock, then in clocks.items()}
         write_own(node_proc, "timens_offsets", "".join(f"{clock} {s} {ns}\n" for clock, (s, ns) in offsets.items()))

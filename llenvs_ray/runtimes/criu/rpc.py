@@ -85,4 +85,6 @@ def notifications(
         raise OSError(f"it was killed by signal {-status}")
     if not images.number(response, _RESPONSE_SUCCESS):
         text = os.pread(log, 2**20, 0).decode(errors="replace")
-        raise DumpRefusedError("; ".join(_ERROR.findall(text)[:2]) or text.strip()[-300:] or f"it ended with status {status}")
+        raise DumpRefusedError(
+            "; ".join(_ERROR.findall(text)[:2]) or text.strip()[-300:] or f"it ended with status {status}"
+        )

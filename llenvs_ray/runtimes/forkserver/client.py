@@ -31,7 +31,7 @@ class ForkedCall[Result]:
         if not (greeting := link.connection.recv(GREETING.size)):
             raise RuntimeCallError("The node daemon's fork server is gone.")
         self.pid: int = GREETING.unpack(greeting)[0]
-        self._process = os.pidfd_open(self.pid)
+        self._process = kernel.open_process(self.pid)
 
     def receive(self) -> Any:
         try:

@@ -62,7 +62,7 @@ def confine(confinement: Confinement, node_proc: int, extra_capabilities: int = 
     """
     if confinement.apparmor:
         write_own(node_proc, "attr/exec", f"exec {confinement.apparmor}")
-    os.closerange(REPORT + 1, 2**31 - 1)
+    os.closerange(REPORT + 1, 1 + max(map(int, os.listdir(os.open("self/fd", os.O_DIRECTORY, dir_fd=node_proc)))))
     for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores them.
         signal.signal(number, signal.SIG_DFL)
     os.umask(confinement.umask)

@@ -9,13 +9,15 @@ import socket
 import struct
 from collections.abc import Iterable
 
+CLONE_NEWTIME, CLONE_NEWCGROUP = 0x80, 0x2000000
+"""A Python that was built for old systems, as conda's is, lacks these and `os.pidfd_open`."""
 MOUNT_FLAGS = {"ro": 0x1, "nosuid": 0x2, "nodev": 0x4, "noexec": 0x8, "noatime": 0x10, "strictatime": 0x20}
 """The attributes of a new mount. The first four have the same values in mount(2) and statvfs(3)."""
 
 _libc = ctypes.CDLL(None, use_errno=True)
 # Calls that were added since Linux 5.1 have the same number on every architecture.
 _PIDFD_SEND_SIGNAL, _OPEN_TREE, _MOVE_MOUNT = 424, 428, 429
-_FSOPEN, _FSCONFIG, _FSMOUNT, _CLONE3 = 430, 431, 432, 435
+_FSOPEN, _FSCONFIG, _FSMOUNT, _PIDFD_OPEN, _CLONE3 = 430, 431, 432, 434, 435
 _OLDER_CALLS = {
     "keyctl": {"x86_64": 250, "aarch64": 219, "riscv64": 219, "ppc64le": 271, "s390x": 280},
     "bpf": {"x86_64": 321, "aarch64": 280, "riscv64": 280, "ppc64le": 361, "s390x": 351},
@@ -117,6 +119,11 @@ def watch_for_rename(inotify: int, path: str) -> int:
 def remove_watch(inotify: int, watch: int) -> bool:
     """Return False if the watch was gone already."""
     return bool(_libc.inotify_rm_watch(inotify, watch) == 0)
+
+
+def open_process(pid: int) -> int:
+    """Return a descriptor that becomes readable when the process has ended."""
+    return _call("syscall", _PIDFD_OPEN, pid, 0)
 
 
 def send_signal(process: int, number: int) -> None:

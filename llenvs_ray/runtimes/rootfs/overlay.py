@@ -28,7 +28,8 @@ class OverlayRootFilesystem:
     """All paths are relative to the daemon's working directory, because a mount's options must fit in one page."""
 
     def __init__(self, rootless: bool, cache: DirectoryCache) -> None:
-        self._options = ("userxattr" if rootless else "redirect_dir=on") + ",index=off,metacopy=off"
+        # With `xino`, all files are on one device. CRIU needs that to find a socket's or a mapping's file by its path.
+        self._options = ("userxattr" if rootless else "redirect_dir=on") + ",index=off,metacopy=off,xino=on"
         self._xattr_prefix = overlay_xattr_prefix(rootless)
         self._rootless, self._layers, self._inotify = rootless, LayerCache(cache, self._xattr_prefix), Inotify()
         self._plans, self._planning = LruCache[str, copy_up.CopyUpPlan](_CACHED_PLANS), threading.Lock()

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 
 from llenvs_ray.core.errors import RuntimeCallError
 from llenvs_ray.runtimes.launchers.native.starting import ContainerPlan
+from llenvs_ray.runtimes.linux import kernel
 from llenvs_ray.runtimes.linux.confinement import Confinement, User
 from llenvs_ray.runtimes.linux.filesystems import Device, Mount, MountPlan
-from llenvs_ray.runtimes.linux.kernel import MOUNT_FLAGS
 from llenvs_ray.runtimes.linux.seccomp import compile_filter
 
 _CAPABILITY_NAMES = """
@@ -26,7 +26,7 @@ _NAMESPACES = {
     "pid": os.CLONE_NEWPID,
     "ipc": os.CLONE_NEWIPC,
     "uts": os.CLONE_NEWUTS,
-    "cgroup": os.CLONE_NEWCGROUP,
+    "cgroup": kernel.CLONE_NEWCGROUP,
     "network": 0,  # The network is made ahead.
 }
 _DEVICES = {"null": (1, 3), "zero": (1, 5), "full": (1, 7), "random": (1, 8), "urandom": (1, 9), "tty": (5, 0)}
@@ -105,8 +105,8 @@ def _refuse_unsupported(spec: dict[str, Any]) -> None:
 def _mount(mount: dict[str, Any]) -> Mount:
     options: Sequence[str] = mount.get("options") or ()
     kind = "rbind" if "rbind" in options else "bind" if "bind" in options else mount["type"]
-    own = tuple(option for option in options if option not in MOUNT_FLAGS and option not in _DEFAULT_OPTIONS)
-    flags = sum(MOUNT_FLAGS.get(option, 0) for option in set(options))
+    own = tuple(option for option in options if option not in kernel.MOUNT_FLAGS and option not in _DEFAULT_OPTIONS)
+    flags = sum(kernel.MOUNT_FLAGS.get(option, 0) for option in set(options))
     return Mount(mount["destination"], kind, mount["source"], flags, own)
 
 

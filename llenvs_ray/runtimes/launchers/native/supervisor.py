@@ -92,7 +92,7 @@ class NativeSupervisor(Supervisor[NativeOptions]):
 
     def capture(self, blobs: BlobStore, memory: bool, idle: bool) -> Capture:
         """The processes stay stopped until the files are stored, so that files and memory come from one instant."""
-        writer = None if idle or not self._has_own_pids else self._pid
+        writer = None if idle else self._pid
         if not memory:
             with self._cgroups.frozen() if self._cgroups and writer else nullcontext():
                 return self.daemon.capture_files(self.name, blobs, writer)
@@ -152,7 +152,7 @@ class NativeSupervisor(Supervisor[NativeOptions]):
         mounts: list[Mount] = []
         for mount in plan.files.mounts:
             if mount.kind == "cgroup":
-                mounts += own.shown(mount, has_namespace=bool(plan.namespaces & os.CLONE_NEWCGROUP))
+                mounts += own.shown(mount, has_namespace=bool(plan.namespaces & kernel.CLONE_NEWCGROUP))
             else:
                 is_copied = mount.source.startswith("binds/")
                 mounts.append(mount._replace(source=f"{self.folder}/{mount.source}") if is_copied else mount)
