@@ -9,6 +9,7 @@ from pathlib import Path
 
 from benchmarks import (
     chaos,
+    copies,
     data,
     episodes,
     gvisor,
@@ -31,6 +32,7 @@ PLOT = Path("runs/speed.svg")
 SPEED = {
     "workload": workload.measure,
     "throughput": throughput.measure,
+    "copies": copies.measure,
     "steps": steps.measure,
     "swerex": steps.measure_swerex,
     "trials": trials.measure,
@@ -46,6 +48,7 @@ BENCHMARKS = SPEED | {
     "resume": resume.measure,
     "runner": runner.measure,
     "histories": histories.measure,
+    "fallbacks": histories.measure_fallbacks,
     "sampling": data.measure_sampling,
     "sizes": data.measure_sizes,
     "million": scale.measure_million,

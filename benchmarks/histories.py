@@ -23,10 +23,10 @@ from llenvs_ray.runtimes.local import LocalRuntime
 from llenvs_ray.runtimes.registry import open_runtime
 
 SEEDS = {
-    "podman": range(150),
-    "podman without CRIU": range(150, 300),
-    "podman with a full store": range(300, 450),
-    "gvisor": range(450, 500),
+    "podman": range(500),
+    "podman without CRIU": range(500, 600),
+    "podman with a full store": range(600, 700),
+    "gvisor": range(700, 750),
 }
 _SERVE = (
     "python3 -c \"import mmap,random,socket\n{before}\ns=socket.create_server(('127.0.0.1',{port}))\n"
@@ -96,7 +96,7 @@ find $tops -type f -exec cksum {} + 2>/dev/null | sort
 class WithoutCriu(LocalRuntime):
     """A Podman runtime that behaves as if CRIU were not available."""
 
-    why_no_memory: ClassVar[str] = "CRIU needs root"
+    why_no_memory: ClassVar[str] = "CRIU is not installed"
 
 
 @dataclass(frozen=True)
@@ -184,16 +184,29 @@ def run(setting: str, folder: Path, seeds: range) -> list[HistoryOutcome]:
 
 
 def measure(folder: Path) -> Iterator[Result]:
+    """With default settings, nearly every history must count."""
+    outcomes = run("podman", folder, SEEDS["podman"])
+    lost = [outcome for outcome in outcomes if not outcome.last_restore.faithful]
+    detail = "\n  ".join([f"of {len(outcomes)}", *(f"{each.seed}: {each.last_restore.reason}" for each in lost)])
+    yield Result("Histories that count", detail, 100 - 100 * len(lost) / len(outcomes), 95, unit="%")
+    yield differing({"podman": outcomes})
+
+
+def measure_fallbacks(folder: Path) -> Iterator[Result]:
+    """The other settings lose more histories, but must not count a wrong one either."""
+    yield differing({setting: run(setting, folder, seeds) for setting, seeds in SEEDS.items() if setting != "podman"})
+
+
+def differing(by_setting: dict[str, list[HistoryOutcome]]) -> Result:
     false_faithful, lines = [], []
-    for setting, seeds in SEEDS.items():
-        outcomes = run(setting, folder, seeds)
+    for setting, outcomes in by_setting.items():
         by_faithfulness = Counter(outcome.last_restore.faithful for outcome in outcomes)
-        differing = Counter(outcome.last_restore.faithful for outcome in outcomes if outcome.differences)
+        different = Counter(outcome.last_restore.faithful for outcome in outcomes if outcome.differences)
         shares = [
-            f"{by_faithfulness[key]} {name} ({differing[key]} differ)"
+            f"{by_faithfulness[key]} {name} ({different[key]} differ)"
             for key, name in ((True, "faithful"), (None, "unchecked"), (False, "unfaithful"))
         ]
         lines.append(f"{setting}: {', '.join(shares)}")
         false_faithful += [outcome for outcome in outcomes if outcome.last_restore.faithful and outcome.differences]
     detail = "\n  ".join([*lines, *map(str, false_faithful[:5])])
-    yield Result("Faithful restores that differ", detail, len(false_faithful), 0, higher_is_better=False, unit="")
+    return Result("Faithful restores that differ", detail, len(false_faithful), 0, higher_is_better=False, unit="")

@@ -6,14 +6,14 @@ from html import escape
 
 from benchmarks.common import Result
 
-_LEFT, _PER_DECADE, _ROW, _WIDTH = 330, 170, 34, 880
-_MIN_RATIO = 0.5
+_LEFT, _PER_DECADE, _ROW, _WIDTH = 330, 130, 34, 920
+_MIN_RATIO = 0.05
 
 
 def plot(results: Sequence[Result]) -> str:
     bottom = _ROW * len(results) + 10
     shapes = [f'<rect width="{_WIDTH}" height="{bottom + 50}" fill="white"/>']
-    for tick in (1, 3, 10, 30, 100):
+    for tick in (0.1, 0.3, 1, 3, 10, 30, 100):
         shapes.append(f'<path d="M{_x(tick)} 5V{bottom}" stroke="#ddd"/>')
         shapes.append(f'<text x="{_x(tick)}" y="{bottom + 16}" text-anchor="middle">{tick}</text>')
     for number, result in enumerate(results):
@@ -24,7 +24,7 @@ def plot(results: Sequence[Result]) -> str:
             f'<path d="M{_LEFT} {top + 10}H{_x(result.ratio)}" stroke="{colour}" stroke-width="20"/>',
             f'<path d="M{_x(result.target)} {top - 3}v26" stroke="black" stroke-width="2"/>',
             f'<text x="{_x(max(result.ratio, result.target)) + 8}" y="{top + 14}">'
-            f"{result.ratio:.1f} ({bound} {result.target:g}{'' if result.met else ': missed'})</text>",
+            f"{result.ratio:.3g} ({bound} {result.target:g}{'' if result.met else ': missed'})</text>",
         ]
     legend = "Ratio to the baseline, on a logarithmic axis. The black mark is the target."
     shapes.append(f'<text x="{_LEFT}" y="{bottom + 38}">{legend}</text>')

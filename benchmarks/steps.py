@@ -16,6 +16,11 @@ from llenvs_ray.runtimes.programs import output_of
 
 COMMAND = "echo hi"
 ROUNDS, STEPS_PER_ROUND = 30, 20
+BARE = (
+    f"(began=${{EPOCHREALTIME/.}}; for _ in {{1..{STEPS_PER_ROUND}}}; do bash -c '{COMMAND}'; done >/dev/null; "
+    "echo $((${EPOCHREALTIME/.} - began)))"
+)
+"""Prints the microseconds that a round's commands take without the engine, which no new shell can beat."""
 SWE_REX = ("swe-rex==1.4.0", "aiohttp")
 
 
@@ -61,16 +66,21 @@ def compare(
     folder: Path, runtime: str, mode: str, baseline_name: str, target: int, execute: Callable[[], float]
 ) -> Result:
     """Time the engine's steps against a baseline. `execute` runs the baseline's command and returns its seconds."""
-    settings = {"environment_type": runtime, "text_exec_mode": mode, "max_steps": ROUNDS * STEPS_PER_ROUND + 1}
-    steps, execs = [], []
+    settings = {"environment_type": runtime, "text_exec_mode": mode, "max_steps": ROUNDS * (STEPS_PER_ROUND + 1) + 1}
+    steps, execs, bare = [], [], []
     with HarborAdapter().get_environment(dataset_path=write_task(folder), **settings) as env:
         state, _ = env.reset()
         for _ in range(ROUNDS):  # Alternate the two, so that both run under the same machine load.
             execs.append(execute())
+            state = env.step(state, Action(text=BARE)).next_state
+            bare.append(int(state.observation.state.text) / 1e6 / STEPS_PER_ROUND)
             for _ in range(STEPS_PER_ROUND):
                 began = time.perf_counter()
                 state = env.step(state, Action(text=COMMAND)).next_state
                 steps.append(time.perf_counter() - began)
                 assert state.observation.state.text == "hi"
-    detail = f"{median(steps) * 1e3:.1f} and {median(execs) * 1e3:.0f} ms (medians)"
+    detail = (
+        f"{median(steps) * 1e3:.1f} and {median(execs) * 1e3:.0f} ms (medians); the step takes "
+        f"{median(steps) / median(bare):.1f} times a bare `bash -c` in its container, of {median(bare) * 1e3:.1f} ms"
+    )
     return Result(f"{mode} step against {baseline_name}", detail, median(execs) / median(steps), target)

@@ -29,7 +29,7 @@ def measure(folder: Path) -> Iterator[Result]:
         "Rollouts against podman run and rm",
         f"{engine_rate:.1f} and {podman_rate:.1f} a second",
         engine_rate / podman_rate,
-        1,
+        4,
     )
 
 

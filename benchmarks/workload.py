@@ -41,7 +41,7 @@ def measure(folder: Path) -> Iterator[Result]:
     detail = f"engine {engine_seconds:.1f} s; " + ", ".join(
         f"baseline by {how} {took:.1f} s" for how, took in baselines.items()
     )
-    yield Result("The main job against plain Podman", detail, min(baselines.values()) / engine_seconds, 12)
+    yield Result("The main job against plain Podman", detail, min(baselines.values()) / engine_seconds, 20)
 
 
 def engine(task: Path, folder: Path) -> None:

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from llenvs_ray.core.errors import DumpRefusedError, RuntimeCallError
 from llenvs_ray.runtimes.base import NamespaceTarget
-from llenvs_ray.runtimes.criu import dumping, open_files
+from llenvs_ray.runtimes.criu import dumping, open_files, removed_folders
 from llenvs_ray.runtimes.criu.unpacking import CONTAINER_RECORD, criu_call
 from llenvs_ray.runtimes.deadlines import LONG_SECONDS, STALL_SECONDS, StalledError
 from llenvs_ray.runtimes.forkserver.client import ForkServer
@@ -34,7 +34,7 @@ class Dumper:
     ) -> None:
         self._server, self._target, self._folder, self._options = server, target, folder, options
         self._tmpfs = [each.target for each in mounts if each.kind == "tmpfs" and not each.target.startswith("/sys/")]
-        self._stalls = 0
+        self._inside, self._stalls = Path(f"/proc/{target.pid}/root"), 0
         self.has_damaged_container = False
         """Whether CRIU was killed halfway, with changes to the processes that only it could undo."""
 
@@ -45,7 +45,9 @@ class Dumper:
             raise DumpRefusedError(f"CRIU stalled {self._stalls} times on this container, and is not tried again")
         images.mkdir(parents=True)
         shutil.rmtree(work := self._folder / "criu", ignore_errors=True)
-        criu = criu_call(self._target.session, images, work, self._options.flags)
+        removed = removed_folders.find(self._inside)
+        flags = [*self._options.flags, *(f"--external={name}" for name in removed)]
+        criu = criu_call(self._target.session, images, work, flags)
         has_begun, is_waiting, failure = False, False, None
 
         def progress() -> object:
@@ -60,6 +62,8 @@ class Dumper:
                 mounts, is_waiting = call.receive(), True
                 try:
                     self._complete(images, mounts)
+                    if removed:
+                        removed_folders.add_ghosts(images, removed)
                     yield
                 except Exception as error:  # CRIU must still let the processes go, so it is not to be killed.
                     failure = error
@@ -78,11 +82,10 @@ class Dumper:
             raise failure
 
     def _complete(self, images: Path, mounts: Sequence[int]) -> None:
-        inside = Path(f"/proc/{self._target.pid}/root")
         with ExitStack() as stack:
             for mount in mounts:
                 stack.callback(os.close, mount)
-            if why := open_files.why_no_copy(inside, (self._folder / "upper").resolve()):
+            if why := open_files.why_no_copy(images, self._inside, (self._folder / "upper").resolve()):
                 raise DumpRefusedError(why)
             archives = {folder: f"tmpfs-{number}.tar" for number, folder in enumerate(self._tmpfs)}
             for (folder, name), mount in zip(archives.items(), mounts, strict=True):
@@ -93,6 +96,6 @@ class Dumper:
         record = {
             "tmpfs": archives,
             "has_filter": bool(self._target.confinement.seccomp),
-            "last_pid": max(int(name) for name in os.listdir(inside / "proc") if name.isdigit()),
+            "last_pid": max(int(name) for name in os.listdir(self._inside / "proc") if name.isdigit()),
         }
         (images / CONTAINER_RECORD).write_text(json.dumps(record))

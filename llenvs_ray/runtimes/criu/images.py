@@ -12,6 +12,7 @@ type CriuMessage = dict[int, list[int | bytes]]
 """The values of each field, by its number."""
 
 _VARINT, _BYTES = 0, 2
+_COMMON_MAGIC = 0x54564319
 _LENGTH = struct.Struct("<I")
 
 
@@ -30,6 +31,12 @@ def rewrite(image: Path, messages: list[CriuMessage]) -> None:
         file.seek(_header_bytes(image))
         file.writelines(_LENGTH.pack(len(encoded)) + encoded for encoded in map(encode, messages))
         file.truncate()
+
+
+def create(image: Path, magic: int, messages: list[CriuMessage]) -> None:
+    """`magic` is the number that stands for the kind of image."""
+    image.write_bytes(struct.pack("<II", _COMMON_MAGIC, magic))
+    rewrite(image, messages)
 
 
 def number(message: CriuMessage, field: int) -> int:

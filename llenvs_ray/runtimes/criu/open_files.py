@@ -8,27 +8,65 @@ import stat
 from contextlib import suppress
 from pathlib import Path
 
+from llenvs_ray.runtimes.criu import fields, images
+
 _MAPPING = re.compile(rb"^([0-9a-f]+)-[0-9a-f]+ r... ([0-9a-f]+) \S+ \d+ +(/.*)$", re.MULTILINE)
+_SHARED_MEMORY = re.compile(rb"^(\S+) ...s (\w+) \S+ (\d+) +(/(?:memfd:.*|dev/zero) \(deleted\))$", re.MULTILINE)
 # Bits of an entry of /proc/PID/pagemap.
 _PRESENT_FILE_PAGE, _MAPPED_ONCE, _FRAME = 1 << 63 | 1 << 61, 1 << 56, (1 << 55) - 1
 _SQLITE_HEADER, _SQLITE_JOURNAL_BYTE, _SQLITE_WAL = b"SQLite format 3\0", 18, b"\2"
 _SQLITE_SUFFIXES = (".db", ".sqlite", ".sqlite3")
 
 
-def why_no_copy(inside: Path, upper: Path) -> str | None:
+def why_no_copy(dump: Path, inside: Path, upper: Path) -> str | None:
     """Return why a dump would not restore faithfully, or None.
 
     `inside` leads to the container's root directory, and `upper` is the upper directory of its overlay.
     """
     if any(inside.glob("dev/mqueue/*")):
         return "a POSIX message queue is in use"
+    if path := _lost_socket(dump, inside):
+        return f"CRIU takes the socket {path} for deleted, and nobody could connect to it in a copy"
     for process in inside.glob("proc/[0-9]*"):
         with suppress(OSError):  # The process has ended.
             if path := _stale_mapping(process, upper):
                 return f"a process still has the bytes that {path} had when it was mapped, and a copy would not"
+            if path := _detached_memory(process):
+                return f"a process maps the shared memory {path} in a way that CRIU cannot follow without root"
             if path := _writable_database(process):
                 return f"a process has {path} open, and SQLite would refuse to write to the copy's new inode"
     return None
+
+
+def _lost_socket(dump: Path, inside: Path) -> str | None:
+    """Return a socket whose file exists, although no socket of the dump is bound to it."""
+    is_bound: dict[str, bool] = {}
+    for entry in images.entries(dump / "files.img"):
+        socket = images.decode(images.data(entry, fields.FILE_UNIX_SOCKET))
+        path = os.fsdecode(images.data(socket, fields.SOCKET_NAME).partition(b"\0")[0])
+        if path.startswith("/") and images.number(socket, fields.SOCKET_STATE) != fields.STATE_CONNECTED:
+            is_bound[path] = is_bound.get(path, False) or not images.number(socket, fields.SOCKET_IS_DELETED)
+    return next((path for path in is_bound if not is_bound[path] and _has_socket_file(inside, path)), None)
+
+
+def _has_socket_file(inside: Path, path: str) -> bool:
+    """A link on the way would lead to the node's own files from here, so it counts as a file that may be there."""
+    places = [inside / part.relative_to("/") for part in (Path(path), *Path(path).parents[:-1])]
+    return any(place.is_symlink() for place in places[1:]) or places[0].is_socket()
+
+
+def _detached_memory(process: Path) -> str | None:
+    """Without root, CRIU reads shared memory through a mapping, and does not learn which file that is of.
+
+    So it misreads a mapping that starts in the middle, and parts a memfd's mapping from its descriptor.
+    """
+    offsets: dict[tuple[bytes, bytes], int] = {}
+    for addresses, offset, inode, name in _SHARED_MEMORY.findall((process / "maps").read_bytes()):
+        if os.access(f"{process}/map_files/{addresses.decode().lstrip('0')}", os.F_OK):
+            return None
+        offsets.setdefault((inode, name), int(offset, 16))
+    held = {os.fsencode(os.readlink(link)) for link in (process / "fd").iterdir()} if offsets else ()
+    return next((os.fsdecode(name) for (_, name), offset in offsets.items() if offset or name in held), None)
 
 
 def _stale_mapping(process: Path, upper: Path) -> str | None:
@@ -47,8 +85,9 @@ def _maps_same_page(process: Path, address: int, file: str, offset: int) -> bool
     descriptor = os.open(file, os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW)
     try:
         with mmap.mmap(descriptor, 1, access=mmap.ACCESS_COPY, offset=offset) as own:
-            their_entry, their_bytes = _page(process, address)
-            our_entry, our_bytes = _page(Path("/proc/self"), ctypes.addressof(ctypes.c_char.from_buffer(own)))
+            ours = Path("/proc/self"), ctypes.addressof(ctypes.c_char.from_buffer(own))
+            _page(*ours)  # Both must have the page mapped before either entry is read.
+            (their_entry, their_bytes), (our_entry, our_bytes) = _page(process, address), _page(*ours)
     finally:
         os.close(descriptor)
     if their_entry & _PRESENT_FILE_PAGE != _PRESENT_FILE_PAGE:

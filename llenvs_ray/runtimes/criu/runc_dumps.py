@@ -7,19 +7,16 @@ import os
 from pathlib import Path
 from typing import Any
 
-from llenvs_ray.runtimes.criu import images
-
-_MOUNT_DEVICE, _MOUNT_ROOT, _MOUNT_POINT = 3, 6, 7
-"""The numbers of fields in CRIU's messages."""
+from llenvs_ray.runtimes.criu import fields, images
 
 
 def container_record(folder: Path) -> dict[str, Any]:
     """Return the record that a dump of today has in a file. CRIU itself archived the tmpfs mounts."""
     tmpfs = {}
     for mount in images.entries(next(folder.glob("mountpoints-*.img"))):
-        archive = f"tmpfs-dev-{images.number(mount, _MOUNT_DEVICE)}.tar.gz.img"
-        target = os.fsdecode(images.data(mount, _MOUNT_POINT))
-        if images.data(mount, _MOUNT_ROOT) == b"/" and target.startswith("/dev") and (folder / archive).exists():
+        archive = f"tmpfs-dev-{images.number(mount, fields.MOUNT_DEVICE)}.tar.gz.img"
+        target = os.fsdecode(images.data(mount, fields.MOUNT_POINT))
+        if images.data(mount, fields.MOUNT_ROOT) == b"/" and target.startswith("/dev") and (folder / archive).exists():
             tmpfs[target] = archive
     (folder / "cgroup.img").unlink(missing_ok=True)
     return {"tmpfs": tmpfs, "has_filter": True, "last_pid": 1}

@@ -15,7 +15,7 @@ from pathlib import Path, PurePosixPath
 
 from llenvs_ray.core.blobs import BlobStore
 from llenvs_ray.core.errors import SnapshotError
-from llenvs_ray.runtimes.criu import images, runc_dumps
+from llenvs_ray.runtimes.criu import fields, images, runc_dumps
 from llenvs_ray.runtimes.criu.restoring import RestoreRequest
 from llenvs_ray.runtimes.criu.rpc import CriuCall
 from llenvs_ray.runtimes.programs import which
@@ -25,13 +25,7 @@ from llenvs_ray.runtimes.sessions import SOCKETS
 CONTAINER_RECORD = "container.json"
 """A file beside a dump's images, about the parts of the container that CRIU does not store."""
 
-# The numbers of fields in CRIU's messages.
-_FILE_ID, _FILE_REGULAR, _REGULAR_NAME = 2, 3, 6
-_REMAP_FILE_ID, _REMAP_GHOST_ID, _REMAP_KIND, _GHOST_MODE = 1, 2, 3, 3
-_INVENTORY_OWN_IDS, _INVENTORY_TCP_CLOSE, _INVENTORY_NETWORK_LOCK = 3, 10, 11
-_PID_NAMESPACE, _OTHER_NAMESPACES = 5, (6, 8, 9, 10, 11, 12)  # The others are all but the IPC namespace.
-_CLOCKS = {time.CLOCK_MONOTONIC: 1, time.CLOCK_BOOTTIME: 2}
-_KIND_GHOST, _NO_NETWORK_LOCK = 1, 2
+_CLOCKS = {time.CLOCK_MONOTONIC: fields.CLOCK_MONOTONIC, time.CLOCK_BOOTTIME: fields.CLOCK_BOOTTIME}
 _IN_MEMORY = (PurePosixPath("/dev/shm"), PurePosixPath("/dev"))
 """These tmpfs mounts are filled anew for each restore, so their contents cannot be inspected beforehand."""
 
@@ -79,18 +73,18 @@ def unpack(name: str, blobs: BlobStore, root: Path, folder: Path) -> tuple[Unpac
 
 def _prepare(folder: Path, size: int, root: Path) -> UnpackedDump:
     entries = list(images.entries(folder / "files.img"))
-    files = {images.number(entry, _FILE_ID): entry for entry in entries if _FILE_REGULAR in entry}
+    files = {images.number(entry, fields.FILE_ID): entry for entry in entries if fields.FILE_REGULAR in entry}
     paths = {number: _path(entry) for number, entry in files.items()}
     ghosts = {
-        images.number(remap, _REMAP_FILE_ID): images.number(remap, _REMAP_GHOST_ID)
+        images.number(remap, fields.REMAP_FILE_ID): images.number(remap, fields.REMAP_GHOST_ID)
         for remap in images.entries(folder / "remap-fpath.img")
-        if images.number(remap, _REMAP_KIND) == _KIND_GHOST
+        if images.number(remap, fields.REMAP_KIND) == fields.KIND_GHOST
     }
     touched = set()
     for number, ghost in ghosts.items():
         path, mode = (
             paths[number],
-            images.number(next(images.entries(folder / f"ghost-file-{ghost:x}.img")), _GHOST_MODE),
+            images.number(next(images.entries(folder / f"ghost-file-{ghost:x}.img")), fields.GHOST_MODE),
         )
         if mount := next((mount for mount in _IN_MEMORY if path.is_relative_to(mount)), None):
             parent, is_in_the_way = mount, stat.S_ISDIR(mode)
@@ -111,7 +105,7 @@ def _prepare(folder: Path, size: int, root: Path) -> UnpackedDump:
     record = json.loads((folder / CONTAINER_RECORD).read_bytes()) if is_ours else runc_dumps.container_record(folder)
     if any(Path(name).name != name for name in record["tmpfs"].values()):
         raise ValueError("it names a file outside itself")
-    closes_tcp = bool(images.number(_prepare_inventory(folder), _INVENTORY_TCP_CLOSE))
+    closes_tcp = bool(images.number(_prepare_inventory(folder), fields.INVENTORY_TCP_CLOSE))
     return UnpackedDump(folder, size, open_paths, frozenset(touched), closes_tcp, clocks=_clocks(folder), **record)
 
 
@@ -121,10 +115,13 @@ def _prepare_inventory(folder: Path) -> images.CriuMessage:
     It makes those in which the first process differed from CRIU itself at the dump, so this edits CRIU's own ids.
     """
     inventory, first = next(images.entries(folder / "inventory.img")), next(images.entries(folder / "ids-1.img"))
-    own = images.decode(images.data(inventory, _INVENTORY_OWN_IDS))
-    own |= {field: first[field] for field in _OTHER_NAMESPACES if field in first}
-    own[_PID_NAMESPACE] = [1 + max(images.number(ids, field) for ids in (own, first) for field in ids)]
-    inventory |= {_INVENTORY_OWN_IDS: [images.encode(own)], _INVENTORY_NETWORK_LOCK: [_NO_NETWORK_LOCK]}
+    own = images.decode(images.data(inventory, fields.INVENTORY_OWN_IDS))
+    own |= {field: first[field] for field in fields.NAMESPACES_BUT_PID_AND_IPC if field in first}
+    own[fields.PID_NAMESPACE] = [1 + max(images.number(ids, field) for ids in (own, first) for field in ids)]
+    inventory |= {
+        fields.INVENTORY_OWN_IDS: [images.encode(own)],
+        fields.INVENTORY_NETWORK_LOCK: [fields.NO_NETWORK_LOCK],
+    }
     images.rewrite(folder / "inventory.img", [inventory])
     return inventory
 
@@ -134,7 +131,9 @@ def _clocks(folder: Path) -> dict[int, int]:
     for entry in (entry for image in folder.glob("timens-*.img") for entry in images.entries(image)):
         for clock, field in _CLOCKS.items():
             moment = images.decode(images.data(entry, field))
-            found[clock] = images.number(moment, 1) * 10**9 + images.number(moment, 2)
+            found[clock] = images.number(moment, fields.TIME_SECONDS) * 10**9 + images.number(
+                moment, fields.TIME_NANOSECONDS
+            )
     return found
 
 
@@ -145,13 +144,15 @@ def _program(name: str) -> str:
 
 
 def _path(entry: images.CriuMessage) -> PurePosixPath:
-    return PurePosixPath(os.fsdecode(images.data(images.decode(images.data(entry, _FILE_REGULAR)), _REGULAR_NAME)))
+    return PurePosixPath(
+        os.fsdecode(images.data(images.decode(images.data(entry, fields.FILE_REGULAR)), fields.REGULAR_NAME))
+    )
 
 
 def _rename(entry: images.CriuMessage, path: PurePosixPath) -> None:
-    regular = images.decode(images.data(entry, _FILE_REGULAR))
-    regular[_REGULAR_NAME] = [os.fsencode(path)]
-    entry[_FILE_REGULAR] = [images.encode(regular)]
+    regular = images.decode(images.data(entry, fields.FILE_REGULAR))
+    regular[fields.REGULAR_NAME] = [os.fsencode(path)]
+    entry[fields.FILE_REGULAR] = [images.encode(regular)]
 
 
 def _within(root: Path, path: PurePosixPath) -> Path:
