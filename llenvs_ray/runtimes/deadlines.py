@@ -69,6 +69,7 @@ class _Call:
 _calls: set[_Call] = set()
 _unwanted: ContextVar[threading.Event | None] = ContextVar("unwanted", default=None)
 _watchdog_started = threading.Lock()
+_is_stopping = threading.Event()
 
 
 def seconds_for(size: int) -> float:
@@ -113,8 +114,15 @@ def until(unwanted: threading.Event) -> Iterator[None]:
         _unwanted.reset(token)
 
 
+def raise_if_unwanted(what: str) -> None:
+    """Let long work in this process end as a call to another program would, once its result is not wanted."""
+    if _is_stopping.is_set() or ((unwanted := _unwanted.get()) and unwanted.is_set()):
+        raise StalledError(f"{what} was no longer needed, and was stopped.")
+
+
 def hurry() -> None:
     """Give the calls that are under way only a few more seconds, because this process is about to stop."""
+    _is_stopping.set()
     for call in _calls.copy():
         call.is_hurried = True
 

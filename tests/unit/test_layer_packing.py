@@ -4,12 +4,14 @@ import os
 import random
 import stat
 import struct
+import threading
 from pathlib import Path
 
 import pytest
 
 from llenvs_ray.core.blobs import BlobStore
 from llenvs_ray.core.listing_summary import summarize_listing
+from llenvs_ray.runtimes import deadlines
 from llenvs_ray.runtimes.rootfs import archives, contents, layers
 from llenvs_ray.runtimes.rootfs.cache import DirectoryCache
 from llenvs_ray.runtimes.rootfs.changes import FileChanges, compare, index
@@ -127,6 +129,14 @@ def test_layers_that_nothing_uses_stay_within_the_limit_and_the_others_are_unpac
         names.append(cache.pack(root, everything_in(root), {}, blobs).name)
     assert sorted(file.read_bytes()[0] for file in Path().glob("*/root/file")) == [3, 4]
     assert [(cache.hold("copy", name, blobs).root / "file").read_bytes()[0] for name in names] == [1, 2, 3, 4, 5]
+
+
+def test_a_save_whose_container_is_being_removed_ends_and_leaves_nothing(tmp_path, blobs):
+    root, cache, unwanted = tmp_path / "root", LayerCache(DirectoryCache(2**30), PREFIX), threading.Event()
+    unwanted.set()
+    with deadlines.until(unwanted), pytest.raises(deadlines.StalledError):
+        cache.pack(root, everything_in(root), {}, blobs)
+    assert os.listdir() == os.listdir(blobs.folder) == []
 
 
 def test_a_directory_that_became_a_link_during_the_save_leads_nowhere(tmp_path, blobs):

@@ -89,7 +89,9 @@ class NodeDaemon:
 
     def capture_files(self, name: str, blobs: BlobStore, pid: int | None) -> Capture:
         """Store the container's changed files as a layer. `pid` is its first process, or None if nothing can write."""
-        return self._root(name).capture(blobs, pid)
+        capture = self._root(name).capture(blobs, pid)
+        self._root(name)  # A root that was unmounted meanwhile gives a layer that lacks files, and no error.
+        return capture
 
     def remove_added_link(self, name: str, path: str) -> None:
         self._root(name).remove_added_link(path)

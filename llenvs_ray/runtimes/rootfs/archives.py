@@ -11,7 +11,7 @@ from typing import Any
 
 from llenvs_ray.core.blobs import BlobStore
 from llenvs_ray.core.errors import SnapshotError
-from llenvs_ray.runtimes.deadlines import StalledError, seconds_for
+from llenvs_ray.runtimes.deadlines import StalledError, raise_if_unwanted, seconds_for
 from llenvs_ray.runtimes.programs import ENV, run
 from llenvs_ray.runtimes.rootfs import tar_format
 from llenvs_ray.runtimes.rootfs.file_copies import SourceFile, read_files, statuses_of, under
@@ -33,7 +33,9 @@ def pack(files: Iterable[SourceFile], header: dict[str, Any], blobs: BlobStore) 
     def chunks() -> Iterator[bytes]:
         yield tar_format.text_member("header.json", json.dumps({"format_version": FORMAT_VERSION, **header}).encode())
         for file in files:
-            yield from tar_format.file_member("root", file)
+            for chunk in tar_format.file_member("root", file):
+                raise_if_unwanted("Storing a snapshot")
+                yield chunk
         yield tar_format.END
 
     return blobs.put(chunks(), ".tar")
