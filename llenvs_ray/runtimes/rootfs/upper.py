@@ -49,7 +49,7 @@ class UpperDirectory:
             self._unwatched_walks_left -= 1
             return self.walk()
         # The processes come first, so that a file which one of them closes meanwhile shows as an event.
-        open_files = frozenset() if pid is None else writers.open_files(pid)
+        open_files = frozenset() if pid is None else writers.open_files(pid, self._mount)
         if open_files is not None and open_files == self._open_files and self._inotify.is_quiet(self._group):
             return self._index
         self._open_files = None  # A walk that fails leaves directories unwatched.

@@ -21,11 +21,13 @@ def mapped_files(pid: int) -> set[str]:
     return paths
 
 
-def open_files(pid: int) -> OpenFiles | None:
+def open_files(pid: int, mount: Path) -> OpenFiles | None:
     """Return the regular files that the processes hold open. A process can map one and write to it at any time.
 
     Returns None if a file may change without changing this result, as one that is mapped for writing does.
     """
+    root = mount.absolute()
+    own_folder, own_root = os.fsencode(f"{root.parent}/"), os.fsencode(f"{root}/")
     files, processes = set(), _processes(pid)
     for process in processes:
         try:
@@ -36,7 +38,9 @@ def open_files(pid: int) -> OpenFiles | None:
                 return None
             for descriptor in descriptors:
                 with suppress(FileNotFoundError):
-                    if _is_in_root(os.readlink(link := os.fsencode(f"{process}/fd/{descriptor}"))):
+                    path = os.readlink(link := os.fsencode(f"{process}/fd/{descriptor}"))
+                    # During a dump CRIU is one of the processes, and writes its log beside the root.
+                    if _is_in_root(path) and (path.startswith(own_root) or not path.startswith(own_folder)):
                         status = os.stat(link)
                         if stat.S_ISREG(status.st_mode) and status.st_nlink:
                             files.add((status.st_dev, status.st_ino, status.st_ctime_ns))
