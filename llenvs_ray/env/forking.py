@@ -17,7 +17,8 @@ async def snapshot_episode(episode: Episode, durable: SnapshotStore | None) -> t
     store = durable or _scratch_store(episode.sandbox)
     checkpoint = await episode.checkpoint(store, "auto")
     if not durable and checkpoint.snapshot_id and checkpoint.is_snapshot:
-        store.blobs.keep_only(store.blobs_of(checkpoint.snapshot_id))
+        record = episode.sandbox.own_tests_record  # It lies in the same folder, and the grading needs it.
+        store.blobs.keep_only([*store.blobs_of(checkpoint.snapshot_id), *([record.name] if record else [])])
     return SavedState.after_turns(episode.sandbox.prepared.task.key, episode.turns, checkpoint), store
 
 

@@ -39,7 +39,7 @@ class AuditRequest(Request[TrajectoryAudit]):
 
     @property
     def containers(self) -> int:
-        return self.prepared.peak_containers + 1  # The replay, and a clone of it.
+        return self.prepared.peak_containers + self.prepared.container_count  # The replay, and a clone of it.
 
     async def run(self, context: AttemptContext) -> AttemptResult[TrajectoryAudit]:
         assert self.start is not None

@@ -6,6 +6,7 @@ from llenvs_ray.core.errors import SnapshotError
 from llenvs_ray.core.states import Checkpoint, SavedState
 from llenvs_ray.restore.clone import temporary_clone
 from llenvs_ray.restore.comparison import Faithfulness
+from llenvs_ray.restore.fingerprint import VOLUMES
 from llenvs_ray.restore.probe import probe
 from llenvs_ray.restore.replay import compare_with_record, replay_step
 from llenvs_ray.sandbox.prepared_task import PreparedTask
@@ -65,7 +66,7 @@ def _rate_replays(verdicts: list[Faithfulness]) -> MethodRating:
 def _rate_files(prepared: PreparedTask, checkpoint: Checkpoint) -> MethodRating:
     if not checkpoint.fingerprint:
         return MethodRating("unchecked", checkpoint.restore.reason)
-    if checkpoint.fingerprint.unseen:
+    if checkpoint.fingerprint.unseen not in (None, VOLUMES):  # No fingerprint covers volumes, but a snapshot does.
         return MethodRating("unsafe", checkpoint.fingerprint.unseen)
     why = prepared.why_no_snapshot(memory=False)
     return MethodRating("unavailable" if why else "safe", why)

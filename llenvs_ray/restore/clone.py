@@ -16,6 +16,9 @@ async def clone(prepared: PreparedTask, store: SnapshotStore, snapshot_id: str) 
     snapshot = store.get(snapshot_id)
     if snapshot.image_id != prepared.image.id:
         raise SnapshotError("the task's image was rebuilt after the snapshot was taken")
+    recorded = {each.name: each.image_id for each in project.sidecars} if (project := snapshot.capture.project) else {}
+    if rebuilt := recorded.items() ^ {name: image.id for name, image in prepared.sidecars.items()}.items():
+        raise SnapshotError(f"the image of service {min(rebuilt)[0]} was rebuilt after the snapshot was taken")
     if snapshot.machine and (why := snapshot.machine.why_not_on(this_machine(prepared.params.environment_type))):
         raise SnapshotError(why)
     # One more try is cheaper than a replay, and the cause may pass, as when Podman's service is restarted.
@@ -45,9 +48,9 @@ async def temporary_clone(sandbox: Sandbox, probed: Probe, *, memory: bool) -> S
         snapshot_id, _ = await Snapshotter(sandbox).take(store, probed, memory=memory)
     except OSError as error:
         raise MachineError(f"Cannot store a snapshot in {sandbox.scratch}: {error}.") from error
-    dump = store.get(snapshot_id).capture.memory
+    dumps = store.get(snapshot_id).capture.dump_blobs
     try:
         return await clone(sandbox.prepared, store, snapshot_id)
     finally:
-        for name in dump.split("+") if dump else ():  # Later snapshots build on the layers, but not on the dump.
+        for name in dumps:  # Later snapshots build on the layers, but not on a dump.
             store.blobs.remove(name)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from llenvs_ray.core.params import EnvParams
-from llenvs_ray.runtimes.base import NOT_OUR_RUNTIME, SEVERAL_CONTAINERS
+from llenvs_ray.runtimes.base import NOT_OUR_RUNTIME
 from llenvs_ray.runtimes.registry import RUNTIMES, is_own
 from llenvs_ray.tasks.task import Task
 
@@ -18,11 +18,11 @@ class SnapshotEligibility:
 
 
 def eligibility(task: Task, params: EnvParams) -> SnapshotEligibility:
-    own = is_own(params)
+    own, under_gvisor = is_own(params), params.environment_type == "gvisor"
     obstacles = {
         "unsupported_runtime": None if own else NOT_OUR_RUNTIME,
         "unsupported_task": task.refusal(own_runtime=own),
-        "multi_container": SEVERAL_CONTAINERS if task.services else None,
+        "multi_container": "gVisor runs no compose task" if task.services and under_gvisor else None,
         "unsupported_machine": RUNTIMES[params.environment_type].why_no_dump() if own else None,
     }
     for code, detail in obstacles.items():

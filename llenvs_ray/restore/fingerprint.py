@@ -19,6 +19,7 @@ from llenvs_ray.sandbox.tmux import SETTINGS_LINES
 from llenvs_ray.tasks.services import COMPOSE_FILE
 
 WALKED = "walk:"
+VOLUMES = "its volumes"
 _WALK = re.compile(r"(\w{32})\w{32}  -\n(\w{32})\w{32}  -\n(.*)", re.DOTALL)
 _MOST_TMPFS_ENTRIES = 2000
 _UNCOMPARED = (b"declare -x HOSTNAME=", SCREEN_LINE, *SETTINGS_LINES)
@@ -40,7 +41,7 @@ async def digest_files(sandbox: Sandbox, found: Probe, *, listing: bool = False)
 
 
 async def fingerprint(sandbox: Sandbox, found: Probe, files: FilesDigest | None, *, with_tmpfs: bool) -> Fingerprint:
-    unseen, shell = [found.beyond_files, _beyond_the_container(sandbox.prepared)], None
+    unseen, shell = [found.beyond_files_and_services, _beyond_the_container(sandbox.prepared)], None
     try:
         if state := await sandbox.shell.state():
             lines = [line for line in state.split(b"\n") if not line.startswith(_UNCOMPARED)]
@@ -60,7 +61,7 @@ def _beyond_the_container(prepared: PreparedTask) -> str | None:
     )
     if prepared.sidecars or has_compose_file:
         return "the other services"
-    return "its volumes" if any(service.mounts for service in prepared.task.services.values()) else None
+    return VOLUMES if any(service.mounts for service in prepared.task.services.values()) else None
 
 
 async def _tmpfs_listing(sandbox: Sandbox, found: Probe) -> tuple[str, ...] | None:

@@ -5,12 +5,14 @@ from dataclasses import dataclass
 
 from llenvs_ray.core.files import script_text
 from llenvs_ray.core.states import Risk
+from llenvs_ray.runtimes.base import HasSidecars
 from llenvs_ray.sandbox.prepared_task import IDLE
 from llenvs_ray.sandbox.sandbox import Sandbox
 
 _MAX_NAMED = 10
 _KINDS = {  # For each kind of finding: its name as a risk, and its wording in a restore's reason.
     "process": ("extra_processes", "running: {}"),
+    "service": ("running_services", "services are running: {}"),
     "port": ("new_listening_ports", "listening on {}"),
     "mount": ("mounts_changed", "mounted or unmounted: {}"),
     "tmpfs": ("tmpfs_files", "changed in memory: {}"),
@@ -28,7 +30,7 @@ _NO_DUMP_HOLDS = ("mount", "edited", "engine", "connection")
 @dataclass(frozen=True)
 class Probe:
     findings: tuple[str, ...]
-    """The sorted lines that `probe.sh` printed. Each has a kind, a space and a detail."""
+    """The sorted lines that `probe.sh` printed, and those about sidecars. Each has a kind, a space and a detail."""
 
     @property
     def idle(self) -> bool:
@@ -39,6 +41,11 @@ class Probe:
     def beyond_files(self) -> str | None:
         """What a files-only snapshot would lose."""
         return self._losses(*_KINDS)
+
+    @property
+    def beyond_files_and_services(self) -> str | None:
+        """What a files-only snapshot would lose, apart from a compose task's running sidecars."""
+        return self._losses(*(kind for kind in _KINDS if kind != "service"))
 
     @property
     def beyond_memory(self) -> str | None:
@@ -62,8 +69,10 @@ async def probe(sandbox: Sandbox) -> Probe:
     options = sandbox.prepared.params.snapshot_options
     closes = "yes" if options and options.tcp_close else ""
     shared = "pids " * (not sandbox.prepared.params.has_own_pids) + "network" * sandbox.prepared.on_host_network
+    project = sandbox.container if isinstance(sandbox.container, HasSidecars) else None
+    shared += " services" if project else ""
     _, report = await sandbox.channel.call("script", script_text(__package__, "probe.sh"), IDLE[3], closes, shared)
-    lines = report.decode(errors="replace").split("\n")
+    lines = report.decode(errors="replace").split("\n") + (await project.probe_sidecars() if project else [])
     return Probe(tuple(sorted(line for line in lines if line.partition(" ")[0] in _KINDS)))
 
 

@@ -1,7 +1,8 @@
 # shellcheck shell=bash disable=SC2154  # The channel sets cat and first_limits.
 # Runs in the channel, as root, and prints one "kind detail" line for each thing that is not in the container's files.
 # It uses builtins alone, so it starts no process that it could then find. $1 is the idle process's name,
-# $2 is set where a dump closes all connections, and $3 lists what the container shares with its host.
+# $2 is set where a dump closes all connections, and $3 lists what the container shares with its host or with other
+# services.
 
 shell_pid='' tmux_pid='' idle_group='' may_hold_sockets=''
 if [[ -s shell/pid ]] && read -r shell_pid <shell/pid && { read -r line <"/proc/$shell_pid/stat"; } 2>/dev/null; then
@@ -116,6 +117,7 @@ for file in /proc/net/{tcp,tcp6,udp,udp6}; do
         [[ $file:$state == *tcp*:01 ]] || continue
         # An established connection to loopback or to the container's own address can be restored.
         [[ $2 ]] && echo 'connection and tcp_close ends it'
+        [[ $3 == *services* && $remote == *00D50A:* ]] && continue  # So can one to a service, in 10.213.0.0/24.
         [[ $remote != *7F:* && ${remote%:*} != "${own%:*}" ]] && echo 'connection to another host'
     done <"$file"
 done

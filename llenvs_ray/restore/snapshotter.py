@@ -35,9 +35,9 @@ class Snapshotter:
         files = await self._digest_if_cheaper() if memory and has_only_files else None
         if files and (files.stamp, shell_state) == self._last_idle_dump and self._last and self._last[0] is store:
             return self._last[2], files
+        sandbox.stores.add(store.blobs)  # Even a capture that fails can leave a layer that later ones build on.
         with self._timed("dump" if memory else "files"):
             capture = await sandbox.container.capture(store.blobs, memory=memory, idle=probed.idle)
-            sandbox.stores.add(store.blobs)
             for name in capture.blobs if len(sandbox.stores) > 1 else ():
                 await asyncio.to_thread(store.blobs.adopt, name, sandbox.stores)
             machine = this_machine(sandbox.prepared.params.environment_type) if memory else None

@@ -5,13 +5,16 @@ from collections.abc import Iterable
 from dataclasses import asdict, dataclass
 from functools import lru_cache
 from pathlib import Path
+from typing import Any
 
 from llenvs_ray.core.blobs import BlobStore
 from llenvs_ray.core.errors import SnapshotError
 from llenvs_ray.restore.machine import Machine
-from llenvs_ray.runtimes.base import Capture
+from llenvs_ray.runtimes.base import Capture, ProjectCapture, SidecarCapture
 
 FORMAT_VERSION = 1
+PROJECT_FORMAT_VERSION = 2
+"""A compose task's snapshots have this format, so that a release which would restore only `main` refuses them."""
 
 
 @dataclass(frozen=True)
@@ -30,7 +33,7 @@ class SnapshotStore:
 
     def put(self, snapshot: Snapshot) -> str:
         """Store a snapshot whose capture is already in `blobs`. Equal snapshots get one id."""
-        record = {
+        record: dict[str, object] = {
             "format_version": FORMAT_VERSION,
             "image_id": snapshot.image_id,
             "layers": snapshot.capture.layers,
@@ -38,6 +41,12 @@ class SnapshotStore:
             "shell_state": snapshot.shell_state and snapshot.shell_state.decode(errors="surrogateescape"),
             "machine": snapshot.machine and asdict(snapshot.machine),
         }
+        if project := snapshot.capture.project:
+            sidecars = [
+                {"name": name, "image_id": image_id, "capture": own and {"layers": own.layers, "memory": own.memory}}
+                for name, image_id, own in project.sidecars
+            ]
+            record |= {"format_version": PROJECT_FORMAT_VERSION, "sidecars": sidecars, "volumes": project.volumes}
         return self.blobs.put([json.dumps(record).encode()], ".json").removesuffix(".json")
 
     def has(self, snapshot_id: str) -> bool:
@@ -66,8 +75,19 @@ class SnapshotStore:
 @lru_cache(1024)
 def _parsed(content: bytes) -> Snapshot:
     record = json.loads(content)
-    if record["format_version"] != FORMAT_VERSION:
+    if record["format_version"] not in (FORMAT_VERSION, PROJECT_FORMAT_VERSION):
         raise SnapshotError(f"the snapshot has format {record['format_version']}; upgrade llenvs-ray to read it")
     shell_state = record["shell_state"] and record["shell_state"].encode(errors="surrogateescape")
     machine = record["machine"] and Machine(**record["machine"])
-    return Snapshot(record["image_id"], Capture(tuple(record["layers"]), record["memory"]), shell_state, machine)
+    return Snapshot(record["image_id"], _capture(record), shell_state, machine)
+
+
+def _capture(record: dict[str, Any]) -> Capture:
+    project = None
+    if "sidecars" in record:
+        sidecars = (
+            SidecarCapture(each["name"], each["image_id"], each["capture"] and _capture(each["capture"]))
+            for each in record["sidecars"]
+        )
+        project = ProjectCapture(tuple(sidecars), tuple(record["volumes"]))
+    return Capture(tuple(record["layers"]), record["memory"], project=project)

@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple, Protocol
+from typing import TYPE_CHECKING, NamedTuple, Protocol, runtime_checkable
 
 from llenvs_ray.core.blame import ContainerStatus
 from llenvs_ray.core.blobs import BlobStore
@@ -21,7 +21,8 @@ if TYPE_CHECKING:  # The node daemon imports this module, and must not load pyda
     from llenvs_ray.tasks.task import Task
 
 NOT_OUR_RUNTIME = "Harbor's environments have no snapshots"
-SEVERAL_CONTAINERS = "a compose task has no snapshots"
+HOSTNAME = "sandbox"
+"""Every container but a sidecar has this host name, so that a copy or a replay cannot tell itself from the original."""
 CACHE_BYTES = 20 * 10**9
 """The default limit on the unpacked snapshots that a node keeps while no container uses them."""
 
@@ -49,6 +50,7 @@ class ContainerSpec:
     command: tuple[str, ...]
     """The first process. It runs as the image's user, in the image's working directory."""
     env: dict[str, str] = field(default_factory=dict)
+    hostname: str = HOSTNAME
     network: bool = False
     host_network: bool = False
     """Whether the container shares the host's network, in place of having a private one."""
@@ -91,10 +93,35 @@ class Capture:
     """A dump of the container's processes, which can only be restored on exactly these layers."""
     digest_files: FilesDigest | None = field(default=None, compare=False)
     """The digest of the files, if taking the snapshot computed one anyway."""
+    project: ProjectCapture | None = None
+    """For a compose task, all that is not the container of `main`."""
 
     @property
     def blobs(self) -> list[str]:
-        return [name for part in (*self.layers, self.memory) if part for name in part.split("+")]
+        layers = [layer for each in self._containers for layer in each.layers]
+        layers += self.project.volumes if self.project else ()
+        return list(dict.fromkeys([*(name for layer in layers for name in layer.split("+")), *self.dump_blobs]))
+
+    @property
+    def dump_blobs(self) -> list[str]:
+        return [name for each in self._containers if each.memory for name in each.memory.split("+")]
+
+    @property
+    def _containers(self) -> list[Capture]:
+        return [self, *(each.capture for each in (self.project.sidecars if self.project else ()) if each.capture)]
+
+
+class SidecarCapture(NamedTuple):
+    name: str
+    image_id: str
+    capture: Capture | None
+    """None for a service that has ended."""
+
+
+class ProjectCapture(NamedTuple):
+    sidecars: tuple[SidecarCapture, ...]
+    volumes: tuple[str, ...]
+    """The layers that hold the named volumes and the writable bind mounts."""
 
 
 type Origin = tuple[Capture, BlobStore]
@@ -172,6 +199,14 @@ class Container(Protocol):
     async def status(self) -> ContainerStatus: ...
 
     async def remove(self) -> None: ...
+
+
+@runtime_checkable
+class HasSidecars(Protocol):
+    """A container that stands for all services of a compose task, and can look at the others from outside."""
+
+    async def probe_sidecars(self) -> list[str]:
+        """Return findings in the form that `probe.sh` prints."""
 
 
 class Runtime(Protocol):

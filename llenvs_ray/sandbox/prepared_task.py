@@ -4,7 +4,7 @@ from dataclasses import dataclass, field, replace
 
 from llenvs_ray.core.errors import TaskError
 from llenvs_ray.core.params import EnvParams, HarborSnapshotOptions
-from llenvs_ray.runtimes.base import SEVERAL_CONTAINERS, ContainerSpec, Image, Runtime
+from llenvs_ray.runtimes.base import ContainerSpec, Image, Runtime
 from llenvs_ray.runtimes.local import under_gvisor
 from llenvs_ray.runtimes.network_settings import NetworkSettings
 from llenvs_ray.sandbox.additions import add_setup_layers
@@ -75,14 +75,16 @@ class PreparedTask:
         return self.params.shows_tests_of(*self.task.names)
 
     @property
+    def container_count(self) -> int:
+        """The number of containers that a start or a copy makes."""
+        return len(self.task.services) or 1
+
+    @property
     def peak_containers(self) -> int:
         """The largest number of containers that one rollout runs at once, counting those that grade it."""
-        own, verifiers = (
-            len(self.task.services) or 1,
-            [verifier.peak_containers for verifier in self.verifiers.values()],
-        )
+        own, verifiers = self.container_count, [verifier.peak_containers for verifier in self.verifiers.values()]
         can_copy = not (self.why_no_snapshot(memory=False) and self.why_no_snapshot(memory=True))
-        extra = max([int(can_copy), *verifiers]) if self.grades_mid_episode else 0
+        extra = max([own * can_copy, *verifiers]) if self.grades_mid_episode else 0
         return max([own + extra, *verifiers])
 
     def with_runtime(self, runtime: Runtime) -> "PreparedTask":
@@ -104,7 +106,7 @@ class PreparedTask:
         obstacle = obstacle or ("the host's network cannot be dumped" if memory and self.on_host_network else None)
         if memory and self.params.seccomp == "required" and not self.runtime.dumps_under_seccomp:
             obstacle = obstacle or "`seccomp` is `required`, and without root CRIU cannot dump under a seccomp filter"
-        return obstacle or (SEVERAL_CONTAINERS if self.task.services else None)
+        return obstacle
 
     def exec_context(self, user: str | int | None) -> ExecContext:
         """How to run commands as `user`, or as the image's default user if `user` is None."""
@@ -117,7 +119,7 @@ class PreparedTask:
 
     def container_spec(self, *, entrypoint: bool) -> ContainerSpec:
         task, config, main = self.task, self.task.harbor.config.environment, self.task.services.get(MAIN)
-        return ContainerSpec(
+        spec = ContainerSpec(
             image=self.image,
             command=(*self.image.entrypoint, *((main and main.command) or IDLE)) if entrypoint else IDLE,
             env=self.network_settings.env | task.env,
@@ -131,13 +133,18 @@ class PreparedTask:
             requires_seccomp=self.params.seccomp == "required",
             channel=BOOTSTRAP,
             task=task,
-            sidecars={
-                name: ContainerSpec(
-                    image, (*image.entrypoint, *image.command), self.network_settings.variables, network=task.network
-                )
-                for name, image in self.sidecars.items()
-            },
         )
+        if not self.sidecars:
+            return spec
+        # A sidecar is confined and dumped as `main` is, but has no limits and no channel.
+        plain = replace(
+            spec, env=self.network_settings.variables, own_pids=True, cpus=None, memory_mb=None, channel=(), task=None
+        )
+        sidecars = {
+            name: replace(plain, image=image, command=(*image.entrypoint, *image.command), hostname=name)
+            for name, image in self.sidecars.items()
+        }
+        return replace(spec, sidecars=sidecars)
 
 
 async def prepare_task(runtime: Runtime, task: Task, params: EnvParams, reward_key: str | None = None) -> PreparedTask:

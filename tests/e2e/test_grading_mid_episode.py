@@ -90,8 +90,9 @@ def test_a_frozen_grading_fails_closed_if_a_process_of_the_policys_wakes(play, t
         player("SUBMIT")
 
 
-def test_a_compose_task_is_graded_in_place_beside_its_sidecar_and_the_rows_say_so(tmp_path):
-    sidecar = {"image": BASE, "command": "python3 -m http.server 80", "healthcheck": {"test": "curl -s localhost"}}
+def test_a_compose_task_that_cannot_be_dumped_is_graded_in_place_and_the_rows_say_so(tmp_path):
+    command = ["sh", "-c", "exec python3 -m http.server 80 3<>/refused.db"]  # It passes for an SQLite database.
+    sidecar = {"image": BASE, "command": command, "healthcheck": {"test": "curl -s localhost"}}
     files = {"environment/docker-compose.yaml": json.dumps({"services": {"web": sidecar}})}
     task = write_task(tmp_path / "t", passes_if("curl -s web && [ -f /done ]"), toml=CONTINUES, files=files)
     job = JobRun(tmp_path, task, scripted("SUBMIT", "touch /done"))

@@ -6,7 +6,7 @@ import sys
 DAEMON_MODULES = """
 daemon.__main__ images.sif_files launchers.spec_templates launchers.native.supervisor launchers.gvisor.launcher
 forkserver.__main__ launchers.native.checkpoint_files launchers.podman.bind_mounts
-launchers.podman.service_network"""
+launchers.podman.service_network launchers.compose.supervisor"""
 
 
 def test_the_daemon_and_its_requests_import_only_the_standard_library():

@@ -30,5 +30,6 @@ def test_each_task_says_why_it_can_have_no_exact_snapshot(folder):
         return [(each.task_index, each.task_name, each.reason_code) for each in found]
 
     plain = None if IS_ROOT else "unsupported_machine"
-    assert codes() == [(0, "gpu", "unsupported_task"), (1, "pair", "multi_container"), (2, "plain", plain)]
+    assert codes() == [(0, "gpu", "unsupported_task"), (1, "pair", plain), (2, "plain", plain)]
+    assert (1, "pair", "multi_container") in codes(environment_type="gvisor")
     assert codes(environment_type="modal", difficulties={"easy"}) == [(0, "plain", "unsupported_runtime")]

@@ -6,8 +6,10 @@ import subprocess
 import tarfile
 
 import pytest
+from support.compose_tasks import SHOP, compose_task
 from support.host import podman, processes_naming
 from support.jobs import JobRun, cli, demo, scripted
+from support.player import Player
 from support.refused_dumps import check_a_task_moves
 from support.registry_server import serving
 from support.restore_lab import Lab, check_file_details, do
@@ -119,3 +121,12 @@ def test_a_killed_container_is_retried_and_clean_removes_what_a_killed_daemon_le
 @pytest.mark.parametrize("rootfs_mode", ["overlay", "sandbox"])
 def test_a_task_moves_to_gvisor_on_its_sif_file(tmp_path, rootfs_mode):
     check_a_task_moves(tmp_path, **APPTAINER, rootfs_mode=rootfs_mode)
+
+
+def test_a_compose_task_is_copied_with_its_services(play, tmp_path):
+    run = play(compose_task(tmp_path / "shop", SHOP, dockerfile=""), **APPTAINER)
+    run("echo mine >/site/mine")
+    (env,) = run.env.fork()
+    with env:
+        assert env.state.metadata.info["restore_method"] == "snapshot_exact"
+        assert Player(env, env.state)("curl -s web/mine files/name").split() == ["mine", "files"]

@@ -34,7 +34,7 @@ def test_the_command_lists_a_folder_a_job_or_a_registry(folder, tmp_path):
     write_task(folder / "torn", files={"task.toml": "["})
     text = tasks(folder)
     assert ["2", "plain", "easy", "60", "s"] in [line.split()[:5] for line in text.splitlines()]
-    assert "needs a GPU" in text and "torn cannot be used" in text and "a compose task" in text
+    assert "needs a GPU" in text and "torn cannot be used" in text
     job = JobRun(tmp_path, folder, scripted())
     rows = json.loads(tasks(job.path, "--json", "--difficulty=n/a", "--difficulty=easy"))
     assert [(row["task_index"], row["task_name"], bool(row["problem"])) for row in rows] == [

@@ -4,16 +4,18 @@ import json
 import os
 import shutil
 import signal
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from llenvs_ray.core.errors import DumpRefusedError, RuntimeCallError
 from llenvs_ray.runtimes.base import NamespaceTarget
 from llenvs_ray.runtimes.criu import dumping, open_files, removed_folders
+from llenvs_ray.runtimes.criu.mount_points import MountedFolders
 from llenvs_ray.runtimes.criu.unpacking import CONTAINER_RECORD, criu_call
 from llenvs_ray.runtimes.deadlines import LONG_SECONDS, STALL_SECONDS, StalledError
 from llenvs_ray.runtimes.forkserver.client import ForkServer
+from llenvs_ray.runtimes.linux import kernel
 from llenvs_ray.runtimes.linux.filesystems import Mount
 from llenvs_ray.runtimes.programs import ENV, run
 from llenvs_ray.runtimes.rootfs.archives import TAR
@@ -30,17 +32,25 @@ class Dumper:
         target: NamespaceTarget,
         folder: Path,
         mounts: Sequence[Mount],
+        uppers: MountedFolders,
         options: dumping.DumpOptions,
     ) -> None:
+        """`uppers` are the upper directories of the container's overlays."""
         self._server, self._target, self._folder, self._options = server, target, folder, options
-        self._tmpfs = [each.target for each in mounts if each.kind == "tmpfs" and not each.target.startswith("/sys/")]
+        writable = (
+            each for each in mounts if not (each.flags & kernel.MOUNT_FLAGS["ro"] or each.target.startswith("/sys/"))
+        )
+        self._tmpfs, self._uppers = [each.target for each in writable if each.kind == "tmpfs"], uppers
         self._inside, self._stalls = Path(f"/proc/{target.pid}/root"), 0
         self.has_damaged_container = False
         """Whether CRIU was killed halfway, with changes to the processes that only it could undo."""
 
     @contextmanager
-    def stopped_after_dump(self, images: Path) -> Iterator[None]:
-        """Write a dump to the new folder `images`, and keep the processes stopped until the block ends."""
+    def stopped_after_dump(self, images: Path, when_stopped: Callable[[], object] | None = None) -> Iterator[None]:
+        """Write a dump to the new folder `images`, and keep the processes stopped until the block ends.
+
+        `when_stopped` is called once the processes are stopped, and before anything of them is dumped.
+        """
         if self._stalls >= _MOST_STALLS:
             raise DumpRefusedError(f"CRIU stalled {self._stalls} times on this container, and is not tried again")
         images.mkdir(parents=True)
@@ -54,11 +64,19 @@ class Dumper:
             """While CRIU waits for the block, this is new every time. The block's own calls have deadlines."""
             return object() if is_waiting else sum(file.stat().st_size for file in images.iterdir())
 
-        request = (self._target.pid, criu, self._tmpfs)
+        request = (self._target.pid, criu, self._tmpfs, bool(when_stopped))
         try:
             with self._server.call("CRIU's dump", (STALL_SECONDS, progress), dumping.dump, *request) as call:
                 call.receive()
                 has_begun = True
+                if when_stopped:
+                    _, is_waiting = call.receive(), True
+                    try:
+                        when_stopped()
+                    except Exception as error:
+                        failure = error
+                    is_waiting = False
+                    call.link.send(None)
                 mounts, is_waiting = call.receive(), True
                 try:
                     self._complete(images, mounts)
@@ -66,7 +84,7 @@ class Dumper:
                         removed_folders.add_ghosts(images, removed)
                     yield
                 except Exception as error:  # CRIU must still let the processes go, so it is not to be killed.
-                    failure = error
+                    failure = failure or error
                 is_waiting = False
                 call.link.send(None)
                 call.result()
@@ -85,7 +103,7 @@ class Dumper:
         with ExitStack() as stack:
             for mount in mounts:
                 stack.callback(os.close, mount)
-            if why := open_files.why_no_copy(images, self._inside, (self._folder / "upper").resolve()):
+            if why := open_files.why_no_copy(images, self._inside, self._uppers):
                 raise DumpRefusedError(why)
             archives = {folder: f"tmpfs-{number}.tar" for number, folder in enumerate(self._tmpfs)}
             for (folder, name), mount in zip(archives.items(), mounts, strict=True):

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from contextlib import closing, nullcontext
 from typing import NamedTuple
 
+from llenvs_ray.core.errors import DumpRefusedError
 from llenvs_ray.runtimes.criu import rpc, system_v
 from llenvs_ray.runtimes.forkserver.link import Descriptor, Link
 from llenvs_ray.runtimes.linux import kernel
@@ -24,11 +25,13 @@ class DumpOptions(NamedTuple):
         return [*chosen, "--leave-running", f"--ghost-limit={_MOST_DELETED_BYTES}"]
 
 
-def dump(link: Link, pid: int, call: rpc.CriuCall, tmpfs: Sequence[str]) -> None:
+def dump(link: Link, pid: int, call: rpc.CriuCall, tmpfs: Sequence[str], pauses: bool) -> None:
     """Dump the container whose first process is `pid`.
 
     This sends two messages. The first comes before CRIU touches a process. The second comes while the dumped processes
     are still stopped, and they go on once it is answered. It holds a mount of each of the `tmpfs` folders.
+
+    With `pauses`, a message between those two says that the processes are stopped, and the dump waits for its answer.
     """
     container = ContainerNamespaces(pid, node_proc := os.open("/proc", os.O_DIRECTORY))
     is_rootless = container.join("user")
@@ -65,6 +68,12 @@ def dump(link: Link, pid: int, call: rpc.CriuCall, tmpfs: Sequence[str]) -> None
                 os.chroot(".")
                 os.fchdir(os.open(call.work.lstrip("/"), os.O_DIRECTORY, dir_fd=node_root))
                 link.send(None)
+            elif stage == "query-ext-files" and pauses:
+                link.send(None)
+                link.receive()
+                pauses = False
             elif stage == "post-dump":
+                if pauses:
+                    raise DumpRefusedError("this CRIU is too old to dump several containers; run `llenvs-ray setup`")
                 link.send(saved)
                 link.receive()

@@ -9,6 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from llenvs_ray.runtimes.criu import fields, images
+from llenvs_ray.runtimes.criu.mount_points import MountedFolders, locate
 
 _MAPPING = re.compile(rb"^([0-9a-f]+)-[0-9a-f]+ r... ([0-9a-f]+) \S+ \d+ +(/.*)$", re.MULTILINE)
 _SHARED_MEMORY = re.compile(rb"^(\S+) ...s (\w+) \S+ (\d+) +(/(?:memfd:.*|dev/zero) \(deleted\))$", re.MULTILINE)
@@ -18,10 +19,10 @@ _SQLITE_HEADER, _SQLITE_JOURNAL_BYTE, _SQLITE_WAL = b"SQLite format 3\0", 18, b"
 _SQLITE_SUFFIXES = (".db", ".sqlite", ".sqlite3")
 
 
-def why_no_copy(dump: Path, inside: Path, upper: Path) -> str | None:
+def why_no_copy(dump: Path, inside: Path, uppers: MountedFolders) -> str | None:
     """Return why a dump would not restore faithfully, or None.
 
-    `inside` leads to the container's root directory, and `upper` is the upper directory of its overlay.
+    `inside` leads to the container's root directory, and `uppers` are the upper directories of its overlays.
     """
     if any(inside.glob("dev/mqueue/*")):
         return "a POSIX message queue is in use"
@@ -29,7 +30,7 @@ def why_no_copy(dump: Path, inside: Path, upper: Path) -> str | None:
         return f"CRIU takes the socket {path} for deleted, and nobody could connect to it in a copy"
     for process in inside.glob("proc/[0-9]*"):
         with suppress(OSError):  # The process has ended.
-            if path := _stale_mapping(process, upper):
+            if path := _stale_mapping(process, uppers):
                 return f"a process still has the bytes that {path} had when it was mapped, and a copy would not"
             if path := _detached_memory(process):
                 return f"a process maps the shared memory {path} in a way that CRIU cannot follow without root"
@@ -69,11 +70,11 @@ def _detached_memory(process: Path) -> str | None:
     return next((os.fsdecode(name) for (_, name), offset in offsets.items() if offset or name in held), None)
 
 
-def _stale_mapping(process: Path, upper: Path) -> str | None:
+def _stale_mapping(process: Path, uppers: MountedFolders) -> str | None:
     """Return a file whose read-only mapping still shows the lower layer, after a write copied the file up."""
     for address, offset, name in _MAPPING.findall((process / "maps").read_bytes()):
         with suppress(OSError, ValueError):  # The file is not in the upper directory, or ends before that offset.
-            marks = os.listxattr(file := f"{upper}{os.fsdecode(name)}", follow_symlinks=False)
+            marks = os.listxattr(file := str(locate(uppers, os.fsdecode(name))), follow_symlinks=False)
             is_copied_up = any(mark.endswith(".overlay.origin") for mark in marks) and os.path.realpath(file) == file
             if is_copied_up and not _maps_same_page(process, int(address, 16), file, int(offset, 16)):
                 return os.fsdecode(name)

@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing, suppress
 from functools import partial
 from typing import NamedTuple
@@ -27,7 +27,9 @@ class RestoreRequest(NamedTuple):
     last_pid: int
 
 
-def restore(request: RestoreRequest, root: int, files: MountPlan, node_proc: int) -> int:
+def restore(
+    request: RestoreRequest, root: int, files: MountPlan, node_proc: int, before_resuming: Callable[[], object]
+) -> int:
     """Return the id of the first process. By then, this process has the container's root directory."""
     filled = {each.target: _filled(each, request) for each in files.mounts if each.target in request.tmpfs}
     _continue_clocks(request.clocks, node_proc)
@@ -45,6 +47,7 @@ def restore(request: RestoreRequest, root: int, files: MountPlan, node_proc: int
                     raise OSError("this CRIU keeps the root directory that it started on; run `llenvs-ray setup`")
                 for folder, before in times.items():
                     os.utime(folder, ns=(before.st_atime_ns, before.st_mtime_ns))
+                before_resuming()
     return pid
 
 

@@ -16,6 +16,7 @@ from pathlib import Path, PurePosixPath
 from llenvs_ray.core.blobs import BlobStore
 from llenvs_ray.core.errors import SnapshotError
 from llenvs_ray.runtimes.criu import fields, images, runc_dumps
+from llenvs_ray.runtimes.criu.mount_points import MountedFolders, locate
 from llenvs_ray.runtimes.criu.restoring import RestoreRequest
 from llenvs_ray.runtimes.criu.rpc import CriuCall
 from llenvs_ray.runtimes.programs import which
@@ -62,16 +63,16 @@ def criu_call(session: str, images_folder: Path, work: Path, flags: Sequence[str
     return CriuCall(_program("criu"), str(SOCKETS / session), str(images_folder), str(work.resolve()), flags)
 
 
-def unpack(name: str, blobs: BlobStore, root: Path, folder: Path) -> tuple[UnpackedDump, int]:
-    """Return the dump and the bytes that it takes. `root` holds the files that the dump was taken on."""
+def unpack(name: str, blobs: BlobStore, mounted: MountedFolders, folder: Path) -> tuple[UnpackedDump, int]:
+    """Return the dump and the bytes that it takes. `mounted` holds the files that the dump was taken on."""
     folder, size = archives.unpack_folder(name, blobs, folder)
     try:
-        return _prepare(folder, size, root.resolve()), size
+        return _prepare(folder, size, mounted), size
     except (ValueError, LookupError, StopIteration) as error:
         raise SnapshotError(f"the dump is in a form that this llenvs-ray cannot read ({error!r})") from error
 
 
-def _prepare(folder: Path, size: int, root: Path) -> UnpackedDump:
+def _prepare(folder: Path, size: int, mounted: MountedFolders) -> UnpackedDump:
     entries = list(images.entries(folder / "files.img"))
     files = {images.number(entry, fields.FILE_ID): entry for entry in entries if fields.FILE_REGULAR in entry}
     paths = {number: _path(entry) for number, entry in files.items()}
@@ -89,8 +90,8 @@ def _prepare(folder: Path, size: int, root: Path) -> UnpackedDump:
         if mount := next((mount for mount in _IN_MEMORY if path.is_relative_to(mount)), None):
             parent, is_in_the_way = mount, stat.S_ISDIR(mode)
         else:
-            touched.add(parent := next(above for above in path.parents if _is_directory(root, above)))
-            is_taken = os.path.lexists(_within(root, parent / path.relative_to(parent).parts[0]))
+            touched.add(parent := next(above for above in path.parents if _is_directory(mounted, above)))
+            is_taken = os.path.lexists(locate(mounted, parent / path.relative_to(parent).parts[0]))
             if stat.S_ISDIR(mode):
                 is_shared = any(paths[other].is_relative_to(path) for other in ghosts if ghosts[other] != ghost)
                 is_in_the_way = is_taken or is_shared or parent != path.parent
@@ -155,10 +156,6 @@ def _rename(entry: images.CriuMessage, path: PurePosixPath) -> None:
     entry[fields.FILE_REGULAR] = [images.encode(regular)]
 
 
-def _within(root: Path, path: PurePosixPath) -> Path:
-    return root / path.relative_to("/")
-
-
-def _is_directory(root: Path, path: PurePosixPath) -> bool:
+def _is_directory(mounted: MountedFolders, path: PurePosixPath) -> bool:
     """Return whether `path` is a directory that is reached through no symbolic link."""
-    return os.path.realpath(place := _within(root, path)) == str(place) and place.is_dir()
+    return os.path.realpath(place := locate(mounted, path)) == str(place) and place.is_dir()

@@ -4,7 +4,7 @@ import queue
 import shutil
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
@@ -33,7 +33,8 @@ _DELETION_DELAY_SECONDS = 0.5
 class RootSpec:
     """What a container's root filesystem is made from."""
 
-    image_id: str
+    image_id: str | None
+    """None for a root that starts out empty."""
     layers: Sequence[str] = ()
     """The layers of a snapshot, oldest first. `blobs` holds them."""
     blobs: BlobStore | None = None
@@ -78,7 +79,9 @@ class NodeDaemon:
 
     def create_root(self, name: str, spec: RootSpec) -> Path:
         """Make the root filesystem of the container `name`, and return its path."""
-        image = self.image_folder(name, spec.image_id)
+        image = (
+            self.image_folder(name, spec.image_id) if spec.image_id else self.cache.hold(name, "empty", _empty_image)
+        )
         self.roots[name] = root = self._rootfs.create(name, image, spec.layers, spec.blobs)
         if spec.network_namespace:
             syscalls.make_loopback_namespace(root.path.with_name("net").absolute())
@@ -87,9 +90,9 @@ class NodeDaemon:
     def digest_files(self, name: str, pid: int | None, listing: bool = False) -> FilesDigest:
         return self._root(name).digest(pid, listing)
 
-    def capture_files(self, name: str, blobs: BlobStore, pid: int | None) -> Capture:
+    def capture_files(self, name: str, blobs: BlobStore, pid: int | None, mapped: Iterable[str] = ()) -> Capture:
         """Store the container's changed files as a layer. `pid` is its first process, or None if nothing can write."""
-        capture = self._root(name).capture(blobs, pid)
+        capture = self._root(name).capture(blobs, pid, mapped)
         self._root(name)  # A root that was unmounted meanwhile gives a layer that lacks files, and no error.
         return capture
 
@@ -198,3 +201,8 @@ class NodeDaemon:
         if not (root := self.roots.get(name)):
             raise RuntimeCallError(REMOVED)
         return root
+
+
+def _empty_image(folder: Path) -> tuple[Path, int]:
+    (folder / "etc").mkdir()  # Every root gets /etc/hosts.
+    return folder, 0

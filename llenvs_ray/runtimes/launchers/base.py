@@ -38,13 +38,6 @@ def check_network(spec: ContainerSpec) -> None:
         )
 
 
-def refuse_services(spec: ContainerSpec, launcher_name: str) -> None:
-    if spec.task and spec.task.services:
-        raise TaskError(
-            f"Task {spec.task.key.name} has several containers, which {launcher_name} cannot run. Use podman."
-        )
-
-
 @asynccontextmanager
 async def removed_on_failure(container: Container, *, restoring: bool) -> AsyncIterator[None]:
     """Remove a container that does not start. While `restoring`, a failed call counts as a fault of the snapshot."""

@@ -29,6 +29,8 @@ class Mount(NamedTuple):
     flags: int = 0
     """A sum of `kernel.MOUNT_FLAGS`."""
     options: Sequence[str] = ()
+    descriptor: int | None = None
+    """A detached mount to attach in place of `source`, for one that only the node daemon's mount namespace has."""
 
 
 class Device(NamedTuple):
@@ -46,6 +48,8 @@ class MountPlan(NamedTuple):
 
 def detached(mount: Mount) -> int:
     """Make a mount that is attached nowhere yet."""
+    if mount.descriptor:
+        return mount.descriptor
     try:
         if mount.kind in ("bind", "rbind"):
             return kernel.clone_mount_at(mount.source, recursive=mount.kind == "rbind")

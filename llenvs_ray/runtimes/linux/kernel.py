@@ -147,7 +147,12 @@ def leave_session_keyring() -> None:
 
 def raise_loopback() -> None:
     with socket.socket() as probe:
-        fcntl.ioctl(probe, _SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", _IFF_UP))
+        set_link(probe, "lo", up=True)
+
+
+def set_link(any_socket: socket.socket, device: str, *, up: bool) -> None:
+    """Bring a device up or down, in the network namespace that the socket was made in."""
+    fcntl.ioctl(any_socket, _SIOCSIFFLAGS, struct.pack("16sH22x", device.encode(), _IFF_UP * up))
 
 
 def fork_sharing_root() -> int:

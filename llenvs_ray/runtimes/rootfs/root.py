@@ -11,7 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from llenvs_ray.core.blobs import BlobStore
-from llenvs_ray.runtimes.base import Capture, FilesDigest
+from llenvs_ray.runtimes.base import HOSTNAME, Capture, FilesDigest
 from llenvs_ray.runtimes.rootfs import contents, copy_up, layers, writers
 from llenvs_ray.runtimes.rootfs.changes import WHITEOUT, FileChanges, UpperIndex, compare, merged
 from llenvs_ray.runtimes.rootfs.upper import UpperDirectory
@@ -20,8 +20,6 @@ type PackLayer = Callable[[Path, FileChanges, Mapping[str, str], BlobStore], lay
 
 CONTAINERS, HOSTS_LAYER = Path("containers"), Path("hosts")
 """Two folders in the daemon's working directory: one with a folder for each container, and one with /etc/hosts."""
-HOSTNAME = "sandbox"
-"""Every container has this host name, so that a copy or a replay cannot tell itself from the original."""
 MAX_LAYERS = 128
 """A container's layers are merged into one when there are this many, because the kernel stacks 500 at most."""
 
@@ -92,16 +90,19 @@ class ContainerRoot:
             self._update_digest(self._index(pid))
             return self._files_digest(listing)
 
-    def capture(self, blobs: BlobStore, pid: int | None) -> Capture:
-        """Store what has changed since the last capture, and return all the root's layers with its digest."""
+    def capture(self, blobs: BlobStore, pid: int | None, mapped: Iterable[str] = ()) -> Capture:
+        """Store what has changed since the last capture, and return all the root's layers with its digest.
+
+        `mapped` are the files that processes of other containers can write through memory, as in a volume.
+        """
         with self._lock:
-            if (now := self._index(pid)) is not self._captured and now != self._captured:
+            if (now := self._index(pid, mapped)) is not self._captured and now != self._captured:
                 self._store_layer(now, blobs)
             self._captured = now
             self._update_digest(now)
             return Capture(self._stored, digest_files=self._files_digest(listing=False))
 
-    def _index(self, pid: int | None) -> UpperIndex:
+    def _index(self, pid: int | None, also_mapped: Iterable[str] = ()) -> UpperIndex:
         """Index the upper directory. If nothing has changed since the last digest, return that digest's own index.
 
         A write through a shared memory map need not touch a file's times. So a file that the container's processes have
@@ -114,7 +115,8 @@ class ContainerRoot:
             self._captured = self._digested = now
         else:
             self._digested = now
-        mapped = [path for path in (writers.mapped_files(pid) if pid else ()) if now.get(path, WHITEOUT) != WHITEOUT]
+        candidates = {*(writers.mapped_files(pid) if pid else ()), *also_mapped}
+        mapped = [path for path in candidates if now.get(path, WHITEOUT) != WHITEOUT]
         marked = {path: now[path]._replace(changed_ns=-1 - self._generation) for path in mapped}
         return now | marked if marked else now
 

@@ -18,19 +18,18 @@ from llenvs_ray.core.blobs import BlobStore
 from llenvs_ray.core.errors import JobError, MachineError, SnapshotError, TaskError
 from llenvs_ray.core.files import script_text
 from llenvs_ray.runtimes import syscalls
-from llenvs_ray.runtimes.base import Capture, Container, ContainerSpec, HostHandle, Origin, users_script
+from llenvs_ray.runtimes.base import HOSTNAME, Capture, Container, ContainerSpec, HostHandle, Origin, users_script
 from llenvs_ray.runtimes.daemon.client import DaemonClient
 from llenvs_ray.runtimes.daemon.node_daemon import NodeDaemon, RootSpec
 from llenvs_ray.runtimes.daemon.supervisor import Launched, Supervisor
 from llenvs_ray.runtimes.deadlines import SHORT_SECONDS, seconds_for
 from llenvs_ray.runtimes.fifos import open_process_ends
 from llenvs_ray.runtimes.launchers import oci, slirp
-from llenvs_ray.runtimes.launchers.base import Launcher, check_network, refuse_services
+from llenvs_ray.runtimes.launchers.base import Launcher, check_network
 from llenvs_ray.runtimes.launchers.container import DaemonContainer
 from llenvs_ray.runtimes.launchers.defaults import CAPABILITIES, DEFAULT_PATH
 from llenvs_ray.runtimes.programs import ENV, ulimits, which
 from llenvs_ray.runtimes.rootfs import archives
-from llenvs_ray.runtimes.rootfs.root import HOSTNAME
 from llenvs_ray.runtimes.sessions import SOCKETS
 
 NO_LAYERS = "gVisor has exact snapshots only"
@@ -67,7 +66,8 @@ class GvisorLauncher(Launcher):
 
 def check_supported(spec: ContainerSpec) -> None:
     """Raise `TaskError` if gVisor cannot run such a container on this machine."""
-    refuse_services(spec, "gVisor")
+    if spec.task and spec.task.services:
+        raise TaskError(f"Task {spec.task.key.name} has several containers, which gVisor cannot run. Use podman.")
     if spec.host_network:
         raise TaskError("gVisor cannot copy a sandbox on the host's network. Remove `share_host_network`.")
     check_network(spec)

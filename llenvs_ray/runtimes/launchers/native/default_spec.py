@@ -13,7 +13,6 @@ from llenvs_ray.runtimes.images.sif_files import CPUS
 from llenvs_ray.runtimes.launchers import slirp
 from llenvs_ray.runtimes.launchers.defaults import CAPABILITIES, DEFAULT_PATH, MASKED_PATHS, READ_ONLY_PATHS
 from llenvs_ray.runtimes.launchers.spec_templates import SPEC
-from llenvs_ray.runtimes.rootfs.root import HOSTNAME
 
 _RESOLVER_SETTINGS = Path("/etc/resolv.conf")
 
@@ -27,7 +26,7 @@ async def default_template(daemon: DaemonClient, spec: ContainerSpec) -> Path:
         (binds := (draft := Path(tempfile.mkdtemp(dir=template.parent))) / "binds").mkdir()
         own = _RESOLVER_SETTINGS.read_text() if _RESOLVER_SETTINGS.exists() else ""
         files = {
-            "hostname": f"{HOSTNAME}\n",
+            "hostname": f"{spec.hostname}\n",
             "resolv.conf": f"nameserver {slirp.RESOLVER}\n" if has_own_network else own,
         }
         for name, text in files.items():
@@ -40,7 +39,7 @@ async def default_template(daemon: DaemonClient, spec: ContainerSpec) -> Path:
 
 
 def _oci_spec(spec: ContainerSpec) -> dict[str, Any]:
-    env = {"PATH": DEFAULT_PATH, "TERM": "xterm", "HOSTNAME": HOSTNAME} | spec.image.env | spec.env
+    env = {"PATH": DEFAULT_PATH, "TERM": "xterm", "HOSTNAME": spec.hostname} | spec.image.env | spec.env
     plain = ["nosuid", "noexec", "nodev"]
     mounts = [
         ("/proc", "proc", "proc", plain) if spec.own_pids else ("/proc", "bind", "/proc", ["rbind"]),
@@ -54,7 +53,7 @@ def _oci_spec(spec: ContainerSpec) -> dict[str, Any]:
     ]
     namespaces = ["mount", "ipc", "uts", *["pid"] * spec.own_pids, *["network"] * (not spec.host_network)]
     return {
-        "hostname": HOSTNAME,
+        "hostname": spec.hostname,
         "process": {
             "user": {"username": spec.image.user or "0"},
             "env": [f"{name}={value}" for name, value in env.items()],

@@ -2,20 +2,22 @@
 
 import os
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 
-from llenvs_ray.core.errors import JobError, MachineError, SnapshotError, StartError
+from llenvs_ray.core.errors import JobError, MachineError, RuntimeCallError, SnapshotError, StartError
 from llenvs_ray.runtimes.base import Capture, Container, ContainerSpec, Origin
-from llenvs_ray.runtimes.criu.dumping import DumpOptions
 from llenvs_ray.runtimes.daemon.client import DaemonClient
 from llenvs_ray.runtimes.daemon.node_daemon import RootSpec
-from llenvs_ray.runtimes.launchers.base import Launcher, check_network, refuse_services
+from llenvs_ray.runtimes.launchers.base import Launcher, check_network
+from llenvs_ray.runtimes.launchers.compose.project import NativeProject
 from llenvs_ray.runtimes.launchers.container import DaemonContainer
-from llenvs_ray.runtimes.launchers.native.supervisor import NativeOptions, NativeSupervisor
-from llenvs_ray.runtimes.podman.limits import delegated_cgroup
+from llenvs_ray.runtimes.launchers.native.options import native_options
+from llenvs_ray.runtimes.launchers.native.supervisor import NativeSupervisor, check_templates
 from llenvs_ray.runtimes.programs import which
+from llenvs_ray.tasks.services import MAIN
+from llenvs_ray.tasks.task import Task
 
 
 @dataclass(frozen=True)
@@ -42,10 +44,11 @@ class NativeLauncher(Launcher):
 
     async def start(self, daemon: DaemonClient, spec: ContainerSpec, origin: Origin | None) -> Container:
         check_network(spec)
+        if spec.requires_seccomp and not self.fallback:
+            raise JobError("`seccomp` is `required`, but only Podman has a filter to give. Use podman or gvisor.")
+        if spec.task and spec.task.services:
+            return await self._start_project(daemon, spec, spec.task, origin)
         if not self.fallback:
-            refuse_services(spec, "Apptainer")
-            if spec.requires_seccomp:
-                raise JobError("`seccomp` is `required`, but only Podman has a filter to give. Use podman or gvisor.")
             return await _launch(daemon, spec, origin, await self.template(daemon, spec))
         has_dump = bool(origin and origin[0].memory)
         if _can_start(daemon, spec):
@@ -64,6 +67,24 @@ class NativeLauncher(Launcher):
             raise SnapshotError("it takes slirp4netns to restore the processes of a task with a network")
         return await self.fallback.start(daemon, spec, origin)
 
+    async def _start_project(
+        self, daemon: DaemonClient, spec: ContainerSpec, task: Task, origin: Origin | None
+    ) -> Container:
+        if self.fallback and not _can_start(daemon, spec):
+            return await self.fallback.start(daemon, spec, origin)
+        # Podman makes no template for a program that it cannot find, and a service's may be in one of its mounts.
+        specs = {
+            name: replace(each, command=("/proc/self/exe",)) for name, each in {MAIN: spec, **spec.sidecars}.items()
+        }
+        templates = {name: await self.template(daemon, each) for name, each in specs.items()}
+        if self.fallback:
+            try:
+                await daemon.call(check_templates, list(templates.values()))
+            except RuntimeCallError:
+                return await self.fallback.start(daemon, spec, origin)
+        await (project := NativeProject(daemon, spec, task)).start(templates, origin)
+        return project
+
 
 @cache
 def _has_criu() -> bool:
@@ -71,7 +92,7 @@ def _has_criu() -> bool:
 
 
 def _can_start(daemon: DaemonClient, spec: ContainerSpec) -> bool:
-    if daemon.why_no_layers or (spec.task and spec.task.services):
+    if daemon.why_no_layers:
         return False
     return not spec.network or spec.host_network or bool(which("slirp4netns"))
 
@@ -79,19 +100,8 @@ def _can_start(daemon: DaemonClient, spec: ContainerSpec) -> bool:
 async def _launch(daemon: DaemonClient, spec: ContainerSpec, origin: Origin | None, template: Path) -> Container:
     capture, blobs = origin or (Capture(()), None)
     container = DaemonContainer(daemon, spec.image)
-    is_dumped = (spec.may_be_dumped or capture.memory) and not spec.requires_seccomp
-    options = NativeOptions(
-        template=template,
-        argv=spec.command,
-        is_copy=bool(origin),
-        private_network=spec.network and not spec.host_network,
-        has_filter=not (os.geteuid() and is_dumped),
-        cgroup_parent=delegated_cgroup(),
-        dump=DumpOptions(spec.dump.tcp_established, spec.dump.tcp_close, spec.dump.file_locks),
-        channel=(spec.channel, container.open_early_pipe(spec.channel)) if spec.channel else None,
-        memory=capture.memory,
-        blobs=blobs,
-    )
+    channel = (spec.channel, container.open_early_pipe(spec.channel)) if spec.channel else None
+    options = native_options(spec, template, origin, channel)
     root = RootSpec(spec.image.id, capture.layers, blobs)
     await container.launch(NativeSupervisor, options, root, is_copy=bool(origin))
     return container

@@ -38,14 +38,20 @@ class ContainerPlan(NamedTuple):
     ambient: int
     """The capabilities that this user keeps if it is not root, as a bit mask."""
     workdir: str
+    output: str = os.devnull
+    """The file in the container that the first process prints to."""
 
 
 class Command(NamedTuple):
-    """A process to run as the container's root user."""
+    """A further process to run in a container."""
 
     argv: Sequence[str]
     streams: Sequence[Descriptor]
     """Its standard input, output and error."""
+    user: User | str | None = None
+    """Like the next two, this is as in `ContainerPlan`. The default is root."""
+    ambient: int = 0
+    workdir: str = "/"
 
 
 def make_network(link: Link, flags: int) -> None:
@@ -65,12 +71,20 @@ def start_container(
     cgroups: Sequence[str],
     first: Sequence[str] | RestoreRequest,
     attached: Command | None,
+    pauses: bool,
 ) -> list[int]:
     """Return the ids of the first process and of the attached one.
 
     `root` is a detached mount, `joined` are the namespaces from `make_network`, and `cgroups` are the files through
-    which to join those. `first` is the first process's command, or a dump to restore.
+    which to join those. `first` is the first process's command, or a dump to restore. With `pauses`, restored
+    processes only go on once a message has been answered.
     """
+
+    def before_resuming() -> None:
+        if pauses:
+            link.send(None)
+            link.receive()
+
     node_proc = os.open("/proc", os.O_DIRECTORY)
     for file in cgroups:
         kernel.write_file(file, "0")
@@ -85,7 +99,7 @@ def start_container(
     for name, value in plan.sysctls.items():
         kernel.write_file("sys/" + name.replace(".", "/"), value, node_proc)
     if isinstance(first, RestoreRequest):
-        pid = restoring.restore(first, root, plan.files, node_proc)
+        pid = restoring.restore(first, root, plan.files, node_proc, before_resuming)
         ContainerNamespaces(pid, node_proc).join("pid", "ipc", "time")
     else:
         pid = fork_and_exec(partial(_become_first_process, plan, root, first, node_proc))
@@ -129,9 +143,10 @@ def _enter(pid: int) -> int:
 def _become_first_process(plan: ContainerPlan, root: int, argv: Sequence[str], node_proc: int) -> NoReturn:
     os.setsid()
     switch_root(root, plan.files, {})
-    null = os.open(os.devnull, os.O_RDWR)
-    for stream in range(3):
-        os.dup2(null, stream)
+    os.dup2(null := os.open(os.devnull, os.O_RDWR), 0)
+    output = null if plan.output == os.devnull else os.open(plan.output, os.O_WRONLY)
+    for stream in (1, 2):
+        os.dup2(output, stream)
     confine(plan.confinement, node_proc)
     user = find_user(plan.user) if isinstance(plan.user, str) else plan.user
     os.makedirs(plan.workdir, exist_ok=True)
@@ -148,5 +163,7 @@ def _become_command(command: Command, confinement: Confinement, node_proc: int) 
     with suppress(OSError):  # Only a new terminal can become the controlling one.
         fcntl.ioctl(0, termios.TIOCSCTTY, 0)
     confine(confinement, node_proc)
-    become_user(User(0, 0))
-    run_program(command.argv, {"HOME": "/root"} | confinement.env)
+    user = find_user(command.user) if isinstance(command.user, str) else command.user or User(0, 0, home="/root")
+    os.chdir(command.workdir)
+    become_user(user, command.ambient)
+    run_program(command.argv, {"HOME": user.home} | confinement.env)

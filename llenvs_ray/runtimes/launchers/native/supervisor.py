@@ -4,9 +4,9 @@ import os
 import shutil
 import signal
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack, nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -17,7 +17,6 @@ from llenvs_ray.runtimes import syscalls
 from llenvs_ray.runtimes.base import Capture, HostHandle, NamespaceTarget
 from llenvs_ray.runtimes.criu import unpacking
 from llenvs_ray.runtimes.criu.dumper import Dumper
-from llenvs_ray.runtimes.criu.dumping import DumpOptions
 from llenvs_ray.runtimes.criu.restoring import RestoreRequest
 from llenvs_ray.runtimes.daemon.node_daemon import NodeDaemon
 from llenvs_ray.runtimes.daemon.supervisor import Launched, Supervisor
@@ -28,28 +27,12 @@ from llenvs_ray.runtimes.launchers import spec_templates
 from llenvs_ray.runtimes.launchers.native import cgroups, orphans, starting
 from llenvs_ray.runtimes.launchers.native.networks import Network, NetworkKind, network_pool
 from llenvs_ray.runtimes.launchers.native.oci_spec import read_template
+from llenvs_ray.runtimes.launchers.native.options import NativeOptions
 from llenvs_ray.runtimes.launchers.native.starting import Command, ContainerPlan
 from llenvs_ray.runtimes.linux import kernel
 from llenvs_ray.runtimes.linux.filesystems import Mount
 from llenvs_ray.runtimes.podman.limits import has_hit_limits
 from llenvs_ray.runtimes.rootfs import archives
-
-
-@dataclass(frozen=True)
-class NativeOptions:
-    template: Path
-    argv: Sequence[str]
-    is_copy: bool
-    private_network: bool
-    has_filter: bool
-    """Whether the container gets the template's seccomp filter."""
-    cgroup_parent: str
-    dump: DumpOptions
-    channel: tuple[Sequence[str], str] | None
-    """A command to start along with the container, and the folder of its FIFOs."""
-    memory: str | None
-    """The name of a dump in `blobs`, to restore in place of running `argv`."""
-    blobs: BlobStore | None
 
 
 class NativeSupervisor(Supervisor[NativeOptions]):
@@ -73,12 +56,13 @@ class NativeSupervisor(Supervisor[NativeOptions]):
         if not options.is_copy:
             spec_templates.add_files(options.template, self.folder / "root")
         kind: NetworkKind = "private" if options.private_network else "loopback" if template.has_own_network else "host"
-        self._network = network_pool(daemon).take(kind)
+        self._network = self._take_network(kind)
         self._pid = self._start_processes(self._network.namespaces, self._cgroups.create())
         network_pool(daemon).refill(kind)
         (self.folder / "pid").write_text(str(self._pid))
         self.target = NamespaceTarget(daemon.session, self.name, self._pid, self._plan.confinement)
-        self._dumper = Dumper(daemon.fork_server, self.target, self.folder, self._plan.files.mounts, options.dump)
+        mounts, uppers = self._plan.files.mounts, self._mounted_folders("upper")
+        self._dumper = Dumper(daemon.fork_server, self.target, self.folder, mounts, uppers, options.dump)
         terminal = [sys.executable, "-P", "-m", f"{__package__}.terminal", daemon.session, self.name]
         handle = HostHandle(self.name, self._pid if self._has_own_pids else 0)
         return Launched(handle, self.target, [*terminal, "pipes"], [*terminal, "tty"])
@@ -91,17 +75,29 @@ class NativeSupervisor(Supervisor[NativeOptions]):
                 orphans.reap_in_background(call.result())
 
     def capture(self, blobs: BlobStore, memory: bool, idle: bool) -> Capture:
-        """The processes stay stopped until the files are stored, so that files and memory come from one instant."""
-        writer = None if idle else self._pid
-        if not memory:
-            with self._cgroups.frozen() if self._cgroups and writer else nullcontext():
-                return self.daemon.capture_files(self.name, blobs, writer)
+        if memory:
+            return self.dump(blobs, idle)
+        with self._cgroups.frozen() if self._cgroups and not idle else nullcontext():
+            return self.daemon.capture_files(self.name, blobs, None if idle else self._pid)
+
+    def dump(
+        self,
+        blobs: BlobStore,
+        idle: bool,
+        when_stopped: Callable[[], object] | None = None,
+        when_stored: Callable[[], object] = lambda: None,
+    ) -> Capture:
+        """The processes stay stopped until the files are stored, so that files and memory come from one instant.
+
+        They are stopped during both calls: `when_stopped` comes before the dump, and `when_stored` after the files.
+        """
         if not self._has_own_pids:
             raise DumpRefusedError("a container without a PID namespace cannot be dumped")
         dump = self.folder / "dump" / "root"
         try:
-            with self._dumper.stopped_after_dump(dump):
-                files = self.daemon.capture_files(self.name, blobs, writer)
+            with self._dumper.stopped_after_dump(dump, when_stopped):
+                files = self.daemon.capture_files(self.name, blobs, None if idle else self._pid)
+                when_stored()
             return replace(files, memory=archives.pack_folder(dump, {}, blobs))
         finally:
             shutil.rmtree(dump.parent, ignore_errors=True)
@@ -146,6 +142,20 @@ class NativeSupervisor(Supervisor[NativeOptions]):
     def _has_own_pids(self) -> bool:
         return bool(self._plan.namespaces & os.CLONE_NEWPID)
 
+    def _take_network(self, kind: NetworkKind) -> Network:
+        return network_pool(self.daemon).take(kind)
+
+    def _mounted_folders(self, view: str) -> dict[str, Path]:
+        """Return the node's folder for each mount point that is an overlay. `view` is `root` or `upper`."""
+        return {"/": (self.folder / view).resolve()}
+
+    def _copy_up(self, open_paths: Iterable[str]) -> None:
+        self.daemon.roots[self.name].copy_up_open_files(open_paths)
+
+    def _resuming_barrier(self) -> Callable[[], object] | None:
+        """Return a call that restored processes have to wait for before they go on, if there is one."""
+        return None
+
     def _own_plan(self, plan: ContainerPlan, own: cgroups.Cgroups) -> ContainerPlan:
         """Fill in a template's plan with this container's cgroups, and its own copies of the mounted files."""
         shutil.copytree(self.options.template / "binds", self.folder / "binds", symlinks=True, dirs_exist_ok=True)
@@ -166,12 +176,14 @@ class NativeSupervisor(Supervisor[NativeOptions]):
     def _start_processes(self, joined: Sequence[Descriptor], cgroup_files: Sequence[str]) -> int:
         first: Sequence[str] | RestoreRequest = self.options.argv
         what, seconds = "Starting the container", SHORT_SECONDS
+        barrier, is_waiting = None, False
         if (memory := self.options.memory) and (blobs := self.options.blobs):
-            unpack = partial(unpacking.unpack, memory, blobs, self.folder / "root")
+            unpack = partial(unpacking.unpack, memory, blobs, self._mounted_folders("root"))
             dump = self.daemon.cache.hold(self.name, memory, unpack, blobs.folder / memory)
             if self._plan.confinement.seccomp and not dump.has_filter:
                 raise SnapshotError("the dump's processes have no seccomp filter, and this container must have one")
-            self.daemon.roots[self.name].copy_up_open_files(dump.open_paths)
+            self._copy_up(dump.open_paths)
+            barrier = self._resuming_barrier()
             first, what, seconds = (
                 dump.request(self.daemon.session, self.folder),
                 "CRIU's restore",
@@ -181,8 +193,14 @@ class NativeSupervisor(Supervisor[NativeOptions]):
             root = Descriptor(kernel.clone_mount_at(f"{self.folder}/root", recursive=False))
             stack.callback(os.close, root)
             channel = self.options.channel and _command(*self.options.channel, stack)
-            request = (self._plan, root, joined, cgroup_files, first, channel)
-            with self.daemon.fork_server.call(what, (seconds, None), starting.start_container, *request) as call:
+            request = (self._plan, root, joined, cgroup_files, first, channel, bool(barrier))
+            deadline = (seconds, lambda: is_waiting and object())  # The barrier's other parties have their own.
+            with self.daemon.fork_server.call(what, deadline, starting.start_container, *request) as call:
+                if barrier:
+                    _, is_waiting = call.receive(), True
+                    barrier()
+                    is_waiting = False
+                    call.link.send(None)
                 pid, *attached = call.result()
         for other in attached:
             orphans.reap_in_background(other)
@@ -196,6 +214,12 @@ def namespace_target(daemon: NodeDaemon, name: str) -> NamespaceTarget:
         if not isinstance(supervisor, NativeSupervisor):
             raise RuntimeCallError("Another launcher runs this container.")
         return supervisor.target
+
+
+def check_templates(daemon: NodeDaemon, templates: Sequence[Path]) -> None:
+    """A daemon request, which raises `RuntimeCallError` if a template asks for more than this launcher does."""
+    for template in templates:
+        read_template(template / spec_templates.SPEC, daemon.settings.rootless)
 
 
 def _command(argv: Sequence[str], streams: str, stack: ExitStack) -> Command:

@@ -1,4 +1,4 @@
-"""The containers of a compose task. To the engine they are one `Container`, which acts as the `main` service."""
+"""A compose task that Podman itself runs. Its containers are one `Container`, which acts as the `main` service."""
 
 import asyncio
 from collections.abc import Awaitable, Iterable, Sequence
@@ -8,9 +8,8 @@ from typing import Any
 
 from llenvs_ray.core.blame import ContainerStatus
 from llenvs_ray.core.blobs import BlobStore
-from llenvs_ray.core.errors import RuntimeCallError, SnapshotError, StartError
+from llenvs_ray.core.errors import RuntimeCallError, SnapshotError
 from llenvs_ray.runtimes.base import (
-    SEVERAL_CONTAINERS,
     Capture,
     ContainerSpec,
     FilesDigest,
@@ -20,7 +19,7 @@ from llenvs_ray.runtimes.base import (
 )
 from llenvs_ray.runtimes.daemon.client import DaemonClient
 from llenvs_ray.runtimes.daemon.node_daemon import NodeDaemon
-from llenvs_ray.runtimes.health import await_health
+from llenvs_ray.runtimes.launchers.compose.startup import Startup
 from llenvs_ray.runtimes.launchers.podman.bind_mounts import copy_bind_sources
 from llenvs_ray.runtimes.launchers.podman.container import PodmanContainer
 from llenvs_ray.runtimes.launchers.podman.service_network import connect_services
@@ -29,10 +28,11 @@ from llenvs_ray.runtimes.sessions import LABEL
 from llenvs_ray.tasks.services import MAIN, ComposeService, Mount
 from llenvs_ray.tasks.task import Task
 
+NO_PROJECT_SNAPSHOTS = "Podman started these services, and only those that the engine starts itself have snapshots"
 _LOG_BYTES = 2**20
 
 
-class ComposeProject:
+class PodmanProject:
     def __init__(self, daemon: DaemonClient, spec: ContainerSpec, task: Task) -> None:
         name = daemon.new_container_name()
         self._daemon, self._api, self._name, self._task = daemon, podman_api(daemon.session), name, task
@@ -42,7 +42,6 @@ class ComposeProject:
         }
         self._mounts = [mount for service in task.services.values() for mount in service.mounts]
         self._volumes = {mount.source: f"{name}-{mount.source}" for mount in self._mounts if mount.kind == "volume"}
-        self._waits: dict[tuple[str, str], asyncio.Task[None]] = {}
         self.image = spec.image
 
     async def start(self) -> None:
@@ -55,14 +54,7 @@ class ComposeProject:
         # The services are set up one at a time, because the first to use a volume fills it from its image.
         pids = {name: await self._members[name].initialise() for name in services}
         await self._daemon.call(connect_services, {MAIN: pids[MAIN]} | pids)
-        try:
-            await asyncio.gather(*(self._condition_task(name, "service_healthy") for name in services))
-        finally:
-            for waiting in self._waits.values():
-                waiting.cancel()
-            await asyncio.gather(*self._waits.values(), return_exceptions=True)
-        for name in services:
-            await self._raise_if_failed(name)
+        await Startup(self._task, self._members).run()
 
     @property
     def host_handle(self) -> HostHandle:
@@ -81,7 +73,7 @@ class ComposeProject:
         return await self._members[MAIN].digest_files(idle=idle, listing=listing)
 
     async def capture(self, blobs: BlobStore, *, memory: bool, idle: bool) -> Capture:
-        raise SnapshotError(SEVERAL_CONTAINERS)
+        raise SnapshotError(NO_PROJECT_SNAPSHOTS)
 
     async def status(self) -> ContainerStatus:
         return await self._members[MAIN].status()
@@ -92,38 +84,6 @@ class ComposeProject:
             with suppress(RuntimeCallError):  # Such a volume is removed when the session closes.
                 await self._api.request("delete", f"/volumes/{volume}", force=True)
         await self._daemon.call(NodeDaemon.release, self._name)
-
-    def _condition_task(self, name: str, condition: str) -> asyncio.Task[None]:
-        if (name, condition) not in self._waits:
-            self._waits[name, condition] = asyncio.create_task(self._wait_for_condition(name, condition))
-        return self._waits[name, condition]
-
-    async def _wait_for_condition(self, name: str, condition: str) -> None:
-        member = self._members[name]
-        if condition == "service_started":
-            await asyncio.gather(*(self._condition_task(*needed) for needed in self._task.services[name].after.items()))
-            await member.start()
-            return
-        await self._condition_task(name, "service_started")
-        if condition == "service_healthy":
-            try:
-                await await_health(f"Service {name}", member.image.healthcheck, member.run_healthcheck)
-            except RuntimeCallError:  # Podman takes no exec for a container that has ended.
-                await self._raise_if_failed(name)
-                raise
-            return
-        timeout = self._task.harbor.config.environment.build_timeout_sec
-        try:
-            async with asyncio.timeout(timeout):
-                while await member.exit_status() is None:
-                    await asyncio.sleep(0.1)
-        except TimeoutError:
-            raise StartError(f"Service {name} did not end in {timeout:g} s, the task's `build_timeout_sec`.") from None
-        await self._raise_if_failed(name)
-
-    async def _raise_if_failed(self, name: str) -> None:
-        if (exit_status := await self._members[name].exit_status()) and exit_status[0]:
-            raise StartError(f"Service {name} exited with status {exit_status[0]}. {exit_status[1]}")
 
     async def _bind_folder(self) -> Path:
         """Return the folder that bind mounts come from.
@@ -151,7 +111,7 @@ class ComposeProject:
                 if m not in volumes
             ],
             "log_configuration": {"driver": "k8s-file", "size": _LOG_BYTES},
-        } | ({} if service.name == MAIN else {"hostname": service.name})
+        }
 
 
 async def _gather_all(calls: Iterable[Awaitable[None]]) -> None:

@@ -1,4 +1,4 @@
-"""A container that Podman runs from start to end: a compose service, or one that the native launcher cannot start."""
+"""A container that Podman runs from start to end, because the native launcher cannot start it."""
 
 import asyncio
 import os

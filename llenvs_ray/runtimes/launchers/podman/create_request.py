@@ -7,7 +7,6 @@ from llenvs_ray.core.errors import TaskError
 from llenvs_ray.runtimes.base import ContainerSpec
 from llenvs_ray.runtimes.podman.limits import resource_limits
 from llenvs_ray.runtimes.programs import ulimits, which
-from llenvs_ray.runtimes.rootfs.root import HOSTNAME
 from llenvs_ray.runtimes.sessions import LABEL
 
 
@@ -27,7 +26,7 @@ def create_request(session: str, spec: ContainerSpec, root: Path | None) -> dict
         "user": spec.image.user,
         "work_dir": spec.image.workdir,
         "create_working_dir": True,
-        "hostname": HOSTNAME,
+        "hostname": spec.hostname,
         "netns": {"nsmode": _network_mode(spec)},
         "systemd": "false",
         "log_configuration": {"driver": "none"},

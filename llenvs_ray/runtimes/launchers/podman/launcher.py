@@ -5,12 +5,13 @@ from pathlib import Path
 
 from filelock import AsyncFileLock
 
+from llenvs_ray.core.errors import SnapshotError
 from llenvs_ray.core.ids import digest
 from llenvs_ray.runtimes.base import Container, ContainerSpec, Origin
 from llenvs_ray.runtimes.daemon.client import DaemonClient
 from llenvs_ray.runtimes.daemon.node_daemon import NodeDaemon
 from llenvs_ray.runtimes.launchers.base import Launcher, check_network, removed_on_failure
-from llenvs_ray.runtimes.launchers.podman.compose import ComposeProject
+from llenvs_ray.runtimes.launchers.podman.compose import NO_PROJECT_SNAPSHOTS, PodmanProject
 from llenvs_ray.runtimes.launchers.podman.container import NO_DUMPS, PodmanContainer
 from llenvs_ray.runtimes.launchers.podman.create_request import create_request
 
@@ -28,8 +29,10 @@ class PodmanLauncher(Launcher):
     async def start(self, daemon: DaemonClient, spec: ContainerSpec, origin: Origin | None) -> Container:
         check_network(spec)
         if spec.task and spec.task.services:
-            project = ComposeProject(daemon, spec, spec.task)
-            async with removed_on_failure(project, restoring=bool(origin)):
+            if origin:
+                raise SnapshotError(NO_PROJECT_SNAPSHOTS)
+            project = PodmanProject(daemon, spec, spec.task)
+            async with removed_on_failure(project, restoring=False):
                 await project.start()
             return project
         container = PodmanContainer(daemon, daemon.new_container_name(), spec)

@@ -1,0 +1,218 @@
+"""The daemon's side of a compose task. It starts the services, and dumps or restores all of them as of one instant."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from threading import Barrier
+
+from llenvs_ray.core.blame import ContainerStatus
+from llenvs_ray.core.blobs import BlobStore
+from llenvs_ray.core.errors import DumpRefusedError, RuntimeCallError
+from llenvs_ray.runtimes.base import Capture, HostHandle, ProjectCapture, SidecarCapture
+from llenvs_ray.runtimes.daemon.node_daemon import NodeDaemon, RootSpec
+from llenvs_ray.runtimes.daemon.supervisor import Launched, Supervisor
+from llenvs_ray.runtimes.launchers import spec_templates
+from llenvs_ray.runtimes.launchers.compose.lockstep import in_lockstep
+from llenvs_ray.runtimes.launchers.compose.network import Bridge, hosts_lines
+from llenvs_ray.runtimes.launchers.compose.service import Membership, ServiceOptions, ServiceSupervisor
+from llenvs_ray.runtimes.launchers.compose.volumes import ServiceMount, Volumes
+from llenvs_ray.runtimes.launchers.native.networks import network_pool
+from llenvs_ray.runtimes.launchers.native.oci_spec import read_template
+from llenvs_ray.runtimes.launchers.native.options import NativeOptions
+
+
+@dataclass(frozen=True)
+class ServicePlan:
+    container: str
+    """The name of the service's container."""
+    image_id: str
+    layers: Sequence[str]
+    options: NativeOptions
+    mounts: Sequence[ServiceMount]
+    has_exited: bool
+    """Whether the service had ended in the original of a copy. It then gets only its address."""
+
+
+@dataclass(frozen=True)
+class ProjectOptions:
+    services: Mapping[str, ServicePlan]
+    """Each comes after the services that it depends on."""
+    main: str
+    task_folder: Path
+
+
+class ProjectSupervisor(Supervisor[ProjectOptions]):
+    """Its own root filesystem holds the volumes. Each service has a supervisor and a root filesystem of its own."""
+
+    _volumes: Volumes
+    _bridge: Bridge
+
+    def __init__(self, daemon: NodeDaemon, name: str, options: ProjectOptions) -> None:
+        super().__init__(daemon, name, options)
+        self._resources = ExitStack()
+        self._memberships: dict[str, Membership] = {}
+        self._launched: list[str] = []
+        self._open_in_volumes: set[str] = set()
+        self._to_restore = [name for name, plan in options.services.items() if plan.options.memory]
+        parties = len(self._to_restore) or 1
+        self._unpacked = Barrier(parties, lambda: self._volumes.copy_up_open_files(self._open_in_volumes))
+        self._restored = Barrier(parties, lambda: self._bridge.connect())
+
+    def start(self) -> Launched:
+        """Make the network and the volumes. Dumps are restored too, but other services wait for `start_service`."""
+        daemon, plans, main = self.daemon, self.options.services, self.options.main
+        networks = {}
+        for name, plan in {main: plans[main], **plans}.items():
+            networks[name] = network_pool(daemon).take("private" if plan.options.private_network else "loopback")
+            self._resources.callback(networks[name].close)
+        self._bridge = Bridge({name: network.namespaces[-1] for name, network in networks.items()})
+        self._resources.callback(self._bridge.close)
+        mounts, is_copy = [mount for plan in plans.values() for mount in plan.mounts], plans[main].options.is_copy
+        self._volumes = Volumes(daemon, self.name, self.options.task_folder, mounts, is_copy=is_copy)
+        self._resources.callback(self._volumes.close)
+        for name, plan in plans.items():
+            template = read_template(plan.options.template / spec_templates.SPEC, daemon.settings.rootless)
+            image = daemon.image_folder(self.name, plan.image_id)
+            self._memberships[name] = Membership(
+                is_sidecar=name != main,
+                network=networks[name],
+                hosts=hosts_lines(networks),
+                files=self._volumes.open_for(plan.mounts, image, template.plan.user),
+                volumes_folder=self.folder,
+                before_restoring=self._wait_for_all_dumps,
+                before_resuming=self._restored.wait,
+            )
+        if self._to_restore:
+            # A packet for a socket that is not restored yet would be answered with a reset, so the bridge stays down.
+            return in_lockstep(self.start_service, self._to_restore, [self._unpacked, self._restored])[main]
+        self._bridge.connect()
+        return Launched(HostHandle(self.name), None, ())
+
+    def start_service(self, name: str) -> Launched:
+        plan = self.options.services[name]
+        self._launched.append(name)
+        options = ServiceOptions(**vars(plan.options), membership=self._memberships[name])
+        root = RootSpec(plan.image_id, plan.layers, options.blobs)
+        return self.daemon.launch(plan.container, root, ServiceSupervisor, options)
+
+    def execute(self, argv: Sequence[str], streams: str) -> None:
+        self.daemon.execute(self._container(self.options.main), argv, streams)
+
+    def status(self) -> ContainerStatus:
+        statuses = {name: self.daemon.status(self._container(name)) for name in self._launched}
+        return "lost" if "lost" in statuses.values() else statuses.get(self.options.main, "lost")
+
+    def probe_sidecars(self) -> list[str]:
+        findings: set[str] = set()
+        for name in self._running() - {self.options.main}:
+            with self._service(name) as service:
+                findings.update(service.findings(name))
+        return sorted(findings)
+
+    def capture(self, blobs: BlobStore, memory: bool, idle: bool) -> Capture:
+        while True:
+            running = self._running() | {self.options.main}
+            try:
+                captures, volumes = (self._dump if memory else self._capture_files)(running, blobs, idle)
+                break
+            except (DumpRefusedError, RuntimeCallError):
+                if self._running() | {self.options.main} == running:  # Otherwise a service ended, which may be why.
+                    raise
+            finally:
+                self._end_if_lost()
+        sidecars = (
+            SidecarCapture(name, plan.image_id, captures.get(name))
+            for name, plan in sorted(self.options.services.items())
+            if name != self.options.main
+        )
+        return replace(captures[self.options.main], project=ProjectCapture(tuple(sidecars), volumes))
+
+    def interrupt(self) -> None:
+        super().interrupt()
+        for name in self._launched.copy():
+            self.daemon.interrupt(self._container(name))
+
+    def stop(self) -> None:
+        with self._resources:
+            for name in self._launched.copy():
+                self.daemon.release(self._container(name))
+
+    def _capture_files(
+        self, names: set[str], blobs: BlobStore, idle: bool
+    ) -> tuple[dict[str, Capture], tuple[str, ...]]:
+        captures, mapped = {}, set[str]()
+        for name in names:
+            with self._service(name) as service:
+                captures[name] = service.capture(blobs, False, idle and name == self.options.main)
+                mapped |= service.mapped_volume_files()
+        return captures, self._volumes.capture(blobs, mapped)
+
+    def _dump(self, names: set[str], blobs: BlobStore, idle: bool) -> tuple[dict[str, Capture], tuple[str, ...]]:
+        """No service is dumped until all are stopped, and none goes on until all are stored, with the volumes."""
+        services: list[ServiceSupervisor] = []
+        volumes: list[str] = []
+
+        def isolate() -> None:
+            self._bridge.disconnect()  # The kernel goes on sending and acknowledging for stopped processes.
+            if max(Counter(file for each in services for file in each.private_files()).values(), default=0) > 1:
+                raise DumpRefusedError("two services have the same FIFO or deleted file open")
+
+        def store_volumes() -> None:
+            volumes.extend(
+                self._volumes.capture(blobs, {path for each in services for path in each.mapped_volume_files()})
+            )
+            self._bridge.connect()
+
+        stopped, stored = Barrier(len(names), isolate), Barrier(len(names), store_volumes)
+
+        def dump(name: str) -> Capture:
+            with self._service(name) as service:
+                services.append(service)
+                try:
+                    return service.dump(blobs, idle and name == self.options.main, stopped.wait, stored.wait)
+                except DumpRefusedError as error:
+                    raise DumpRefusedError(f"service {name}: {error}") from error
+
+        try:
+            return in_lockstep(dump, names, [stopped, stored]), tuple(volumes)
+        finally:
+            self._bridge.connect()
+
+    def _end_if_lost(self) -> None:
+        """Without a sidecar that the machinery ended, `main` must not go on to a reward. It is then lost as well."""
+        if self.status() == "lost":
+            with self._service(self.options.main) as main:
+                main.kill()
+            raise RuntimeCallError("A service was stopped from outside.")
+
+    def _wait_for_all_dumps(self, open_in_volumes: set[str]) -> None:
+        self._open_in_volumes.update(open_in_volumes)
+        self._unpacked.wait()
+
+    def _running(self) -> set[str]:
+        return {name for name in self._launched if self.daemon.status(self._container(name)) in ("running", "broken")}
+
+    def _container(self, name: str) -> str:
+        return self.options.services[name].container
+
+    @contextmanager
+    def _service(self, name: str) -> Iterator[ServiceSupervisor]:
+        with self.daemon.supervisor(self._container(name)) as service:
+            assert isinstance(service, ServiceSupervisor)
+            yield service
+
+
+def start_service(daemon: NodeDaemon, project: str, name: str) -> Launched:
+    """A daemon request."""
+    with daemon.supervisor(project) as supervisor:
+        assert isinstance(supervisor, ProjectSupervisor)
+        return supervisor.start_service(name)
+
+
+def probe_sidecars(daemon: NodeDaemon, project: str) -> list[str]:
+    """A daemon request."""
+    with daemon.supervisor(project) as supervisor:
+        assert isinstance(supervisor, ProjectSupervisor)
+        return supervisor.probe_sidecars()
