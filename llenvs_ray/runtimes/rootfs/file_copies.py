@@ -120,7 +120,9 @@ def _open(location: str, file: SourceFile, flags: int) -> bool:
     if not stat.S_ISREG(status.st_mode):
         return False
     file.xattrs, file.extents = xattrs_of(descriptor), [(0, status.st_size)]
-    if status.st_blocks * 512 < status.st_size and (extents := _extents(descriptor, status.st_size)) != file.extents:
+    # Extended attributes can take a block of their own, which makes up for a hole in the count.
+    may_have_holes = status.st_blocks * 512 < status.st_size or (file.xattrs and status.st_size)
+    if may_have_holes and (extents := _extents(descriptor, status.st_size)) != file.extents:
         file.extents, file.is_sparse = extents, True
     return True
 
