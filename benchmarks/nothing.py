@@ -77,6 +77,9 @@ class IdleRuntime:
     async def image(self, source: ImageSource) -> Image:
         return Image(source.identity)
 
+    async def warm_up(self, spec: ContainerSpec) -> None:
+        pass
+
     async def start(self, spec: ContainerSpec, origin: Origin | None = None) -> IdleContainer:
         return IdleContainer(spec.image)
 

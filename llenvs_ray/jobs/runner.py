@@ -126,6 +126,8 @@ class JobRunner:
         self._progress.add_task(prepared)
         for stream in self._awaiting_image.pop(task.key):
             self._submit(prepared, stream)
+        if len(self._prepared) == 1:  # The workers are probably still starting.
+            await prepared.runtime.warm_up(prepared.container_spec(entrypoint=True))
 
     def _submit_wanted(self) -> None:
         while wanted := self._sampler.take_wanted():  # An error row can complete a round, which asks for the next.

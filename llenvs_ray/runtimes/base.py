@@ -250,6 +250,9 @@ class Runtime(Protocol):
     async def earlier_image(self, image_id: str, archive: Path) -> Image | None:
         """Return the image with that id, from this node or else from its exported `archive`, if either has it."""
 
+    async def warm_up(self, spec: ContainerSpec) -> None:
+        """Make this node's first start of such a container quicker. That start reports any fault."""
+
     async def start(self, spec: ContainerSpec, origin: Origin | None = None) -> Container:
         """Start a container, on the image alone or as a copy of a capture."""
 

@@ -1,12 +1,12 @@
 """The runtime that runs containers on this node: an image provider and a launcher, around one node daemon."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import ClassVar, Self
 
-from llenvs_ray.core.errors import SnapshotError
+from llenvs_ray.core.errors import RolloutError, SnapshotError
 from llenvs_ray.core.params import EnvParams
 from llenvs_ray.runtimes.base import Container, ContainerSpec, Image, Origin, Runtime
 from llenvs_ray.runtimes.daemon.client import DaemonClient
@@ -68,6 +68,10 @@ class LocalRuntime:
 
     async def earlier_image(self, image_id: str, archive: Path) -> Image | None:
         return await self.images.find_by_id(image_id, archive)
+
+    async def warm_up(self, spec: ContainerSpec) -> None:
+        with suppress(RolloutError):
+            await self.launcher.warm_up(self.daemon, spec)
 
     async def start(self, spec: ContainerSpec, origin: Origin | None = None) -> Container:
         if origin and (why := self.why_no_memory if origin[0].memory else self.why_no_layers):

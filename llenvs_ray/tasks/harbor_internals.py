@@ -17,6 +17,7 @@ from harbor.models.task.config import TaskConfig
 from harbor.models.task.file_filter import TaskFileFilter
 from harbor.models.task.paths import TaskPaths
 from harbor.models.task.task import Task as HarborTask
+from harbor.utils.file_selection import FileSelection
 
 from llenvs_ray.core.errors import MachineError
 
@@ -30,10 +31,29 @@ else:  # Every process that loads a task imports this module, and most of them n
 
 
 def relocated_task(task: HarborTask, folder: Path) -> HarborTask:
-    """Return a copy of `task` that reads its files from `folder`. A caller's changes to the object are kept."""
+    """Return a copy of `task` that reads its files from `folder`, which never changes. A caller's edits are kept."""
     relocated = copy.copy(task)
-    relocated._task_dir, relocated.paths, relocated.file_filter = folder, TaskPaths(folder), TaskFileFilter(folder)
+    relocated._task_dir, relocated.paths, relocated.file_filter = folder, TaskPaths(folder), _CachingFilter(folder)
     return relocated
+
+
+class _CachingFilter(TaskFileFilter):
+    """Harbor's verifier lists and checks the tests for every grading, which costs more than a short test does."""
+
+    def __init__(self, task_dir: Path) -> None:
+        super().__init__(task_dir)
+        self._selections: dict[Path, FileSelection] = {}
+        self._included: set[Path] = set()
+
+    def select(self, source_dir: Path) -> FileSelection:
+        if source_dir not in self._selections:
+            self._selections[source_dir] = super().select(source_dir)
+        return self._selections[source_dir]
+
+    def require_included(self, path: Path) -> None:
+        if path not in self._included:
+            super().require_included(path)
+            self._included.add(path)
 
 
 def environment_only_task(name: str, config: TaskConfig, environment_dir: Path, base: HarborTask | None) -> HarborTask:

@@ -124,6 +124,9 @@ class HarborRuntime:
     async def earlier_image(self, image_id: str, archive: Path) -> None:
         return None
 
+    async def warm_up(self, spec: ContainerSpec) -> None:
+        """Harbor's environments do all their work as they start."""
+
     async def start(self, spec: ContainerSpec, origin: tuple[Capture, BlobStore] | None = None) -> Container:
         if origin:
             raise SnapshotError(NOT_OUR_RUNTIME)

@@ -26,6 +26,10 @@ class Launcher(Protocol):
         """Return whether a container that is to be dumped is as confined as any other."""
         return True
 
+    async def warm_up(self, daemon: DaemonClient, spec: ContainerSpec) -> None:
+        """Do ahead of time what makes the first start of such a container slower than later ones."""
+        return
+
     async def start(self, daemon: DaemonClient, spec: ContainerSpec, origin: Origin | None) -> Container:
         """Start a container, on the image alone or as a copy of a snapshot. Leave nothing behind if that fails."""
 

@@ -8,9 +8,6 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache, partial
 from typing import Any
 
-from podman import PodmanClient
-from podman.errors import APIError
-
 from llenvs_ray.core.errors import MachineError, RuntimeCallError
 from llenvs_ray.runtimes.deadlines import SHORT_SECONDS
 from llenvs_ray.runtimes.quotas import raise_if_at_a_limit
@@ -45,11 +42,15 @@ class ExecPipe:
 
 class PodmanAPI:
     def __init__(self, session: str) -> None:
+        from podman import PodmanClient  # It takes long to import, and most workers never call Podman.
+
         self._sockets = SOCKETS / session
         self._api = PodmanClient(base_url=f"unix://{self._sockets}/podman.sock", max_pool_size=_CALLS_AT_ONCE).api
         self._api.trust_env = False
 
     async def request(self, method: str, path: str, body: object = None, **params: object) -> Any:
+        from podman.errors import APIError
+
         options = {"data": json.dumps(body)} if body else {}
         call = partial(getattr(self._api, method), path, params=params, timeout=_CALL_TIMEOUT, **options)
         for tries_left in reversed(range(3 if method in ("get", "delete") else 1)):  # These two are safe to repeat.

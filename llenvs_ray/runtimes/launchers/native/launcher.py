@@ -9,7 +9,7 @@ from pathlib import Path
 from llenvs_ray.core.errors import JobError, MachineError, RuntimeCallError, SnapshotError, StartError
 from llenvs_ray.runtimes.base import Capture, Container, ContainerSpec, Origin
 from llenvs_ray.runtimes.daemon.client import DaemonClient
-from llenvs_ray.runtimes.daemon.node_daemon import RootSpec
+from llenvs_ray.runtimes.daemon.node_daemon import NodeDaemon, RootSpec
 from llenvs_ray.runtimes.launchers.base import Launcher, check_network
 from llenvs_ray.runtimes.launchers.compose.project import NativeProject
 from llenvs_ray.runtimes.launchers.container import DaemonContainer
@@ -41,6 +41,11 @@ class NativeLauncher(Launcher):
 
     def dumps_under_seccomp(self) -> bool:
         return not os.geteuid()  # CRIU suspends the filter while it works, which only the node's own root may do.
+
+    async def warm_up(self, daemon: DaemonClient, spec: ContainerSpec) -> None:
+        if _can_start(daemon, spec):
+            await daemon.call(NodeDaemon.start_fork_server)
+            await self.template(daemon, spec)
 
     async def start(self, daemon: DaemonClient, spec: ContainerSpec, origin: Origin | None) -> Container:
         check_network(spec)
