@@ -19,4 +19,15 @@ def container_record(folder: Path) -> dict[str, Any]:
         if images.data(mount, fields.MOUNT_ROOT) == b"/" and target.startswith("/dev") and (folder / archive).exists():
             tmpfs[target] = archive
     (folder / "cgroup.img").unlink(missing_ok=True)
+    _forget_socket_mounts(folder / "files.img")
     return {"tmpfs": tmpfs, "has_filter": True, "last_pid": 1}
+
+
+def _forget_socket_mounts(image: Path) -> None:
+    """CRIU would look for a Unix socket's mount among the dumped ones. Without one, it binds by the path alone."""
+    files = list(images.entries(image))
+    for entry in files:
+        if fields.FILE_UNIX_SOCKET in entry:
+            (socket := images.decode(images.data(entry, fields.FILE_UNIX_SOCKET))).pop(fields.SOCKET_MOUNT, None)
+            entry[fields.FILE_UNIX_SOCKET] = [images.encode(socket)]
+    images.rewrite(image, files)
