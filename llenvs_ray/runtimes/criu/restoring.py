@@ -1,5 +1,6 @@
 """Has CRIU restore a dump, in namespaces that this process has just made. It runs in a child of the fork server."""
 
+import fcntl
 import os
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -9,7 +10,7 @@ from typing import NamedTuple
 
 from llenvs_ray.runtimes.criu import rpc
 from llenvs_ray.runtimes.linux import kernel
-from llenvs_ray.runtimes.linux.confinement import fork_and_exec, write_own
+from llenvs_ray.runtimes.linux.confinement import REPORT, fork_and_exec, write_own
 from llenvs_ray.runtimes.linux.filesystems import Mount, MountPlan, detached, switch_root
 from llenvs_ray.runtimes.linux.namespaces import ContainerNamespaces
 
@@ -34,7 +35,9 @@ def restore(
     filled = {each.target: _filled(each, request) for each in files.mounts if each.target in request.tmpfs}
     _continue_clocks(request.clocks, node_proc)
     pid, times, node_root = 0, {}, os.stat("/")
-    with closing(rpc.notifications(request.call, rpc.RESTORE)) as stages:
+    # A process that was dumped with no supplementary groups keeps CRIU's, so CRIU must have none of the user's.
+    stages = rpc.notifications(_by_descriptors(request.call), rpc.RESTORE, before_exec=partial(os.setgroups, []))
+    with closing(stages):
         for stage, first in stages:
             if stage == "setup-namespaces":
                 pid = first
@@ -49,6 +52,16 @@ def restore(
                     os.utime(folder, ns=(before.st_atime_ns, before.st_mtime_ns))
                 before_resuming()
     return pid
+
+
+def _by_descriptors(call: rpc.CriuCall) -> rpc.CriuCall:
+    """Name the call's folders by inherited descriptors, because only a group of the user's may lead to their paths."""
+
+    def opened(folder: str) -> str:
+        return f"/proc/self/fd/{fcntl.fcntl(os.open(folder, os.O_PATH), fcntl.F_DUPFD, REPORT + 1)}"
+
+    folder, name = os.path.split(call.program)
+    return call._replace(program=f"{opened(folder)}/{name}", images=opened(call.images), work=opened(call.work))
 
 
 def _furnish(root: int, files: MountPlan, filled: Mapping[str, int], last_pid: int, node_proc: int) -> None:
