@@ -25,6 +25,7 @@ from support.tasks import APT, BASE, write_task
 from llenvs_ray import HarborAdapter
 from llenvs_ray.api.sharing import shared_runtime
 from llenvs_ray.core.params import EnvParams
+from llenvs_ray.runtimes.launchers.native import launcher as native_launcher
 from llenvs_ray.runtimes.programs import ENV, TOOLS_FOLDER, ulimits
 
 HEAVY_SECONDS, TEARDOWN_SECONDS = 1800, 60
@@ -161,6 +162,18 @@ def runtime(one_session):
 @pytest.fixture
 def lab(runtime, tmp_path, pytestconfig):
     return Lab(runtime, tmp_path, pytestconfig.getoption("runtime"))
+
+
+@pytest.fixture
+def without_criu(monkeypatch):
+    """Makes this process take CRIU for not installed."""
+    monkeypatch.setattr(native_launcher, "_has_criu", lambda: False)
+
+
+@pytest.fixture
+def start_with_podman(monkeypatch):
+    """A function after which Podman itself starts this process's containers."""
+    return lambda: monkeypatch.setattr(native_launcher, "_can_start", lambda *_: False)
 
 
 @pytest.fixture

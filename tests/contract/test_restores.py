@@ -11,11 +11,9 @@ from support.restore_lab import SERVER, ask, check_file_details, do
 
 from llenvs_ray.env.policy import Decision
 
-EXACT = pytest.param("snapshot_exact", marks=pytest.mark.root)
-
 
 @pytest.mark.portable
-@pytest.mark.parametrize("method", ["replay", "snapshot_fs", EXACT])
+@pytest.mark.parametrize("method", ["replay", "snapshot_fs", "snapshot_exact"])
 async def test_files_and_deletions_last_over_generations(lab, method):
     first = await lab.start()
     await do(first, "touch /a")
@@ -26,7 +24,7 @@ async def test_files_and_deletions_last_over_generations(lab, method):
     await do(first, "[ ! -e /b -a -e /etc/debian_version ]")
 
 
-@pytest.mark.root
+@pytest.mark.portable
 @pytest.mark.parametrize("mode", MODES)
 async def test_every_copy_answers_with_the_number_in_memory(lab, mode):
     live = await lab.start(mode)
@@ -43,7 +41,7 @@ async def test_every_copy_answers_with_the_number_in_memory(lab, mode):
 
 
 @pytest.mark.portable
-@pytest.mark.parametrize("method", ["snapshot_fs", EXACT])
+@pytest.mark.parametrize("method", ["snapshot_fs", "snapshot_exact"])
 async def test_shell_state_comes_back(lab, method):
     live = await lab.start("tmux_session")
     for command in [
@@ -66,7 +64,7 @@ async def test_shell_state_comes_back(lab, method):
     assert shown.startswith("5 ") and "/my env/bin/python\nhi aa\n/etc /var /usr\n0027\ntwo words\n" in shown
 
 
-@pytest.mark.parametrize("method", ["replay", "snapshot_fs", EXACT])
+@pytest.mark.parametrize("method", ["replay", "snapshot_fs", "snapshot_exact"])
 async def test_siblings_share_neither_files_nor_ports(lab, method):
     live = await lab.start()
     await do(live, "echo parent >/file")
@@ -82,18 +80,17 @@ async def test_siblings_share_neither_files_nor_ports(lab, method):
 @pytest.mark.parametrize("mode", ["independent_exec", pytest.param("tmux_session", marks=pytest.mark.portable)])
 async def test_auto_takes_files_only_while_nothing_else_is_there(lab, mode):
     live = await lab.start(mode)
-    heavy = "snapshot_exact" if IS_ROOT else "snapshot_fs+replay"
     for command, method, reason in [
         ("touch /file; echo 127.0.0.9 db >>/etc/hosts", "snapshot_fs", ""),
-        ("sleep 1000 & sleep .1", heavy, "running: sleep"),
+        ("sleep 1000 & sleep .1", "snapshot_exact", "running: sleep"),
         ("pkill sleep; sleep .2", "snapshot_fs", ""),
-        ("touch /dev/shm/.hidden", heavy, "/dev/shm"),
+        ("touch /dev/shm/.hidden", "snapshot_exact", "/dev/shm"),
         ("rm /dev/shm/.hidden", "snapshot_fs", ""),
-        ("touch /dev/note", heavy, "/dev/note"),
+        ("touch /dev/note", "snapshot_exact", "/dev/note"),
         ("rm /dev/note", "snapshot_fs", ""),
-        *[("mkdir /gone; cd /gone; rmdir /gone", heavy, "directory"), ("cd /", "snapshot_fs", "")]
+        *[("mkdir /gone; cd /gone; rmdir /gone", "snapshot_exact", "directory"), ("cd /", "snapshot_fs", "")]
         * (mode == "tmux_session"),
-        *[("exec 3>/file", heavy, "descriptor 3")] * (mode == "tmux_session"),
+        *[("exec 3>/file", "snapshot_exact", "descriptor 3")] * (mode == "tmux_session"),
         ("echo renamed >/etc/hostname", "+replay", "/etc/hostname"),
     ]:
         await do(live, command)
@@ -111,7 +108,7 @@ async def test_files_only_on_request_is_marked_when_it_loses_a_process(lab):
 
 
 @pytest.mark.portable
-@pytest.mark.parametrize("method", ["snapshot_fs", EXACT])
+@pytest.mark.parametrize("method", ["snapshot_fs", "snapshot_exact"])
 async def test_a_step_that_changed_nothing_reuses_the_snapshot(lab, method):
     live = await lab.start("tmux_session")
     ids = []
@@ -123,17 +120,20 @@ async def test_a_step_that_changed_nothing_reuses_the_snapshot(lab, method):
 
 @pytest.mark.portable
 @pytest.mark.parametrize("mode", MODES)
-async def test_shared_memory_and_hosts_are_there_afterwards(lab, mode):
+@pytest.mark.parametrize("method", ["snapshot_exact", "snapshot_fs+replay"])
+async def test_shared_memory_and_hosts_are_there_afterwards(lab, request, mode, method):
+    if method != "snapshot_exact":
+        request.getfixturevalue("without_criu")
     live = await lab.start(mode)
     await lab.save(live, "auto")
     await do(live, "echo kept >/dev/shm/x; echo 127.0.0.9 db >>/etc/hosts")
     copy, way = await lab.restore(await lab.save(live, "auto"))
-    assert way.method == ("snapshot_exact" if IS_ROOT else "snapshot_fs+replay")
+    assert way.method == method
     assert await do(copy, "cat /dev/shm/x; tail -n 1 /etc/hosts") == "kept\n127.0.0.9 db"
 
 
 @pytest.mark.portable
-@pytest.mark.parametrize("method", ["snapshot_fs", EXACT])
+@pytest.mark.parametrize("method", ["snapshot_fs", "snapshot_exact"])
 async def test_a_copy_keeps_owners_modes_links_holes_and_times(lab, method):
     await check_file_details(lab, method)
 
@@ -182,7 +182,7 @@ async def test_random_histories_restore_to_what_find_sees_in_the_live_container(
             await old.sandbox.close()
 
 
-@pytest.mark.root
+@pytest.mark.portable
 async def test_a_stopped_job_is_stopped_in_the_copy_and_can_go_on(lab):
     live = await lab.start("tmux_session")
     await do(live, "(until [ -e /go ]; do sleep .05; done; touch /went) & job=$!; kill -STOP $job")
@@ -194,7 +194,7 @@ async def test_a_stopped_job_is_stopped_in_the_copy_and_can_go_on(lab):
 
 
 @pytest.mark.portable
-@pytest.mark.parametrize("method", ["snapshot_fs", EXACT])
+@pytest.mark.parametrize("method", ["snapshot_fs", "snapshot_exact"])
 async def test_a_copys_start_brings_back_nothing_that_was_removed(lab, method):
     live = await lab.start("tmux_session", dockerfile=IN_APP)
     for command in [

@@ -1,24 +1,22 @@
 """A copy has its original's files and no others, and its processes hold those files as the original's do."""
 
 import pytest
-from llenvs_ray.runtimes.launchers.runc import launcher as runc_launcher
 from support.file_listings import FILES, IN_APP, same_in_a_copy
 from support.restore_lab import do
 
 from llenvs_ray.runtimes.launchers.podman.container import PodmanContainer
-from llenvs_ray.runtimes.programs import which
 
 
 @pytest.mark.portable
-async def test_a_copy_that_podman_starts_brings_back_nothing_that_was_removed(lab, monkeypatch):
-    monkeypatch.setattr(runc_launcher, "which", lambda program: None if program == "runc" else which(program))
+async def test_a_copy_that_podman_starts_brings_back_nothing_that_was_removed(lab, start_with_podman):
+    start_with_podman()
     live = await lab.start(dockerfile=f"{IN_APP}\nUSER 4321", toml="[agent]\nuser = 'root'")
     for command in ["cd /; mv /app /app.bak", "sed -i /4321/d /etc/passwd; rm -f /etc/mtab; touch /app"]:
         await do(live, command)
         assert isinstance((await same_in_a_copy(lab, live, "snapshot_fs")).sandbox.container, PodmanContainer)
 
 
-@pytest.mark.root
+@pytest.mark.portable
 async def test_what_processes_hold_after_its_deletion_leaves_the_files_of_a_copy_alone(lab):
     live = await lab.start(dockerfile=IN_APP)
     await do(live, "cd /; rm -r /app; mkdir /app")
@@ -61,7 +59,7 @@ def write(digit):
     return f"""{files}; python3 -c 'import sqlite3; sqlite3.connect("/db").executescript("{update}")'"""
 
 
-@pytest.mark.root
+@pytest.mark.portable
 async def test_a_process_of_an_exact_copy_sees_writes_to_the_files_that_it_holds(lab):
     live = await lab.start()
     await do(live, write(1))
@@ -73,7 +71,7 @@ async def test_a_process_of_an_exact_copy_sees_writes_to_the_files_that_it_holds
         await do(copy, f"! flock -n /locked true && until grep -q {digit} /tailed; do sleep .05; done")
 
 
-@pytest.mark.root
+@pytest.mark.portable
 @pytest.mark.parametrize(
     ("setup", "then", "reason"),
     [

@@ -5,7 +5,6 @@ import re
 import time
 
 import pytest
-from support.host import IS_ROOT
 from support.jobs import JobRun, scripted
 from support.model_server import steps_taken
 from support.tasks import BASE, FEW_FILES, passes_if, write_task
@@ -56,7 +55,7 @@ def check_the_watcher_sees_nothing(play, folder, graded_on, dockerfile=None, gra
 
 @pytest.mark.parametrize("mode", ["independent_exec", pytest.param("tmux_session", marks=pytest.mark.portable)])
 def test_a_watcher_sees_nothing_of_three_gradings(play, tmp_path, mode):
-    check_the_watcher_sees_nothing(play, tmp_path / "t", "copy" if IS_ROOT else "frozen", text_exec_mode=mode)
+    check_the_watcher_sees_nothing(play, tmp_path / "t", "copy", text_exec_mode=mode)
 
 
 def test_a_watcher_sees_nothing_of_a_grading_under_gvisor(play, tmp_path):

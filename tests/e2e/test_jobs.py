@@ -4,6 +4,7 @@ import json
 import os
 import pty
 import re
+import shutil
 import subprocess
 from collections import Counter
 from pathlib import Path
@@ -15,9 +16,8 @@ from support.host import IS_ROOT, remove_from_outside
 from support.jobs import JobRun, cli, scripted
 from support.paths import CLI, EXAMPLES
 from support.tasks import passes_if, write_task
+from support.tools import tools_with_criu
 from support.waiting import wait_for
-
-from llenvs_ray.runtimes.programs import which
 
 
 @pytest.mark.own_ray
@@ -28,8 +28,7 @@ def test_the_demo_gives_values_that_differ_and_connects_to_nothing_outside(tmp_p
     calls = "trace=connect,bind,sendto,sendmsg,sendmmsg"
     tracer = ["strace", "-f", "--seccomp-bpf", "-qq", "-e", calls, "-o", tmp_path / "trace"] if IS_ROOT else []
     overrides = [f"output={job.output}", "branch.rollouts_per_state=1", "branch.states=[1]"]
-    # CRIU cannot dump under a tracer. Without root, `make demo` gives the task with a server to gVisor.
-    overrides.append("branch.count_unfaithful=true" if IS_ROOT else "environment.runtimes.gvisor=vault-token")
+    overrides += ["branch.count_unfaithful=true"] * bool(tracer)  # CRIU cannot dump under a tracer.
     text = job.run(*overrides, prefix=tracer)
 
     assert "Value by step" in text
@@ -74,9 +73,7 @@ def test_the_tables_hold_the_whole_tree_and_open_in_duckdb(tmp_path):
     assert job.leftovers() == []
 
 
-@pytest.mark.parametrize(
-    ("method", "n"), [("snapshot_fs", 12), ("replay", 3), pytest.param("snapshot_exact", 3, marks=pytest.mark.root)]
-)
+@pytest.mark.parametrize(("method", "n"), [("snapshot_fs", 12), ("replay", 3), ("snapshot_exact", 3)])
 def test_a_known_success_probability_is_inside_the_interval(tmp_path, method, n):
     """The prefix makes /a. Then each of two commands is played with probability 0.7, and the task needs all three."""
     task = write_task(tmp_path / "t", passes_if("ls /a /b /c"), solution="touch /a\ntouch /b\ntouch /c")
@@ -95,14 +92,26 @@ def test_a_known_success_probability_is_inside_the_interval(tmp_path, method, n)
 def test_copies_of_the_in_memory_server_all_pass_and_are_never_files_only(tmp_path):
     params = {"text_exec_mode": "tmux_session"}
     job = JobRun(tmp_path, EXAMPLES / "vault-token", {"type": "oracle"}, params, branch={"rollouts_per_state": 1})
-    text = job.run(expect=0 if IS_ROOT else 1)
-    assert ("No exact snapshots here (CRIU needs root)" in text) != IS_ROOT
+    assert "gVisor" not in job.run()
     steps = {state["state_id"]: state["step"] for state in job.table("states")}
     found = Counter(
         (steps[r["state_id"]], r["restore_method"], r["reward"]) for r in job.table("rollouts", kind="branch")
     )
-    running = ("snapshot_exact", 1) if IS_ROOT else ("snapshot_fs+replay", None)
+    running = ("snapshot_exact", 1)
     assert found == {(0, "snapshot_fs", 1): 1, (1, *running): 1, (2, *running): 1, (3, *running): 1}
+
+
+def test_without_the_tools_a_state_with_a_process_gets_no_value_and_the_run_names_setup(tmp_path):
+    """A system's own CRIU or runsc would be found, so those are hidden behind programs that fail."""
+    for name in ("criu", "runsc"):
+        if shutil.which(name, path=f"{os.environ['PATH']}:/usr/sbin:/sbin"):
+            (tmp_path / name).symlink_to("/bin/false")
+    branch = {"rollouts_per_state": 1, "policy": scripted()}
+    job = JobRun(tmp_path, write_task(tmp_path / "t"), scripted("sleep 99 &"), branch=branch)
+    text = job.run(expect=1, env={"LLENVS_RAY_TOOLS": str(tmp_path), "PATH": f"{tmp_path}:{os.environ['PATH']}"})
+    assert "`llenvs-ray setup`" in text and ("No exact snapshots here" in text) != (tmp_path / "criu").exists()
+    assert [row["value"] for row in job.table("values")] == [1, None]
+    assert job.table("rollouts", restore_method="snapshot_fs+replay", reward=None)
 
 
 def test_unfaithful_restores_are_counted_and_left_out(tmp_path):
@@ -214,23 +223,19 @@ def test_a_long_tmpdir_and_odd_paths_work_and_hold_no_socket(tmp_path):
     job = JobRun(
         folder, task, scripted("touch /a", "sleep 99 &"), branch={"rollouts_per_state": 1, "policy": scripted()}
     )
-    job.start(f"branch.count_unfaithful={not IS_ROOT}", env={"TMPDIR": str(folder / "tmp")})
+    job.start(env={"TMPDIR": str(folder / "tmp")})
     wait_for(lambda: job.table("states"))
     sockets = Path("/proc/net/unix").read_text()
     assert f"/tmp/llenvs-ray-{job.process.pid}-" in sockets and str(tmp_path) not in sockets
     job.finish()
     assert [(row["task_name"], row["value"]) for row in job.table("values")] == [("задача", v) for v in (0, 1, 1)]
-    assert ("snapshot_fs+replay" in {row["restore_method"] for row in job.table("rollouts")}) != IS_ROOT
+    assert job.table("rollouts", restore_method="snapshot_exact")
     assert list((folder / "tmp").iterdir()) == []
 
 
 def test_exact_snapshots_that_cannot_work_are_refused_before_any_work(tmp_path):
-    """Without root there is no CRIU. With root, the one first on the path here cannot dump."""
-    script = f'#!/bin/sh\ncase "$*" in *checkpoint*) exit 1;; esac\nexec {which("runc")} "$@"\n'
-    write_files(tmp_path, {"bin/runc": script})
-    (tmp_path / "bin/runc").chmod(0o755)
     job = JobRun(tmp_path, write_task(tmp_path / "t"), scripted(), branch={"restore": "snapshot_exact"})
-    text = job.run(expect=2, env={"PATH": f"{tmp_path}/bin:{os.environ['PATH']}"})
+    text = job.run(expect=2, env=tools_with_criu(tmp_path, "false"))
     assert "snapshot_exact` cannot work here" in text and "`auto`" in text and "gvisor" in text
     assert job.table("states") == job.table("rollouts") == []
     job.run("branch.restore=auto", "branch.rollouts_per_state=1")
@@ -238,10 +243,10 @@ def test_exact_snapshots_that_cannot_work_are_refused_before_any_work(tmp_path):
 
 @pytest.mark.portable
 def test_doctor_says_what_works():
-    done = cli("doctor", "--require", "snapshot_exact", expect=0 if IS_ROOT else 1)
+    done = cli("doctor", "--require", "snapshot_exact")
     report = dict(line.split(maxsplit=1) for line in done.stdout.splitlines())
     assert report["containers"] == report["snapshot_fs"] == "ok"
-    assert report["snapshot_exact"].startswith("ok" if IS_ROOT else "no: CRIU needs root")
+    assert report["snapshot_exact"] == report["quick_start"] == "ok"
     assert report["gvisor"].startswith("ok")
 
 

@@ -115,7 +115,7 @@ def test_tasks_are_filtered_by_difficulty(get_environment, registry, tmp_path):
     assert {row["task_name"]: row["reward"] for row in job.table("rollouts")} == {"decode": 1, "harder": 1}
 
 
-@pytest.mark.parametrize("method", ["replay", pytest.param("snapshot_exact", marks=pytest.mark.root)])
+@pytest.mark.parametrize("method", ["replay", "snapshot_exact"])
 def test_the_monte_carlo_example_runs(get_environment, tmp_path, method):
     env = get_environment(NAME, max_steps=30, state_capture_mode=method, snapshot_artifact_root=tmp_path)
     saved_state = env.step(env.reset()[0], Action(text=DECODE)).next_state

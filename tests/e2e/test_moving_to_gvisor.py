@@ -6,7 +6,6 @@ from collections import Counter
 import pytest
 from support.atif import acted, asked, document, imported
 from support.commands import command
-from support.host import IS_ROOT
 from support.jobs import JobRun, cli, scripted
 from support.model_server import steps_taken
 from support.refused_dumps import IS_GVISOR, REFUSED
@@ -31,7 +30,7 @@ def test_one_refusal_moves_the_whole_task_and_every_later_command_follows(tmp_pa
     before, tokens = job.table("rollouts"), json.loads((job.output / "usage.json").read_text())["total_tokens"]
     is_second_run = True
     text = job.run("collect.trajectories_per_task=2")
-    assert "Moving db to gVisor" in text and "Moved to gVisor: db" in text and ("SQLite" in text or not IS_ROOT)
+    assert "Moving db to gVisor" in text and "Moved to gVisor: db" in text and "SQLite" in text
 
     rollouts, status = job.table("rollouts"), json.loads(command("status", job.output, "--json"))
     assert Counter((row["task_name"], row["restore_method"], row["reward"]) for row in rollouts) == {

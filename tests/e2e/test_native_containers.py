@@ -1,41 +1,48 @@
-"""Containers that runc starts directly are as confined as Podman's own, and leave as little behind."""
+"""The native launcher's containers are as confined as Podman's own, and leave as little behind."""
 
 import asyncio
 import os
+import re
 import subprocess
+from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
-from unittest.mock import patch
 
 import psutil
 import pytest
-from llenvs_ray.runtimes.launchers.runc import command
-from llenvs_ray.runtimes.launchers.runc import launcher as runc_launcher
-from support.host import first_processes, processes_naming
+from support.host import IS_ROOT, first_processes, processes_naming
 from support.restore_lab import do
 from support.waiting import wait_for
 
 from llenvs_ray.core.errors import RuntimeCallError, TaskError
-from llenvs_ray.runtimes.base import ContainerSpec
+from llenvs_ray.env.episode import Episode
 from llenvs_ray.runtimes.daemon.client import DaemonClient
 from llenvs_ray.runtimes.daemon.node_daemon import NodeDaemon
+from llenvs_ray.runtimes.forkserver.client import connect
+from llenvs_ray.runtimes.forkserver.link import Descriptor
 from llenvs_ray.runtimes.launchers.container import DaemonContainer
+from llenvs_ray.runtimes.launchers.native import launcher as native_launcher
+from llenvs_ray.runtimes.launchers.native import starting as requests
 from llenvs_ray.runtimes.launchers.podman import create_request
 from llenvs_ray.runtimes.launchers.podman.container import PodmanContainer
-from llenvs_ray.runtimes.programs import ENV, which
-from llenvs_ray.runtimes.registry import open_runtime
-from llenvs_ray.sandbox.prepared_task import IDLE
+from llenvs_ray.runtimes.programs import which
 from llenvs_ray.sandbox.sandbox import Sandbox
 
 pytestmark = pytest.mark.portable
 
 CONFINEMENT = r"""
-for pid in 1 self; do grep -E '^(Uid|Gid|Cap|NoNewPrivs|Seccomp|Umask)' /proc/$pid/status; cat /proc/$pid/limits; done
-id; pwd; env | sort; uname -n; ls /dev /sys/class/net; df --output=size /dev /dev/shm
+for pid in 1 self; do grep -E '^(Uid|Gid|Cap|NoNewPrivs|Umask)' /proc/$pid/status; cat /proc/$pid/limits; done
+id; pwd; env | sort; uname -n; ls /dev /sys/class/net; stat -c '%n %F %a %t:%T' /dev/*
+mknod /tmp/kmsg c 1 11 && : </tmp/kmsg; rm -f /tmp/kmsg; cat /proc/sys/net/ipv4/ping_group_range
+df --output=size /dev /dev/shm
 stat -c '%n %A %U' . /dev/shm /etc/{mtab,hostname,resolv.conf} /run/.containerenv; cat /etc/{hostname,hosts,resolv.conf}
 while read -r _ path kind options _; do echo "$path $kind ${options%%,*}"; done </proc/mounts | sort
 cat /sys/fs/cgroup/{,pids/}pids.max /sys/fs/cgroup/{memory.max,memory/memory.limit_in_bytes,cpu/cpu.cfs_quota_us}
 unshare --mount true; python3 -c 'import ctypes; print(ctypes.CDLL(None).swapon(b"/", 0), ctypes.CDLL(None).acct(0))'
 true"""
+FILTER = (
+    """awk '$1 == "Seccomp:" {print $2}' /proc/{1,self}/status; setarch -X true 2>&- && echo allowed || echo refused"""
+)
 TASKS = {
     "limited": {"environment": "cpus = 1\nmemory_mb = 300\nenv = {GIVEN = 'a b'}"},
     "own_user": {"dockerfile": "RUN useradd -m -G audio ann\nUSER ann\nWORKDIR /home/ann"},
@@ -44,19 +51,27 @@ TASKS = {
 
 
 @pytest.mark.parametrize("kind", ["limited", "own_user", pytest.param("network", marks=pytest.mark.root)])
-async def test_a_direct_container_and_its_copy_are_like_podmans_own(lab, monkeypatch, kind):
-    direct = await lab.start(**TASKS[kind])
-    copy = await lab.copy(direct, "snapshot_fs")
-    monkeypatch.setattr(runc_launcher, "which", lambda program: None if program == "runc" else which(program))
-    slower = await lab.start(**TASKS[kind])
-    slower_copy = await lab.copy(slower, "snapshot_fs")
-    episodes = (slower, slower_copy, direct, copy)
-    assert [type(each.sandbox.container) for each in episodes] == [PodmanContainer] * 2 + [DaemonContainer] * 2
-    expected, *others = [(await do(each, CONFINEMENT)).split("\n") for each in episodes]
-    assert others == [expected] * 3 and "Seccomp:\t2" in expected
-    assert (await lab.save(direct, "auto"))[0].fingerprint == (await lab.save(slower, "auto"))[0].fingerprint
+async def test_a_container_and_its_copies_are_like_podmans_own(lab, start_with_podman, kind):
+    """Without root, a container that may be dumped differs in one thing: it has no seccomp filter."""
+    fresh = await lab.start(**TASKS[kind])
+    dumpable = [fresh, await lab.copy(fresh, "snapshot_fs"), await lab.copy(fresh, "snapshot_exact")]
+    lab.prepared = replace(lab.prepared, may_be_dumped=False)
+    filtered = [original := await Episode.start(lab.prepared), await lab.copy(original, "snapshot_fs")]
+    start_with_podman()
+    podmans = [slower := await lab.start(**TASKS[kind]), await lab.copy(slower, "snapshot_fs")]
+    episodes = (*podmans, *filtered, *dumpable)
+    assert [type(each.sandbox.container) for each in episodes] == [PodmanContainer] * 2 + [DaemonContainer] * 5
+
+    expected = (await do(slower, CONFINEMENT)).split("\n")
+    for each in episodes:
+        assert (await do(each, CONFINEMENT)).split("\n") == expected, episodes.index(each)
+    filters = [await do(each, FILTER) for each in episodes]
+    assert filters[:4] == [filters[0]] * 4 and filters[0].split()[:2] == ["2", "2"]
+    assert filters[4:] == [filters[0] if IS_ROOT else "0\n0\nallowed"] * 3
+    assert (await lab.save(fresh, "auto"))[0].fingerprint == (await lab.save(slower, "auto"))[0].fingerprint
     own = [await do(each, "readlink /proc/self/ns/{ipc,mnt,net,pid,uts}") for each in episodes]
-    assert len(set(" ".join(own).split())) == 20
+    nodes = [os.readlink(f"/proc/self/ns/{name}") for name in ("ipc", "mnt", "net", "pid", "uts")]
+    assert len({*" ".join(own).split(), *nodes}) == 5 * (len(episodes) + 1)
 
 
 @pytest.mark.root
@@ -71,18 +86,20 @@ async def test_a_copy_has_a_cgroup_and_mounted_files_of_its_own(lab):
 
 @pytest.mark.root
 @pytest.mark.parametrize("has_ended", [True, False])
-async def test_deleting_takes_runc_only_while_a_container_runs(lab, has_ended):
-    session, name = lab.runtime.session, (await lab.start()).sandbox.container.name
-    cgroups = command.state(session, name)["cgroup_paths"].values()
+async def test_a_removal_takes_the_cgroups_along_whether_or_not_the_container_runs(lab, has_ended):
+    container = (await lab.start()).sandbox.container
+
+    def cgroups():
+        return list(Path("/sys/fs/cgroup").glob(f"*/libpod_parent/*{container.name}"))
+
     if has_ended:
-        await lab.runtime.daemon.call(NodeDaemon.stop, name)
-    with patch.object(command, "runc", wraps=command.runc) as runc:
-        command.delete(session, name)
-    assert runc.called != has_ended and name not in first_processes(os.getpid())
-    assert cgroups and not any(map(os.path.exists, [*cgroups, command.state_folder(session) / name]))
+        await lab.runtime.daemon.call(NodeDaemon.stop, container.name)
+    assert cgroups()
+    await container.remove()
+    wait_for(lambda: not cgroups() and container.name not in first_processes(os.getpid()), 20)
 
 
-async def test_where_runc_has_never_worked_podman_starts_the_container(lab, monkeypatch):
+async def test_where_the_native_launcher_has_never_worked_podman_starts_the_container(lab, monkeypatch):
     async def refuse(daemon, request, *arguments):
         if request is NodeDaemon.launch:
             raise RuntimeCallError("pivot_root: invalid argument")
@@ -98,7 +115,7 @@ async def test_where_runc_has_never_worked_podman_starts_the_container(lab, monk
 
 @pytest.mark.root
 async def test_a_network_that_siblings_would_share_is_refused(lab, monkeypatch):
-    for module in (runc_launcher, create_request):
+    for module in (native_launcher, create_request):
         monkeypatch.setattr(module, "which", lambda name: None if name in ("slirp4netns", "pasta") else which(name))
     with pytest.raises(TaskError, match="takes slirp4netns"):
         await lab.start(**TASKS["network"])
@@ -127,7 +144,9 @@ async def test_starts_that_are_cancelled_at_any_moment_leave_no_process(lab):
             await outcome.close()
     daemon = psutil.Process(max(processes_naming(f"daemon serve {lab.runtime.session}")))
     wait_for(lambda: not list(lab.runtime.scratch.glob("containers/*")), 20)
-    wait_for(lambda: not first_processes(os.getpid()) and len(daemon.children()) == 1, 20)  # Podman's service.
+    helpers = re.compile("system service|runtimes.forkserver|slirp4netns")  # Spare networks have a slirp4netns.
+    wait_for(lambda: all(helpers.search(processes_naming("").get(child.pid, "")) for child in daemon.children()), 20)
+    assert not first_processes(os.getpid())
 
 
 async def test_neither_a_dead_caller_nor_an_unnamed_process_holds_up_a_removal(lab, tmp_path):
@@ -136,17 +155,14 @@ async def test_neither_a_dead_caller_nor_an_unnamed_process_holds_up_a_removal(l
         os.mkfifo(tmp_path / number)
     with pytest.raises(RuntimeCallError):
         await container.execute(["true"], str(tmp_path))
-    # This runc starts the process, and then fails.
-    lying = tmp_path / "bin" / "runc"
-    lying.parent.mkdir()
-    lying.write_text(f'#!/bin/bash\n{which("runc")} "$@" || exit\n[[ $* != *" exec "* ]]\n')
-    lying.chmod(0o755)
-    with patch.dict(ENV, PATH=f"{lying.parent}:{ENV['PATH']}"), open_runtime() as runtime:
-        container = await runtime.start(ContainerSpec(container.image, IDLE))
-        with pytest.raises(RuntimeCallError):
-            await container.attach(["sleep", "99"])
-        await asyncio.wait_for(container.remove(), 30)
-        assert container.name not in first_processes(os.getpid())
+    # The daemon adopts this process without learning its id, as when a forked call is killed before it answers.
+    target = await container.namespace_target()
+    with closing(connect(target.session, "The test")) as call, open(os.devnull) as null:
+        command = requests.Command(["sleep", "99"], [Descriptor(null.fileno())] * 3)
+        call.link.send((requests.execute, (target.pid, target.confinement, command), {}))
+        unnamed = call.result()
+    await asyncio.wait_for(container.remove(), 30)
+    wait_for(lambda: not psutil.pid_exists(unnamed) and not psutil.pid_exists(target.pid), 20)
 
 
 @pytest.mark.root

@@ -84,7 +84,7 @@ async def test_a_replayed_server_that_answers_differently_is_marked(lab):
     assert way.faithful is False and "step 1 printed" in way.reason
 
 
-@pytest.mark.root
+@pytest.mark.portable
 async def test_a_refused_dump_goes_on_from_the_nearest_snapshot_and_spares_the_live_container(lab):
     live = await lab.start("tmux_session")
     # CRIU cannot dump a nested namespace.
@@ -93,7 +93,7 @@ async def test_a_refused_dump_goes_on_from_the_nearest_snapshot_and_spares_the_l
     )
     copy, way = await lab.restore(saved)
     assert (way.method, saved[0].snapshot_step, way.faithful) == ("snapshot_fs+replay", 1, None)
-    assert "CRIU checkpoint failed" in way.reason
+    assert "CRIU's dump failed" in way.reason
     assert await do(copy, "cat /f /g; pwd; pgrep -c sleep") == await do(live, "cat /f /g; pwd; pgrep -c sleep")
     await do(live, "pkill sleep; sleep .2")
     await lab.copy(live, "snapshot_fs")
@@ -127,7 +127,7 @@ async def test_a_damaged_snapshot_falls_back_to_the_one_before(lab, part, damage
 
 @pytest.mark.portable
 async def test_a_passing_fault_costs_no_snapshot(lab, monkeypatch):
-    live, call, faults = await lab.start(), DaemonClient.call, [RuntimeCallError("runc did not answer")]
+    live, call, faults = await lab.start(), DaemonClient.call, [RuntimeCallError("The fork server did not answer")]
 
     async def failing_once(daemon, request, *arguments):
         if faults and request is NodeDaemon.launch:
@@ -149,7 +149,6 @@ async def test_a_snapshot_is_not_laid_on_another_image(lab):
     assert (way.method, way.faithful) == ("replay", None) and "rebuilt" in way.reason
 
 
-@pytest.mark.root
 @pytest.mark.parametrize(
     ("machine", "reason"),
     [

@@ -7,10 +7,11 @@ import shutil
 import subprocess
 
 import pytest
-from support.host import IS_ROOT, podman
+from support.host import podman
 from support.jobs import JobRun, cli, scripted
 from support.paths import CLI
 from support.tasks import passes_if, write_task
+from support.tools import tools_with_criu
 
 TMUX = {"text_exec_mode": "tmux_session"}
 STEPS = ("echo a >/a; cd /etc; A=kept", "date +%N | tee /random", "sleep 999 & sleep .1")
@@ -86,11 +87,10 @@ def test_a_source_that_does_not_fit_is_refused_and_nothing_is_written(first, tmp
 
 
 def test_validate_rates_each_state_under_each_method(first):
-    done = cli("validate", first.output, "--json", "--only=restores", expect=0 if IS_ROOT else 1)
+    done = cli("validate", first.output, "--json", "--only=restores")
     (report,) = json.loads(done.stdout)["restores"]
     found = [[state[m]["rating"] for m in ("replay", "snapshot_fs", "snapshot_exact")] for state in report["states"]]
-    exact = "safe" if IS_ROOT else "unavailable"
-    assert found == [["safe", "safe", exact]] * 2 + [["unsafe", "safe", exact], ["unsafe", "unsafe", exact]]
+    assert found == [["safe", "safe", "safe"]] * 2 + [["unsafe", "safe", "safe"], ["unsafe", "unsafe", "safe"]]
     assert report["needs_exact"] and [state["needs_exact"] for state in report["states"]] == [False] * 3 + [True]
 
 
@@ -101,7 +101,11 @@ def test_validate_plays_a_job_that_has_not_run_and_keeps_nothing(tmp_path):
     job = JobRun(tmp_path, tmp_path / "tasks", {"type": "oracle"})
     text = job.run("--trials=1", "--only=restores", command="validate", expect=1)
     assert "Tasks that need exact snapshots: server\n" in text and "running: sleep" in text and "not valid TOML" in text
-    assert ('runtimes: {"gvisor": ["server"]}' in text) != IS_ROOT and not job.output.exists()
+    assert "gvisor" not in text and not job.output.exists()
+    text = job.run(
+        "--trials=1", "--only=restores", command="validate", expect=1, env=tools_with_criu(tmp_path, "false")
+    )
+    assert 'runtimes: {"gvisor": ["server"]}' in text
 
 
 def test_a_shell_opens_in_a_copy_of_a_state(first):

@@ -7,7 +7,6 @@ from dataclasses import replace
 
 import pytest
 from support.files import write_files
-from support.host import IS_ROOT
 from support.player import Player, tool
 from support.tasks import write_task
 
@@ -110,7 +109,6 @@ def test_an_episode_that_may_be_another_states_gets_no_reward(play, make_env, co
     assert [each.step("SUBMIT").rewards.total for each in (counted, Player(run.env))] == [1, 1]
 
 
-@pytest.mark.root
 @pytest.mark.filterwarnings("error")
 def test_an_exact_snapshot_is_restored_from_a_moved_root_and_captured_into_another(play, make_env, tmp_path):
     run = play(state_capture_mode="snapshot_exact", snapshot_artifact_root=tmp_path / "a")
@@ -132,7 +130,7 @@ def test_an_exact_snapshot_is_restored_from_a_moved_root_and_captured_into_anoth
     assert Player(env, harbor_snapshot_restore(env, copy.state))(ASK) == number
 
 
-@pytest.mark.root
+@pytest.mark.portable
 @pytest.mark.parametrize(
     ("options", "connections"),
     [({}, "2"), ({"tcp_established": False}, None), ({"tcp_established": False, "tcp_close": True}, "0")],
@@ -154,27 +152,26 @@ def test_snapshot_options_reach_criu(play, tmp_path, options, connections):
         assert (run.state.metadata.info["restore_faithful"], run(count)) == (connections == "2", connections)
 
 
-@pytest.mark.portable
-def test_capturing_needs_a_root_and_a_method_that_works(make_env, tmp_path):
+def test_capturing_needs_a_root_and_a_method_that_works(make_env, tmp_path, without_criu):
     with pytest.raises(LlenvsError, match="snapshot_artifact_root"):
         make_env(state_capture_mode="snapshot_exact")
-    task = write_task(
-        tmp_path / "t", files={"environment/docker-compose.yaml": "services: {main: {}}"} if IS_ROOT else {}
-    )
-    with pytest.raises(LlenvsError, match="a compose task" if IS_ROOT else "CRIU needs root"):
-        make_env(task, state_capture_mode="snapshot_exact", snapshot_artifact_root=tmp_path / "kept").reset()
+    with pytest.raises(LlenvsError, match="CRIU is not installed"):
+        make_env(state_capture_mode="snapshot_exact", snapshot_artifact_root=tmp_path / "kept").reset()
 
 
 @pytest.mark.portable
 @pytest.mark.filterwarnings("ignore:The restore")
-def test_a_fork_keeps_processes_and_the_time_that_is_left(play):
-    run = play(trajectory_timeout=2, count_unfaithful=not IS_ROOT)
+@pytest.mark.parametrize("has_criu", [True, False])
+def test_a_fork_keeps_processes_and_the_time_that_is_left(play, request, has_criu):
+    if not has_criu:
+        request.getfixturevalue("without_criu")
+    run = play(trajectory_timeout=2, count_unfaithful=not has_criu)
     run(f"sleep 1.2; mkfifo /tmp/ask /tmp/answer; {COUNTER}")
     (env,) = run.env.fork(1)
     with env:
         copy = Player(env, env.state)
-        assert copy.info["restore_method"] == ("snapshot_exact" if IS_ROOT else "replay")
-        assert copy(ASK) == run(ASK) if IS_ROOT else copy(ASK).isdigit()
+        assert copy.info["restore_method"] == ("snapshot_exact" if has_criu else "replay")
+        assert copy(ASK) == run(ASK) if has_criu else copy(ASK).isdigit()
         assert copy.step("sleep 1.2").truncated
     with pytest.raises(LlenvsError, match="from 0 to 1000"):
         run.env.fork(-1)

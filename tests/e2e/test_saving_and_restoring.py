@@ -10,10 +10,8 @@ from llenvs_ray.runtimes import syscalls
 from llenvs_ray.runtimes.registry import open_runtime
 from llenvs_ray.runtimes.rootfs.root import MAX_LAYERS
 
-EXACT = pytest.param("snapshot_exact", marks=pytest.mark.root)
 
-
-@pytest.mark.root
+@pytest.mark.portable
 async def test_a_log_that_grows_during_the_save_goes_on_without_a_gap(lab):
     episode = await lab.start()
     await do(episode, "(n=0; while :; do echo $((++n)); sleep .01; done >>/log) & sleep .1")
@@ -78,7 +76,7 @@ async def test_a_helper_that_is_just_starting_or_ending_is_not_taken_for_a_proce
 
 
 @pytest.mark.portable
-@pytest.mark.parametrize("method", ["snapshot_fs", EXACT])
+@pytest.mark.parametrize("method", ["snapshot_fs", "snapshot_exact"])
 async def test_a_snapshot_stores_only_what_its_step_changed(lab, method):
     live = await lab.start()
     await do(live, "head -c 30M /dev/urandom >/big")
@@ -114,7 +112,6 @@ async def test_more_steps_that_each_write_a_file_than_a_root_can_have_layers(lab
     )
 
 
-@pytest.mark.root
 async def test_a_copy_does_not_forget_that_it_holds_more_than_files(lab):
     live = await lab.start()
     await do(live, "touch /dev/note")
@@ -124,7 +121,7 @@ async def test_a_copy_does_not_forget_that_it_holds_more_than_files(lab):
     assert (await lab.save(copy, "auto"))[0].restore.method == "snapshot_fs"
 
 
-@pytest.mark.root
+@pytest.mark.portable
 async def test_an_open_loopback_connection_goes_on_in_every_copy(lab):
     await check_open_connection(lab)
 

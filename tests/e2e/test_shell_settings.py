@@ -65,7 +65,7 @@ async def test_a_process_that_looks_like_one_of_the_engines_is_found(lab, mode):
     assert (await probe(live.sandbox)).findings == ()
 
 
-@pytest.mark.root
+@pytest.mark.portable
 async def test_no_snapshot_is_called_faithful_that_loses_a_device_a_queue_or_a_limit(lab):
     live = await lab.start()
     queue = "import ctypes; c = ctypes.CDLL(None); assert not c.mq_send(c.mq_open(b'/q', 66, 0o600, None), b'a', 1, 0)"

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import subprocess
 from dataclasses import replace
 from unittest.mock import patch
 
@@ -11,86 +12,104 @@ from support.host import first_processes, has_ended, leftovers, processes_naming
 from support.jobs import JobRun, scripted
 from support.restore_lab import Lab, do
 from support.tasks import write_task
-from support.waiting import stalled_pid, wait_for
+from support.tools import tools_with_criu
+from support.waiting import wait_for
 
 from llenvs_ray.core.errors import ContainerLostError, StartError
 from llenvs_ray.core.params import HarborSnapshotOptions
-from llenvs_ray.runtimes.programs import ENV, which
+from llenvs_ray.runtimes.procfs import cgroup_of
+from llenvs_ray.runtimes.programs import ENV
 from llenvs_ray.runtimes.registry import open_runtime
 
-# While the file `stall` names an action, this runc stalls in it: before it starts, or inside CRIU's dump.
-RUNC = """#!/bin/bash
-cd {folder}; read -r action where <stall
-if [[ " $* " == *" $action "* && $where == inside ]]; then
-    export CRIU_CONFIG_FILE={folder}/criu.conf
-elif [[ " $* " == *" $action "* ]]; then
-    [[ $action == checkpoint ]] && echo FROZEN >/sys/fs/cgroup/freezer/libpod_parent/libpod-${{@: -1}}/freezer.state
-    [[ $action == run ]] && {runc} "$@"
-    sh -c 'echo $$ >stalled; exec sleep 999'
-fi
-exec {runc} "$@"
+# The file `stall` says where this CRIU stalls. For `inside`, it has seized the processes when it opens a FIFO.
+CRIU = """[[ $* == *--leave-running* ]] && action=dump || action=restore
+[[ $* =~ --work-dir=([^ ]*) ]]
+case $(<{folder}/stall) in
+$action) exec -a {folder}/stalled sleep 999 ;;
+inside) mkfifo "${{BASH_REMATCH[1]}}/../dump/root/pstree.img" ;;
+esac
+exec "$criu" "$@"
 """
-ACTION = '#!/bin/sh\n[ "$CRTOOLS_SCRIPT_ACTION" != post-dump ] || exec sleep 999\n'
 
 
 @pytest.fixture
-def stall(tmp_path):
-    """A folder that holds the stalling runc, and the files by which it is steered."""
-    (folder := tmp_path / "bin").mkdir()
-    for name, text in {
-        "runc": RUNC.format(folder=folder, runc=which("runc")),
-        "action": ACTION,
-        "criu.conf": f"action-script {folder}/action\n",
-        "stall": "nothing\n",
-    }.items():
-        (folder / name).write_text(text)
-        (folder / name).chmod(0o755)
-    return folder
+def stalling(tmp_path):
+    """The variables under which CRIU stalls."""
+    (tmp_path / "stall").write_text("dump")
+    return tools_with_criu(tmp_path, CRIU.format(folder=tmp_path))
 
 
-@pytest.mark.root
-async def test_stalled_dumps_and_starts_are_given_up(stall, tmp_path):
-    variables = {"PATH": f"{stall}:{ENV['PATH']}", "LLENVS_RAY_STALL_SECONDS": "5"}
-    with patch.dict(ENV, variables), open_runtime() as runtime:
+def stalled(folder):
+    return processes_naming(f"{folder}/stalled")
+
+
+@pytest.mark.portable
+async def test_stalled_dumps_and_restores_are_given_up(stalling, tmp_path):
+    with patch.dict(ENV, stalling, LLENVS_RAY_STALL_SECONDS="3"), open_runtime() as runtime:
         live = await (lab := Lab(runtime, tmp_path)).start()
         await do(live, "sleep 999 &")
-
-        (stall / "stall").write_text("checkpoint\n")
         way = (await lab.save(live, "auto"))[0].restore
-        assert not way.faithful and "stalled for 5 s" in way.reason and has_ended(stalled_pid(stall))
-        (stall / "stall").write_text("nothing\n")
+        assert not way.faithful and "stalled for 3 s" in way.reason
+        wait_for(lambda: not stalled(tmp_path), 10)
+
+        (tmp_path / "stall").write_text("restore")
+        _, way = await lab.restore(await lab.save(live, "auto"))
+        assert not way.faithful and "restore stalled" in way.reason
+        wait_for(lambda: not stalled(tmp_path), 10)
+
+        (tmp_path / "stall").write_text("nothing")
         await do(await lab.copy(live, "snapshot_exact"), "pgrep sleep")
 
-        (stall / "stall").write_text("checkpoint inside\n")
-        with pytest.raises(ContainerLostError):  # CRIU was killed with its network lock and its code still in there.
+        (tmp_path / "stall").write_text("inside")
+        await do(live, "touch /changed")
+        with pytest.raises(ContainerLostError):  # CRIU was killed with its own code still in the processes.
             await lab.save(live, "auto")
-
-        (stall / "stall").write_text("run\n")
-        running = set(first_processes(os.getpid()))
-        with pytest.raises(StartError, match="stalled"):
-            await lab.start()
-        assert set(first_processes(os.getpid())) <= running
-        daemon = psutil.Process(max(processes_naming(f"daemon serve {runtime.session}")))
-        wait_for(lambda: sum(has_ended(child.pid) for child in daemon.children()) == 1)  # The lost container's first.
     assert [each for each in leftovers(os.getpid()) if runtime.session in str(each)] == []
 
 
 @pytest.mark.root
-def test_a_stalled_dump_holds_up_neither_a_stop_nor_the_run_after_a_kill(stall, tmp_path):
+async def test_a_stalled_start_is_given_up(tmp_path):
+    """strace holds up the container's first process as it changes its root directory."""
+    with patch.dict(ENV, LLENVS_RAY_STALL_SECONDS="3"), open_runtime() as runtime:
+        await (lab := Lab(runtime, tmp_path)).start()
+        running, daemon = (
+            first_processes(os.getpid()),
+            psutil.Process(max(processes_naming(f"daemon serve {runtime.session}"))),
+        )
+        (server,) = [child for child in daemon.children() if "llenvs_ray.runtimes.forkserver" in child.cmdline()]
+        delay = ["strace", "-f", f"-p{server.pid}", "-einject=pivot_root:delay_enter=999s", "-o/dev/null"]
+        with subprocess.Popen(delay, stderr=subprocess.PIPE) as tracer:
+            try:
+                assert b"attached" in tracer.stderr.readline()
+                with pytest.raises(StartError, match="stalled"):
+                    await lab.start()
+            finally:
+                tracer.kill()
+        assert first_processes(os.getpid()) == running
+        wait_for(lambda: not server.children() and not any(has_ended(child.pid) for child in daemon.children()), 20)
+        await do(await lab.start(), "true")
+    assert [each for each in leftovers(os.getpid()) if runtime.session in str(each)] == []
+
+
+@pytest.mark.root
+def test_a_stalled_dump_holds_up_neither_a_stop_nor_the_run_after_a_kill(stalling, tmp_path):
     """The deadline is far longer than this test may take."""
-    variables = {"PATH": f"{stall}:{os.environ['PATH']}", "LLENVS_RAY_STALL_SECONDS": "9999"}
+
+    def start_until_stalled_and_frozen():
+        job.start(env=stalling | {"LLENVS_RAY_STALL_SECONDS": "9999"})
+        (pid,) = wait_for(lambda: stalled(tmp_path))
+        for first in first_processes(job.process.pid).values():
+            (cgroup_of(first, "freezer") / "freezer.state").write_text("FROZEN")
+        return pid
+
     job = JobRun(
         tmp_path, write_task(tmp_path / "t"), scripted("sleep 999 &", "true"), branch={"rollouts_per_state": 1}
     )
-    (stall / "stall").write_text("checkpoint\n")
-    job.start(env=variables)
-    pid = stalled_pid(stall)
+    pid = start_until_stalled_and_frozen()
     job.process.terminate()
     assert "Stopped" in job.finish(expect=130) and has_ended(pid) and job.leftovers() == []
 
-    (stall / "stalled").unlink()
-    killed = job.start(env=variables).pid
-    pid = stalled_pid(stall)
+    pid, killed = start_until_stalled_and_frozen(), job.process.pid
     for process in (*processes_naming(f"daemon serve llenvs-ray-{killed}-"), killed):
         os.kill(process, signal.SIGKILL)
     job.finish(expect=-signal.SIGKILL)
@@ -98,7 +117,6 @@ def test_a_stalled_dump_holds_up_neither_a_stop_nor_the_run_after_a_kill(stall, 
         assert has_ended(pid) and leftovers(killed) == []
 
 
-@pytest.mark.root
 async def test_a_dump_is_restored_by_its_own_settings_and_not_by_a_sites(tmp_path):
     """Both the site's settings and the restoring job ask for connections to be closed."""
     (tmp_path / "site.conf").write_text("tcp-close\n")

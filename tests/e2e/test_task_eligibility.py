@@ -1,7 +1,6 @@
 """Which tasks of a set can be played, and which can have exact snapshots."""
 
 import pytest
-from support.host import IS_ROOT
 from support.tasks import write_mixed_tasks
 
 from llenvs_ray import HarborAdapter, LlenvsError
@@ -23,13 +22,14 @@ def test_a_task_that_needs_a_gpu_keeps_its_index_and_is_refused_by_name(make_env
 
 
 @pytest.mark.portable
-def test_each_task_says_why_it_can_have_no_exact_snapshot(folder):
+def test_each_task_says_why_it_can_have_no_exact_snapshot(folder, request):
     def codes(**params):
         found = HarborAdapter().inspect_snapshot_eligibility(dataset_path=folder, **params)
         assert all(each.eligible != bool(each.reason_detail) for each in found)
         return [(each.task_index, each.task_name, each.reason_code) for each in found]
 
-    plain = None if IS_ROOT else "unsupported_machine"
-    assert codes() == [(0, "gpu", "unsupported_task"), (1, "pair", plain), (2, "plain", plain)]
+    assert codes() == [(0, "gpu", "unsupported_task"), (1, "pair", None), (2, "plain", None)]
     assert (1, "pair", "multi_container") in codes(environment_type="gvisor")
     assert codes(environment_type="modal", difficulties={"easy"}) == [(0, "plain", "unsupported_runtime")]
+    request.getfixturevalue("without_criu")
+    assert codes(difficulties={"easy"}) == [(0, "plain", "unsupported_machine")]

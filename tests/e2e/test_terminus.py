@@ -103,7 +103,7 @@ async def test_the_model_is_told_what_harbors_own_terminus_tells_it(
     assert all(words in told[0][0] for words in ("localhost:9/sse", "serve -v", "Keeps &lt;files&gt; neat"))
 
 
-@pytest.mark.parametrize("restore", ["replay", pytest.param("auto", marks=pytest.mark.root)])
+@pytest.mark.parametrize("restore", ["replay", "auto"])
 def test_a_branch_has_the_screen_the_programs_and_the_open_confirmation_of_its_parent(tmp_path, model_server, restore):
     replies = [
         keys("cd /tmp; X=7; seq 9000\n"),

@@ -1,7 +1,6 @@
 """Which rollouts of a real job count in a value."""
 
 from support.commands import command
-from support.host import IS_ROOT
 from support.jobs import JobRun, scripted
 from support.model_server import steps_taken
 from support.restore_lab import SERVER
@@ -22,8 +21,8 @@ def test_a_state_gets_its_true_value_or_none_and_an_unfaithful_one_costs_no_toke
         (job := JobRun(tmp_path / name, task, model_server.policy, branch=branch)).run(expect=expect)
         return job, job.table("values")
 
-    _, values = branched("auto", 0 if IS_ROOT else 1)
-    assert [row["value"] for row in values] == [0, 0, 1 if IS_ROOT else None]
+    _, values = branched("auto", 0)
+    assert [row["value"] for row in values] == [0, 0, 1]
 
     model_server.requests.clear()
     job, (start, stamped, serving) = branched("replay", 1, restore="replay")

@@ -118,6 +118,11 @@ def test_a_killed_container_is_retried_and_clean_removes_what_a_killed_daemon_le
     wait_for(lambda: not job.leftovers() and not processes_naming("sleep 87654"), 20)
 
 
+def test_a_job_that_requires_a_seccomp_filter_is_refused(tmp_path):
+    job = JobRun(tmp_path, write_task(tmp_path / "t"), scripted(), APPTAINER | {"seccomp": "required"})
+    assert "only Podman has a filter to give" in job.run(expect=2) and job.table("rollouts") == []
+
+
 @pytest.mark.parametrize("rootfs_mode", ["overlay", "sandbox"])
 def test_a_task_moves_to_gvisor_on_its_sif_file(tmp_path, rootfs_mode):
     check_a_task_moves(tmp_path, **APPTAINER, rootfs_mode=rootfs_mode)

@@ -59,6 +59,25 @@ def test_a_job_of_the_release_is_resumed_and_branched_by_snapshots_and_by_replay
         assert values["value"].to_pylist() == [1, None]
 
 
+@pytest.mark.user
+@pytest.mark.parametrize("runtime", ["podman", "apptainer-hpc"])
+def test_a_job_that_the_release_ran_without_root_is_resumed_and_its_replays_compare_equal(release, tmp_path, runtime):
+    steps = scripted(STEPS[0], "rm /etc/issue; echo x >/dev/shm/x; rm /dev/shm/x; ls /w")
+    task, branch = write_task(tmp_path / "t", passes_if("[ -e /w/done ]")), {"rollouts_per_state": 1, "policy": FINISH}
+    job = JobRun(tmp_path, task, steps, TMUX | {"environment_type": runtime}, branch=branch)
+    release("-m", "llenvs_ray", "run", job.path)
+    job.run("branch.rollouts_per_state=2")
+    job.run("output=replayed", "branch.from=out", "branch.restore=replay", "branch.rollouts_per_state=2")
+    for folder, method in (("out", "snapshot_fs"), ("replayed", "replay")):
+        reader = DatasetReader(tmp_path / folder)
+        assert sorted((row["n"], row["value"]) for row in reader.table("values").to_pylist()) == [
+            (2, 0),
+            (2, 1),
+            (2, 1),
+        ]
+        assert set(reader.table("rollouts")["restore_method"].to_pylist()) - {None} == {method}
+
+
 @pytest.mark.root
 def test_a_state_that_the_release_saved_from_python_is_restored(release, tmp_path, make_env):
     task, settings = write_task(tmp_path / "t"), TMUX | {"snapshot_artifact_root": str(tmp_path / "kept")}
@@ -77,7 +96,7 @@ with HarborAdapter().get_environment(dataset_path={str(task)!r}, state_capture_m
         assert copy.info["restore_faithful"] and copy(f"{check} && echo $A $PWD") == "kept /w"
 
 
-@pytest.mark.root  # They fork a running server under Podman, which takes CRIU.
+@pytest.mark.portable
 def test_the_examples_of_the_releases_python_page_run_unchanged(release, tmp_path, model_server):
     (page := tmp_path / "python.md").write_bytes(
         subprocess.check_output(["git", "show", f"{RELEASE}:docs/python.md"], cwd=ROOT)

@@ -8,7 +8,6 @@ import time
 import pyarrow.dataset
 
 from support.host import (
-    IS_ROOT,
     containers,
     leftovers,
 )
@@ -119,12 +118,12 @@ def demo(folder, runtime):
     job = JobRun(folder, [], {})
     job.path = EXAMPLES.parent / "demo.yaml"
     overrides = f"output={job.output}", f"environment.params.environment_type={runtime}", "branch.rollouts_per_state=1"
-    job.run(*overrides, expect=0 if IS_ROOT else 1)  # The states of one task need exact snapshots.
+    assert "gVisor" not in job.run(*overrides)
     assert [row["reward"] for row in job.table("rollouts", kind="collect")] == [1] * 5
     branches = job.table("rollouts", kind="branch")
     assert len(branches) == len(job.table("states")) > 20 and {row["reward"] for row in branches} >= {0, 1}
     assert sum(row["restore_method"] == "snapshot_fs" and row["restore_faithful"] for row in branches) > 15
-    assert job.leftovers() == []
+    assert job.table("rollouts", restore_method="snapshot_exact") and job.leftovers() == []
     return job
 
 
