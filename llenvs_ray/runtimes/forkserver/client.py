@@ -34,7 +34,13 @@ class ForkedCall[Result]:
         self._process = kernel.open_process(self.pid)
 
     def receive(self) -> Any:
+        # The child may be killed while a descendant that is stuck in the kernel still holds the connection open.
+        (poll := select.poll()).register(self._process, select.POLLIN)
+        poll.register(self.link.connection, select.POLLIN)
+        poll.poll()
         try:
+            if self.link.connection.fileno() not in dict(poll.poll(0)):
+                raise EOFError
             message = self.link.receive()
         except (EOFError, OSError) as error:
             raise RuntimeCallError(f"{self._what} gave no answer.") from error
