@@ -76,7 +76,7 @@ done
 
 mapfile limits </proc/$$/limits
 [[ ${limits[*]} == "${first_limits[*]}" ]] || echo 'engine limits'
-for file in /dev/{null,zero,full,random,urandom,tty}; do
+for file in /dev/{null,zero,full,random,urandom,tty,ptmx}; do
     [[ -e $file && ! -c $file ]] && echo "tmpfs $file"
 done
 

@@ -1,6 +1,7 @@
 """Snapshots keep a shell's rare settings, BusyBox works, and no process can pass for one of the engine's."""
 
 import pytest
+from support.host import IS_ROOT
 from support.restore_lab import do
 from support.tasks import APT
 
@@ -69,9 +70,10 @@ async def test_a_process_that_looks_like_one_of_the_engines_is_found(lab, mode):
 async def test_no_snapshot_is_called_faithful_that_loses_a_device_a_queue_or_a_limit(lab):
     live = await lab.start()
     queue = "import ctypes; c = ctypes.CDLL(None); assert not c.mq_send(c.mq_open(b'/q', 66, 0o600, None), b'a', 1, 0)"
-    await do(live, "rm /dev/zero; echo text >/dev/zero")
-    assert await do(await lab.copy(live, "snapshot_exact"), "head -c 4 /dev/zero") == "text"
-    assert "/dev/zero" in (await probe(live.sandbox)).beyond_files
+    device = "/dev/zero" if IS_ROOT else "/dev/ptmx"  # Without root, /dev/zero is a mount, which cannot be removed.
+    await do(live, f"rm {device}; echo text >{device}")
+    assert await do(await lab.copy(live, "snapshot_exact"), f"head -c 4 {device}") == "text"
+    assert device in (await probe(live.sandbox)).beyond_files
     for command in (f'python3 -c "{queue}"', "rm /dev/mqueue/q; prlimit --pid $PPID --fsize=9999"):
         await do(live, command)
         assert not (await lab.save(live, "auto"))[0].restore.faithful, command
