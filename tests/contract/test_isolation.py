@@ -55,7 +55,8 @@ async def test_a_container_reaches_nothing_of_its_users_or_of_a_siblings(users_d
         make = f"python3 /decoys.py make decoy-{os.urandom(6).hex()} /tmp >/made"
         siblings_decoys = await do(sibling, f"{make} & until [ -s /made ]; do sleep .05; done; cat /made")
         try:
-            assert await reached(sibling, siblings_decoys) == [each for each in EVERYTHING if each != "session_key"]
+            # No container may add to its session keyring, and root's filter refuses all new keys.
+            assert await reached(sibling, siblings_decoys) == EVERYTHING[:5] + ["user_key"] * (not IS_ROOT)
             for each in (live, *copies):
                 assert await do(each, "grep -c '^Seccomp:.0' /proc/self/status; :") == ("0" if IS_ROOT else "1")
                 assert set(await reached(each, users_decoys) + await reached(each, siblings_decoys)) <= set(shared)

@@ -4,7 +4,7 @@ import time
 from dataclasses import replace
 
 import pytest
-from support.host import IS_ROOT
+from support.host import DUMPS_OTHER_USERS, IS_ROOT
 from support.jobs import JobRun, scripted
 from support.refused_dumps import IS_GVISOR
 from support.restore_lab import do
@@ -54,25 +54,25 @@ async def ask(episode, holder):
 
 @pytest.mark.portable
 async def test_an_exact_copy_keeps_what_its_processes_share_and_can_be_dumped_again(lab):
-    live = await lab.start()
+    live, user = await lab.start(), 12 if DUMPS_OTHER_USERS else 0
     await do(live, f"{HOLDER}\necho a >/dev/shm/x; chown 12:34 /dev/shm/x; echo b >/dev/y")
-    await do(live, "setpriv --reuid=12 --regid=34 --clear-groups python3 /holder.py 1 &>/dev/null &")
+    await do(live, f"setpriv --reuid={user} --regid={user} --clear-groups python3 /holder.py 1 &>/dev/null &")
     _, before, _ = await ask(live, 1)
     saved = await lab.save(live, "auto")
     time.sleep(1)  # The copy's clock must not count this second.
     copy, way = await lab.restore(saved)
     assert (way.method, way.faithful) == ("snapshot_exact", True), way
     kept, its_clock, new_clock = await ask(copy, 1)
-    assert kept == [12, *[2] * 5] and before < its_clock <= new_clock < time.monotonic() - 1
+    assert kept == [user, *[2] * 5] and before < its_clock <= new_clock < time.monotonic() - 1
 
     await do(copy, "python3 /holder.py 2 &>/dev/null &")
     await ask(copy, 2)
     second = await lab.copy(copy, "snapshot_exact")
     for each in (second, copy):
         (kept, later, _), (added, _, _) = await ask(each, 1), await ask(each, 2)
-        assert (kept, added) == ([12, *[3] * 5], [0, *[2] * 5]) and new_clock < later < time.monotonic() - 1
+        assert (kept, added) == ([user, *[3] * 5], [0, *[2] * 5]) and new_clock < later < time.monotonic() - 1
         assert await do(each, "cat /dev/shm/x /dev/y; stat -c %u:%g /dev/shm/x") == "a\nb\n12:34"
-    assert (await ask(live, 1))[0] == [12, *[2] * 5]
+    assert (await ask(live, 1))[0] == [user, *[2] * 5]
 
 
 @pytest.mark.portable

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import psutil
 import pytest
-from support.host import IS_ROOT, first_processes, processes_naming
+from support.host import DUMPS_OTHER_USERS, IS_ROOT, first_processes, processes_naming
 from support.restore_lab import do
 from support.waiting import wait_for
 
@@ -54,7 +54,8 @@ TASKS = {
 async def test_a_container_and_its_copies_are_like_podmans_own(lab, start_with_podman, kind):
     """Without root, a container that may be dumped differs in one thing: it has no seccomp filter."""
     fresh = await lab.start(**TASKS[kind])
-    dumpable = [fresh, await lab.copy(fresh, "snapshot_fs"), await lab.copy(fresh, "snapshot_exact")]
+    exact = "snapshot_exact" if DUMPS_OTHER_USERS or kind != "own_user" else "snapshot_fs"
+    dumpable = [fresh, await lab.copy(fresh, "snapshot_fs"), await lab.copy(fresh, exact)]
     lab.prepared = replace(lab.prepared, may_be_dumped=False)
     filtered = [original := await Episode.start(lab.prepared), await lab.copy(original, "snapshot_fs")]
     start_with_podman()
@@ -144,7 +145,7 @@ async def test_starts_that_are_cancelled_at_any_moment_leave_no_process(lab):
             await outcome.close()
     daemon = psutil.Process(max(processes_naming(f"daemon serve {lab.runtime.session}")))
     wait_for(lambda: not list(lab.runtime.scratch.glob("containers/*")), 20)
-    helpers = re.compile("system service|runtimes.forkserver|slirp4netns")  # Spare networks have a slirp4netns.
+    helpers = re.compile("podman system|runtimes.forkserver|slirp4netns")  # Spare networks have a slirp4netns.
     wait_for(lambda: all(helpers.search(processes_naming("").get(child.pid, "")) for child in daemon.children()), 20)
     assert not first_processes(os.getpid())
 

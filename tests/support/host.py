@@ -11,6 +11,9 @@ import psutil
 from support.files import write_files
 
 IS_ROOT = os.geteuid() == 0
+_CAPABILITIES, _SYS_RESOURCE = Path("/proc/self/status").read_text().partition("CapEff:")[2].split()[0], 1 << 24
+DUMPS_OTHER_USERS = not IS_ROOT or bool(int(_CAPABILITIES, 16) & _SYS_RESOURCE)
+"""CRIU needs that capability to read another user's limits. An ordinary user has it in the container's namespace."""
 
 
 def own_store(folder):
