@@ -61,7 +61,7 @@ set_up_podman() {
         apt_install podman runc netavark aardvark-dns iptables iproute2 uidmap slirp4netns ||
             fail 'Podman is missing, and this user cannot install it. Ask for the packages podman, runc and uidmap.'
     fi
-    need runc || say 'runc is missing, so there will be no exact snapshots'
+    need runc || say 'runc is missing, so Podman uses its default runtime'
     quietly podman ps || fail 'Podman does not work for this user. Its message is above.'
 }
 

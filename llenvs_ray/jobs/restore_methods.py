@@ -11,7 +11,7 @@ from llenvs_ray.runtimes.registry import RUNTIMES
 from llenvs_ray.sandbox.prepared_task import PreparedTask
 
 _REMEDY = "Use `auto`, which takes the snapshots that it can"
-_GVISOR = "`environment_type: gvisor`, whose exact snapshots need no root"
+_GVISOR = "`environment_type: gvisor`, whose exact snapshots need no CRIU"
 
 
 def check_restore_method(job: Job, runtime: Runtime, note: Callable[[str], None]) -> None:
