@@ -6,7 +6,8 @@ from contextlib import closing, nullcontext
 from typing import NamedTuple
 
 from llenvs_ray.core.errors import DumpRefusedError
-from llenvs_ray.runtimes.criu import rpc, system_v
+from llenvs_ray.runtimes.criu import mapped_inodes, rpc, system_v
+from llenvs_ray.runtimes.criu.interception import CallHandler, Interceptor
 from llenvs_ray.runtimes.forkserver.link import Descriptor, Link
 from llenvs_ray.runtimes.linux import kernel
 from llenvs_ray.runtimes.linux.namespaces import ContainerNamespaces
@@ -37,9 +38,12 @@ def dump(link: Link, pid: int, call: rpc.CriuCall, tmpfs: Sequence[str], pauses:
     is_rootless = container.join("user")
     container.join("ipc", "uts", "net", "cgroup", "time")
     kernel.refuse_tracing()
-    redirector = None
-    if system_v.is_in_use():
-        redirector = system_v.LinkRedirector(node_proc) if is_rootless else None
+    has_system_v = system_v.is_in_use()
+    handlers: list[CallHandler] = [system_v.redirect_link] if is_rootless and has_system_v else []
+    if is_rootless and mapped_inodes.differ_from_stat(pid, node_proc):
+        handlers.append(mapped_inodes.correct_listing)
+    interceptor = Interceptor(node_proc, handlers) if handlers else None
+    if has_system_v:
         os.unshare(os.CLONE_NEWIPC)  # CRIU stores a namespace's objects only if it is outside it.
     container.join("pid")
     kernel.unshare_mounts()
@@ -59,9 +63,9 @@ def dump(link: Link, pid: int, call: rpc.CriuCall, tmpfs: Sequence[str], pauses:
     os.chroot(".")
 
     stages = rpc.notifications(
-        call, rpc.DUMP, kernel.fork_sharing_root, redirector.report_calls if redirector else None
+        call, rpc.DUMP, kernel.fork_sharing_root, interceptor.report_calls if interceptor else None
     )
-    with closing(redirector) if redirector else nullcontext(), closing(stages):
+    with closing(interceptor) if interceptor else nullcontext(), closing(stages):
         for stage, _ in stages:
             if stage == "pre-dump":
                 os.fchdir(container.root)
