@@ -154,6 +154,8 @@ def _remove(folders: Iterable[str]) -> None:
     for tries in range(_REMOVAL_TRIES):
         if not (folders := [folder for folder in folders if not _remove_if_empty(folder)]):
             break
+        # A container runtime inside the container makes cgroups below these, and those must go first.
+        folders = list(dict.fromkeys(below for folder in folders for below, _, _ in os.walk(folder, topdown=False)))
         _thaw(folders)
         for pid in {int(pid) for folder in folders for pid in text_of(f"{folder}/cgroup.procs").split()}:
             with suppress(OSError):
