@@ -8,14 +8,15 @@ from dataclasses import replace
 import pytest
 from support.compose_tasks import FILE, SHOP, VAULT, compose_task
 from support.files import write_files
-from support.host import containers, first_processes, leftovers
+from support.host import containers, first_processes, leftovers, remove_from_outside
 from support.jobs import JobRun, scripted
 from support.player import Player
 from support.restore_lab import do
 from support.tasks import BASE, passes_if
+from support.waiting import wait_for
 
 from llenvs_ray import LlenvsError
-from llenvs_ray.core.errors import SnapshotError
+from llenvs_ray.core.errors import ContainerLostError, SnapshotError
 from llenvs_ray.restore.clone import clone
 from llenvs_ray.runtimes.launchers.podman.launcher import PodmanLauncher
 
@@ -42,6 +43,11 @@ def test_services_find_each_other_by_name_and_each_rollout_has_its_own(play, tmp
     assert not (task / "environment/site/mine").exists() and containers(os.getpid(), "--all") == []
     first.env.close(), second.env.close()
     assert leftovers(os.getpid()) == []
+
+
+def _vault_container(episode):
+    """The services are numbered from `main` on, and the only other sidecar has ended."""
+    return max(name for name in first_processes(os.getpid()) if name.startswith(episode.sandbox.container.name))
 
 
 async def _save_exactly(lab, episode):
@@ -110,8 +116,7 @@ def test_a_task_with_a_network_keeps_its_way_out(play, tmp_path):
 async def test_a_sidecars_connection_to_another_host_is_a_loss(lab):
     """The other host is a second address of the sidecar's own network namespace."""
     live = await lab.start(dockerfile="", files=VAULT)
-    names = sorted(name for name in first_processes(os.getpid()) if name.startswith(live.sandbox.container.name))
-    inside = ["nsenter", f"--target={first_processes(os.getpid())[names[-1]]}", "--net"]
+    inside = ["nsenter", f"--target={first_processes(os.getpid())[_vault_container(live)]}", "--net"]
     subprocess.run(
         [*inside, "ip", "route", "add", "local", "10.214.0.0/24", "dev", "lo", "src", "127.0.0.1"], check=True
     )
@@ -132,6 +137,18 @@ def test_a_job_branches_from_snapshots_and_counts_sidecars_against_its_limit(tmp
     assert 3 <= most <= 5 and [value["value"] for value in job.table("values")] == [0, 1]
     ways = {(row["restore_method"], row["restore_faithful"]) for row in job.table("rollouts", kind="branch")}
     assert ways == {("snapshot_exact", True)} and job.leftovers() == []
+
+
+async def test_undelivered_data_refuses_a_dump_and_a_killed_sidecar_is_a_lost_container(lab):
+    live = await lab.start(dockerfile="", files=VAULT)
+    await do(live, "{ echo wait; head -c 300000 /dev/zero; } >/dev/tcp/vault/7000")
+    restore = (await lab.save(live, "auto"))[0].restore
+    assert restore.method == "replay" and "its data is still under way" in restore.reason
+    await do(live, "exec 5<>/dev/tcp/vault/7000")
+    remove_from_outside(vault := _vault_container(live))
+    wait_for(lambda: vault not in first_processes(os.getpid()))
+    with pytest.raises(ContainerLostError):
+        await lab.save(live, "auto")
 
 
 def test_tests_in_mid_episode_run_on_a_copy_of_all_services(play, tmp_path):

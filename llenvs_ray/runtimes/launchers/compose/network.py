@@ -59,10 +59,21 @@ class Bridge:
 
 def connections(pid: int) -> Iterator[tuple[Address, Address]]:
     """Yield the local and the remote address of each established TCP connection in a process's network namespace."""
-    for table in ("tcp", "tcp6"):
-        for _, own, remote, state, *_ in map(str.split, text_of(f"/proc/{pid}/net/{table}").splitlines()[1:]):
-            if state == _ESTABLISHED:
-                yield _address(own), _address(remote)
+    for _, own, remote, state, *_ in _tcp_sockets(pid):
+        if state == _ESTABLISHED:
+            yield _address(own), _address(remote)
+
+
+def has_orphaned_data(pid: int) -> bool:
+    """Whether a socket that its process has closed still has data for a service. CRIU dumps only open sockets."""
+    for _, _, remote, _, queues, _, _, _, _, inode, *_ in _tcp_sockets(pid):
+        if inode == "0" and int(queues.partition(":")[0], 16) > 1 and _address(remote) in SUBNET:  # A FIN counts as 1.
+            return True
+    return False
+
+
+def _tcp_sockets(pid: int) -> list[list[str]]:
+    return [row.split() for table in ("tcp", "tcp6") for row in text_of(f"/proc/{pid}/net/{table}").splitlines()[1:]]
 
 
 def _address(listed: str) -> Address:

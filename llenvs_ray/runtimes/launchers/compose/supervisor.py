@@ -1,5 +1,7 @@
 """The daemon's side of a compose task. It starts the services, and dumps or restores all of them as of one instant."""
 
+import itertools
+import time
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
@@ -15,12 +17,20 @@ from llenvs_ray.runtimes.daemon.node_daemon import NodeDaemon, RootSpec
 from llenvs_ray.runtimes.daemon.supervisor import Launched, Supervisor
 from llenvs_ray.runtimes.launchers import spec_templates
 from llenvs_ray.runtimes.launchers.compose.lockstep import in_lockstep
-from llenvs_ray.runtimes.launchers.compose.network import Bridge, hosts_lines
+from llenvs_ray.runtimes.launchers.compose.network import Bridge, has_orphaned_data, hosts_lines
 from llenvs_ray.runtimes.launchers.compose.service import Membership, ServiceOptions, ServiceSupervisor
 from llenvs_ray.runtimes.launchers.compose.volumes import ServiceMount, Volumes
 from llenvs_ray.runtimes.launchers.native.networks import network_pool
 from llenvs_ray.runtimes.launchers.native.oci_spec import read_template
 from llenvs_ray.runtimes.launchers.native.options import NativeOptions
+
+_UNACCEPTED, _MOST_ATTEMPTS, _RETRY_SECONDS = "In-flight connection", 5, 0.05
+"""CRIU's words for a connection that waits to be accepted. Busy services are sometimes stopped at such a moment."""
+_DELIVERY_POLLS, _DELIVERY_POLL_SECONDS = 100, 0.02
+
+
+class _ProjectRefusedError(DumpRefusedError):
+    """The cause lies between the services, and not in one of them."""
 
 
 @dataclass(frozen=True)
@@ -112,14 +122,16 @@ class ProjectSupervisor(Supervisor[ProjectOptions]):
         return sorted(findings)
 
     def capture(self, blobs: BlobStore, memory: bool, idle: bool) -> Capture:
-        while True:
+        for attempt in itertools.count(1):
             running = self._running() | {self.options.main}
             try:
                 captures, volumes = (self._dump if memory else self._capture_files)(running, blobs, idle)
                 break
-            except (DumpRefusedError, RuntimeCallError):
-                if self._running() | {self.options.main} == running:  # Otherwise a service ended, which may be why.
+            except (DumpRefusedError, RuntimeCallError) as error:
+                may_pass = attempt < _MOST_ATTEMPTS and _UNACCEPTED in str(error)
+                if not may_pass and self._running() | {self.options.main} == running:  # No service ended meanwhile.
                     raise
+                time.sleep(attempt * _RETRY_SECONDS)
             finally:
                 self._end_if_lost()
         sidecars = (
@@ -155,9 +167,8 @@ class ProjectSupervisor(Supervisor[ProjectOptions]):
         volumes: list[str] = []
 
         def isolate() -> None:
+            _refuse_what_no_dump_holds(services)
             self._bridge.disconnect()  # The kernel goes on sending and acknowledging for stopped processes.
-            if max(Counter(file for each in services for file in each.private_files()).values(), default=0) > 1:
-                raise DumpRefusedError("two services have the same FIFO or deleted file open")
 
         def store_volumes() -> None:
             volumes.extend(
@@ -172,6 +183,8 @@ class ProjectSupervisor(Supervisor[ProjectOptions]):
                 services.append(service)
                 try:
                     return service.dump(blobs, idle and name == self.options.main, stopped.wait, stored.wait)
+                except _ProjectRefusedError:
+                    raise
                 except DumpRefusedError as error:
                     raise DumpRefusedError(f"service {name}: {error}") from error
 
@@ -202,6 +215,17 @@ class ProjectSupervisor(Supervisor[ProjectOptions]):
         with self.daemon.supervisor(self._container(name)) as service:
             assert isinstance(service, ServiceSupervisor)
             yield service
+
+
+def _refuse_what_no_dump_holds(services: Sequence[ServiceSupervisor]) -> None:
+    """The services are stopped but still connected, so the kernel gets a moment to deliver what closed sockets hold."""
+    if max(Counter(file for each in services for file in each.private_files()).values(), default=0) > 1:
+        raise _ProjectRefusedError("two services have the same FIFO or deleted file open")
+    for _ in range(_DELIVERY_POLLS):
+        if not any(has_orphaned_data(each.target.pid) for each in services):
+            return
+        time.sleep(_DELIVERY_POLL_SECONDS)
+    raise _ProjectRefusedError("a connection between services was closed, and its data is still under way")
 
 
 def start_service(daemon: NodeDaemon, project: str, name: str) -> Launched:
