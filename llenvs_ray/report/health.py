@@ -35,10 +35,12 @@ _REMEDIES = {
 }
 _USE_AUTO = "Collect again into a new `output` with `branch.restore: auto`, which takes snapshots that lose nothing."
 _USE_EXACT = (
-    "A state with running processes needs an exact snapshot, by CRIU or gVisor. `llenvs-ray setup` installs both, and "
-    "`--retry-errors` then lets `auto` move a task that CRIU refuses to gVisor, unless `environment.runtimes` names "
-    "it. Or set `branch.count_unfaithful: true` and run the job again, to count rewards that may be another state's."
+    "A state with running processes needs an exact snapshot, by CRIU or gVisor. `llenvs-ray setup` installs both."
 )
+_RETRY = (
+    "`--retry-errors` then lets `auto` move a task that CRIU refuses to gVisor, unless `environment.runtimes` names it."
+)
+_COUNT = "Or set `branch.count_unfaithful: true` and run the job again, to count rewards that may be another state's."
 DUPLICATES_ADVICE = (
     "If the server ignores the temperature or the seed, they are not independent and the intervals are too narrow."
 )
@@ -137,7 +139,7 @@ def _add_states(health: DatasetHealth, folder: DatasetFolder, job: Job) -> bool:
 
 def _remedy(cause: str, job: Job) -> str:
     if cause == "restore_unfaithful":
-        return _USE_EXACT if job.restore == "auto" else f"{_USE_AUTO} {_USE_EXACT}"
+        return " ".join((_USE_EXACT, _RETRY, _COUNT) if job.restore == "auto" else (_USE_AUTO, _USE_EXACT, _COUNT))
     return _REMEDIES.get(cause, _REMEDIES["errors"])
 
 
