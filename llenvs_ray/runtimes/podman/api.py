@@ -56,7 +56,9 @@ class PodmanAPI:
         for tries_left in reversed(range(3 if method in ("get", "delete") else 1)):  # These two are safe to repeat.
             try:
                 response = await asyncio.get_running_loop().run_in_executor(_threads, call)
-                break
+                # Podman can panic on a look-up while another process changes its store. The service survives that.
+                if response.status_code != 500 or b"runtime error" not in response.content:
+                    break
             except APIError as error:
                 (await self._connect())[1].close()
                 if not tries_left:
