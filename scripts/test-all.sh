@@ -17,7 +17,11 @@ if ((EUID == 0)); then
     need chromium
     pass tests/heavy
     pass tests/contract --runtime podman-hpc
-    scripts/as-user.sh llenvs-test sh -c 'make setup && scripts/test-all.sh after-root' || status=1
+    release=$(mktemp)  # For tests/heavy/test_earlier_releases.py, because that user's copy has no Git history.
+    chmod 644 "$release"
+    git archive fb301eb >"$release" || status=1
+    RELEASE_ARCHIVE=$release scripts/as-user.sh llenvs-test sh -c 'make setup && scripts/test-all.sh after-root' || status=1
+    rm "$release"
 else
     if (($#)); then
         pass tests/heavy -m 'portable or user'

@@ -30,15 +30,21 @@ def earlier_job(folder, **params):
 
 
 @pytest.fixture(scope="module")
-def release(tmp_path_factory):
-    """Runs Python on the release's code."""
+def checkout(tmp_path_factory):
+    """The release's files. The test user's copy of the project has no history, so root hands it an archive."""
     code = tmp_path_factory.mktemp("release")
-    archive = subprocess.run(["git", "archive", RELEASE, "llenvs_ray"], cwd=ROOT, capture_output=True)
-    if archive.returncode:
+    command = ["cat", given] if (given := os.environ.get("RELEASE_ARCHIVE")) else ["git", "archive", RELEASE]
+    if (archive := subprocess.run(command, cwd=ROOT, capture_output=True)).returncode:
         pytest.skip(f"needs the Git history up to {RELEASE}")
     subprocess.run(["tar", "-x", "-C", code], input=archive.stdout, check=True)
-    variables = os.environ | {"PYTHONPATH": str(code)}
-    return lambda *arguments: subprocess.check_output([sys.executable, *arguments], cwd=code, env=variables, text=True)
+    return code
+
+
+@pytest.fixture
+def release(checkout):
+    """Runs Python on the release's code."""
+    options = {"cwd": checkout, "env": os.environ | {"PYTHONPATH": str(checkout)}, "text": True}
+    return lambda *arguments: subprocess.check_output([sys.executable, *arguments], **options)
 
 
 @pytest.mark.root
@@ -97,11 +103,8 @@ with HarborAdapter().get_environment(dataset_path={str(task)!r}, state_capture_m
 
 
 @pytest.mark.portable
-def test_the_examples_of_the_releases_python_page_run_unchanged(release, tmp_path, model_server):
-    (page := tmp_path / "python.md").write_bytes(
-        subprocess.check_output(["git", "show", f"{RELEASE}:docs/python.md"], cwd=ROOT)
-    )
+def test_the_examples_of_the_releases_python_page_run_unchanged(checkout, model_server):
     model_server.respond = lambda _: "8"
     variables = os.environ | {"JUDGE_URL": model_server.policy["base_url"]}
-    program = [sys.executable, "-c", "\n".join(blocks(page, "python"))]
+    program = [sys.executable, "-c", "\n".join(blocks(checkout / "docs/python.md", "python"))]
     assert subprocess.check_output(program, cwd=ROOT, env=variables, text=True).endswith("\n0.0 0.8 0.4\n")
