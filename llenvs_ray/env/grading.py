@@ -11,6 +11,7 @@ from llenvs_ray.core import blame
 from llenvs_ray.core.concurrency import start_eagerly
 from llenvs_ray.core.errors import (
     ContainerDestroyedError,
+    ContainerLostError,
     ContainerUnreachableError,
     MachineError,
     RolloutError,
@@ -63,6 +64,7 @@ async def _forfeit_if_starved(sandbox: Sandbox, failed: Grade, out_of_memory: bo
 async def _grade(
     sandbox: Sandbox, number: int, run_tests: bool, episode_continues: bool, artifacts_folder: Path | None
 ) -> Grade:
+    await _raise_if_service_lost(sandbox)
     prepared = sandbox.prepared
     task_step = prepared.task.steps[number]
     separate = prepared.verifiers.get(number) if run_tests else None
@@ -84,6 +86,7 @@ async def _grade(
                     return Grade()
                 if not separate:
                     rewards, output = await _verify_unless_stopped(graded, prepared.task.harbor, task_step)
+                    await _raise_if_service_lost(graded)
             if separate:
                 graded_on = "frozen" if graded_on == "frozen" else "separate"
                 if not episode_continues:
@@ -92,6 +95,12 @@ async def _grade(
         except VerifierError as error:
             return Grade(graded_on=graded_on, error=str(error), output=error.output)
     return Grade(reward_under(prepared.reward_key, rewards or {}), rewards, graded_on, output=output)
+
+
+async def _raise_if_service_lost(sandbox: Sandbox) -> None:
+    """The channel shows the end of the main container, but not that of a sidecar which was killed from outside."""
+    if sandbox.prepared.sidecars and await sandbox.container.status() == "lost":
+        raise ContainerLostError("A service was stopped or removed from outside.")
 
 
 async def _verify_unless_stopped(

@@ -17,6 +17,7 @@ from support.waiting import wait_for
 
 from llenvs_ray import LlenvsError
 from llenvs_ray.core.errors import ContainerLostError, SnapshotError
+from llenvs_ray.env.policy import Decision
 from llenvs_ray.restore.clone import clone
 from llenvs_ray.runtimes.launchers.podman.launcher import PodmanLauncher
 
@@ -147,6 +148,8 @@ async def test_undelivered_data_refuses_a_dump_and_a_killed_sidecar_is_a_lost_co
     await do(live, "exec 5<>/dev/tcp/vault/7000")
     remove_from_outside(vault := _vault_container(live))
     wait_for(lambda: vault not in first_processes(os.getpid()))
+    with pytest.raises(ContainerLostError):
+        await live.advance(Decision("SUBMIT"))
     with pytest.raises(ContainerLostError):
         await lab.save(live, "auto")
 

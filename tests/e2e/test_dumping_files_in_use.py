@@ -43,3 +43,11 @@ async def test_shared_memory_that_criu_would_misread_is_refused(lab, program):
     await do(live := await lab.start(), in_background(program))
     restore = (await lab.save(live, "auto"))[0].restore
     assert not restore.faithful and restore.dump_refusal
+
+
+async def test_data_that_a_closed_socket_still_has_to_send_is_not_lost(lab):
+    program = """s = socket.create_server(('127.0.0.1', 7000)); c = socket.create_connection(('127.0.0.1', 7000))
+a = s.accept()[0]; a.setblocking(False); a.send(bytes(9 * 2**20)); a.close()"""
+    await do(live := await lab.start(), in_background(program))
+    restore = (await lab.save(live, "auto"))[0].restore
+    assert not restore.faithful and "still under way" in restore.dump_refusal

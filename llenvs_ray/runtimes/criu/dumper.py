@@ -10,7 +10,7 @@ from pathlib import Path
 
 from llenvs_ray.core.errors import DumpRefusedError, RuntimeCallError
 from llenvs_ray.runtimes.base import NamespaceTarget
-from llenvs_ray.runtimes.criu import dumping, open_files, removed_folders
+from llenvs_ray.runtimes.criu import dumping, open_files, removed_folders, tcp
 from llenvs_ray.runtimes.criu.mount_points import MountedFolders
 from llenvs_ray.runtimes.criu.unpacking import CONTAINER_RECORD, criu_call
 from llenvs_ray.runtimes.deadlines import LONG_SECONDS, STALL_SECONDS, StalledError
@@ -105,6 +105,8 @@ class Dumper:
                 stack.callback(os.close, mount)
             if why := open_files.why_no_copy(images, self._inside, self._uppers):
                 raise DumpRefusedError(why)
+            if any(remote.is_loopback or remote == own for own, remote in tcp.orphaned_data(self._target.pid)):
+                raise DumpRefusedError("a local connection was closed, and its data is still under way")
             archives = {folder: f"tmpfs-{number}.tar" for number, folder in enumerate(self._tmpfs)}
             for (folder, name), mount in zip(archives.items(), mounts, strict=True):
                 source = f"/proc/{os.getpid()}/fd/{mount}"

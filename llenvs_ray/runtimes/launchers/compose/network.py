@@ -8,14 +8,12 @@ services, so a copy has its original's.
 import ipaddress
 import os
 import socket
-import struct
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 from llenvs_ray.core.errors import RuntimeCallError
 from llenvs_ray.runtimes.linux import kernel
-from llenvs_ray.runtimes.procfs import text_of
 from llenvs_ray.runtimes.programs import run
 
 DEVICE = "services"
@@ -23,9 +21,6 @@ SUBNET = ipaddress.IPv4Network("10.213.0.0/24")
 """`probe.sh` knows it too."""
 _FIRST_PORT_INDEX = 100
 """The kernel can take a second to bring up a veth pair whose ends have the same interface index."""
-_ESTABLISHED = "01"
-
-type Address = ipaddress.IPv4Address | ipaddress.IPv6Address
 
 
 def service_addresses(names: Iterable[str]) -> dict[str, ipaddress.IPv4Address]:
@@ -55,32 +50,6 @@ class Bridge:
 
     def close(self) -> None:
         self._socket.close()
-
-
-def connections(pid: int) -> Iterator[tuple[Address, Address]]:
-    """Yield the local and the remote address of each established TCP connection in a process's network namespace."""
-    for _, own, remote, state, *_ in _tcp_sockets(pid):
-        if state == _ESTABLISHED:
-            yield _address(own), _address(remote)
-
-
-def has_orphaned_data(pid: int) -> bool:
-    """Whether a socket that its process has closed still has data for a service. CRIU dumps only open sockets."""
-    for _, _, remote, _, queues, _, _, _, _, inode, *_ in _tcp_sockets(pid):
-        if inode == "0" and int(queues.partition(":")[0], 16) > 1 and _address(remote) in SUBNET:  # A FIN counts as 1.
-            return True
-    return False
-
-
-def _tcp_sockets(pid: int) -> list[list[str]]:
-    return [row.split() for table in ("tcp", "tcp6") for row in text_of(f"/proc/{pid}/net/{table}").splitlines()[1:]]
-
-
-def _address(listed: str) -> Address:
-    """The kernel lists an address as 32-bit words in the machine's byte order."""
-    words = [int(listed[start : start + 8], 16) for start in range(0, listed.index(":"), 8)]
-    address = ipaddress.ip_address(struct.pack(f"={len(words)}I", *words))
-    return (isinstance(address, ipaddress.IPv6Address) and address.ipv4_mapped) or address
 
 
 def _wire(namespaces: Mapping[str, int]) -> socket.socket:

@@ -11,11 +11,12 @@ from pathlib import Path
 
 from llenvs_ray.core.errors import RuntimeCallError
 from llenvs_ray.runtimes.criu.mount_points import locate
+from llenvs_ray.runtimes.criu.tcp import connections
 from llenvs_ray.runtimes.daemon.node_daemon import NodeDaemon
 from llenvs_ray.runtimes.daemon.supervisor import Launched
 from llenvs_ray.runtimes.deadlines import StalledError
 from llenvs_ray.runtimes.forkserver.link import Descriptor
-from llenvs_ray.runtimes.launchers.compose.network import SUBNET, connections
+from llenvs_ray.runtimes.launchers.compose.network import SUBNET
 from llenvs_ray.runtimes.launchers.compose.output import OutputTail
 from llenvs_ray.runtimes.launchers.compose.volumes import ServiceFiles
 from llenvs_ray.runtimes.launchers.native import cgroups, starting

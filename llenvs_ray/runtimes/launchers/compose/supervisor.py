@@ -13,11 +13,12 @@ from llenvs_ray.core.blame import ContainerStatus
 from llenvs_ray.core.blobs import BlobStore
 from llenvs_ray.core.errors import DumpRefusedError, RuntimeCallError
 from llenvs_ray.runtimes.base import Capture, HostHandle, ProjectCapture, SidecarCapture
+from llenvs_ray.runtimes.criu.tcp import orphaned_data
 from llenvs_ray.runtimes.daemon.node_daemon import NodeDaemon, RootSpec
 from llenvs_ray.runtimes.daemon.supervisor import Launched, Supervisor
 from llenvs_ray.runtimes.launchers import spec_templates
 from llenvs_ray.runtimes.launchers.compose.lockstep import in_lockstep
-from llenvs_ray.runtimes.launchers.compose.network import Bridge, has_orphaned_data, hosts_lines
+from llenvs_ray.runtimes.launchers.compose.network import SUBNET, Bridge, hosts_lines
 from llenvs_ray.runtimes.launchers.compose.service import Membership, ServiceOptions, ServiceSupervisor
 from llenvs_ray.runtimes.launchers.compose.volumes import ServiceMount, Volumes
 from llenvs_ray.runtimes.launchers.native.networks import network_pool
@@ -222,7 +223,7 @@ def _refuse_what_no_dump_holds(services: Sequence[ServiceSupervisor]) -> None:
     if max(Counter(file for each in services for file in each.private_files()).values(), default=0) > 1:
         raise _ProjectRefusedError("two services have the same FIFO or deleted file open")
     for _ in range(_DELIVERY_POLLS):
-        if not any(has_orphaned_data(each.target.pid) for each in services):
+        if not any(remote in SUBNET for each in services for _, remote in orphaned_data(each.target.pid)):
             return
         time.sleep(_DELIVERY_POLL_SECONDS)
     raise _ProjectRefusedError("a connection between services was closed, and its data is still under way")
