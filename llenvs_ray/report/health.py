@@ -35,11 +35,10 @@ _REMEDIES = {
 }
 _USE_AUTO = "Collect again into a new `output` with `branch.restore: auto`, which takes snapshots that lose nothing."
 _USE_EXACT = (
-    "A state with running processes needs an exact snapshot, by CRIU or gVisor. `llenvs-ray setup` installs both."
+    "A state with running processes needs an exact snapshot, by CRIU or gVisor. `llenvs-ray setup` installs both, and "
+    "`auto` moves a task that CRIU refuses to gVisor, unless `environment.runtimes` names it."
 )
-_RETRY = (
-    "`--retry-errors` then lets `auto` move a task that CRIU refuses to gVisor, unless `environment.runtimes` names it."
-)
+_RETRY = "Then run the job again with `--retry-errors`."
 _COUNT = "Or set `branch.count_unfaithful: true` and run the job again, to count rewards that may be another state's."
 DUPLICATES_ADVICE = (
     "If the server ignores the temperature or the seed, they are not independent and the intervals are too narrow."
