@@ -112,10 +112,11 @@ for file in /proc/net/{tcp,tcp6,udp,udp6}; do
     protocol=${file##*/} counts=''
     read -r -d '' counts <"/proc/net/sockstat${protocol:3}"
     [[ ! $may_hold_sockets && $counts == *"${protocol^^}: inuse 0"* ]] && continue
-    while read -r _ own remote state _; do
+    while read -r _ own remote state _ _ _ _ _ inode _; do
         [[ $file:$state == @(*tcp*:0A|*udp*:07) ]] && echo "port $((16#${own##*:}))"
-        [[ $file:$state == *tcp*:01 ]] || continue
-        # An established connection to loopback or to the container's own address can be restored.
+        # These states are: established, connecting and half-closed. A socket that no process holds has no inode.
+        [[ $file:$state == *tcp*:01 || ($file:$state == *tcp*:0[2458] && $inode != 0) ]] || continue
+        # A connection to loopback or to the container's own address can be restored.
         [[ $2 ]] && echo 'connection and tcp_close ends it'
         [[ $3 == *services* && $remote == *00D50A:* ]] && continue  # So can one to a service, in 10.213.0.0/24.
         [[ $remote != *7F:* && ${remote%:*} != "${own%:*}" ]] && echo 'connection to another host'

@@ -140,3 +140,17 @@ async def test_restored_processes_have_the_containers_root_and_rights_and_nothin
     assert "outside" not in held and "3 /etc\n4 /\n" in held
     rights = "grep -h ^CapBnd /proc/[0-9]*/status 2>&- | sort -u"
     assert await do(copy, rights) == await do(live, "grep ^CapBnd /proc/self/status")
+
+
+async def test_a_process_that_kills_criu_costs_its_container_nothing(lab):
+    killer = """import contextlib, glob, os
+while True:
+    for link in glob.glob('/proc/[0-9]*/exe'):
+        with contextlib.suppress(OSError):
+            try: os.readlink(link)
+            except PermissionError: os.kill(int(link.split('/')[2]), 9); open('/killed', 'w')"""
+    live = await lab.start()
+    await do(live, f'python3 -c "{killer}" & sleep .2')
+    for _ in range(3):
+        await lab.save(live, "auto")
+    await do(live, "pkill python3 && ls /killed")

@@ -34,20 +34,14 @@ async def test_a_copy_whose_processes_map_inherited_files_is_dumped_again(lab):
     "program",
     [
         "f = os.memfd_create('both'); os.ftruncate(f, 4096); m = mmap.mmap(f, 4096)",
+        "f = os.memfd_create('apart'); os.ftruncate(f, 4096)\nif os.fork(): time.sleep(999)\n"
+        "m = mmap.mmap(f, 4096); os.closerange(3, 9)",
         "import ctypes; m = mmap.mmap(-1, 8192); start = ctypes.addressof(ctypes.c_char.from_buffer(m)); "
         "ctypes.CDLL(None).munmap(ctypes.c_void_p(start), 4096)",
     ],
-    ids=["memfd", "middle"],
+    ids=["memfd", "memfd_in_two_processes", "middle"],
 )
 async def test_shared_memory_that_criu_would_misread_is_refused(lab, program):
     await do(live := await lab.start(), in_background(program))
     restore = (await lab.save(live, "auto"))[0].restore
     assert not restore.faithful and restore.dump_refusal
-
-
-async def test_data_that_a_closed_socket_still_has_to_send_is_not_lost(lab):
-    program = """s = socket.create_server(('127.0.0.1', 7000)); c = socket.create_connection(('127.0.0.1', 7000))
-a = s.accept()[0]; a.setblocking(False); a.send(bytes(9 * 2**20)); a.close()"""
-    await do(live := await lab.start(), in_background(program))
-    restore = (await lab.save(live, "auto"))[0].restore
-    assert not restore.faithful and "still under way" in restore.dump_refusal

@@ -1,6 +1,7 @@
 """The native launcher's containers are as confined as Podman's own, and leave as little behind."""
 
 import asyncio
+import itertools
 import os
 import re
 import subprocess
@@ -100,18 +101,19 @@ async def test_a_removal_takes_the_cgroups_along_whether_or_not_the_container_ru
     wait_for(lambda: not cgroups() and container.name not in first_processes(os.getpid()), 20)
 
 
-async def test_where_the_native_launcher_has_never_worked_podman_starts_the_container(lab, monkeypatch):
+@pytest.mark.parametrize(("failures", "kind"), [(1, DaemonContainer), (99, PodmanContainer)])
+async def test_podman_starts_a_container_only_if_the_native_launcher_keeps_failing(lab, monkeypatch, failures, kind):
     async def refuse(daemon, request, *arguments):
-        if request is NodeDaemon.launch:
+        if request is NodeDaemon.launch and next(attempts) < failures:
             raise RuntimeCallError("pivot_root: invalid argument")
         return await call(daemon, request, *arguments)
 
-    call = DaemonClient.call
+    call, attempts = DaemonClient.call, itertools.count()
     monkeypatch.setattr(DaemonClient, "call", refuse)
-    live = await lab.start(environment="env = {UNTRIED = 'settings'}")
+    live = await lab.start(environment=f"env = {{UNTRIED = '{failures}'}}")
     await do(live, "echo kept >/f")
     copy = await lab.copy(live, "snapshot_fs")
-    assert isinstance(copy.sandbox.container, PodmanContainer) and await do(copy, "cat /f") == "kept"
+    assert [type(each.sandbox.container) for each in (live, copy)] == [kind] * 2 and await do(copy, "cat /f") == "kept"
 
 
 @pytest.mark.root

@@ -26,7 +26,7 @@ CRIU = """[[ $* == *--leave-running* ]] && action=dump || action=restore
 [[ $* =~ --work-dir=([^ ]*) ]]
 case $(<{folder}/stall) in
 $action) exec -a {folder}/stalled sleep 999 ;;
-inside) mkfifo "${{BASH_REMATCH[1]}}/../dump/root/pstree.img" ;;
+inside) mkfifo "${{BASH_REMATCH[1]}}/../dump/root/core-1.img" ;;
 esac
 exec "$criu" "$@"
 """

@@ -8,6 +8,7 @@ import threading
 from pathlib import Path
 
 import pytest
+from support.files import write_files
 
 from llenvs_ray.core.blobs import BlobStore
 from llenvs_ray.core.listing_summary import summarize_listing
@@ -15,6 +16,7 @@ from llenvs_ray.runtimes import deadlines
 from llenvs_ray.runtimes.rootfs import archives, contents, layers
 from llenvs_ray.runtimes.rootfs.cache import DirectoryCache
 from llenvs_ray.runtimes.rootfs.changes import FileChanges, compare, index
+from llenvs_ray.runtimes.rootfs.file_copies import read_files, statuses_of
 from llenvs_ray.runtimes.rootfs.layer_cache import LayerCache
 
 PREFIX, MIB = "user.overlay.", 2**20
@@ -168,3 +170,12 @@ def test_a_tree_digest_that_is_updated_equals_one_from_scratch(tmp_path, blobs, 
         (fresh := contents.TreeDigest(root)).update(ever)
         assert (updated.digest, updated.present) == (fresh.digest, fresh.present)
         assert updated.summary.encode() == summarize_listing(fresh.present)
+
+
+def test_a_folder_that_becomes_a_link_while_it_is_read_does_not_lead_out_of_the_tree(tmp_path):
+    root = write_files(tmp_path, {"root/d/e/file": "inside", "outside/e/file": "secret"}) / "root"
+    files = read_files(statuses_of(root, [".", "./d", "./d/e", "./d/e/file"]), lambda _: root)
+    assert [next(files).path for _ in range(2)] == [".", "./d"]
+    (root / "d").rename(root / "moved")
+    (root / "d").symlink_to(tmp_path / "outside")
+    assert [b"".join(file.read()) for file in files] == []

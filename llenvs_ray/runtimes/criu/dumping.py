@@ -2,11 +2,11 @@
 
 import os
 from collections.abc import Sequence
-from contextlib import closing, nullcontext
+from contextlib import ExitStack, closing, nullcontext
 from typing import NamedTuple
 
 from llenvs_ray.core.errors import DumpRefusedError
-from llenvs_ray.runtimes.criu import mapped_inodes, rpc, system_v
+from llenvs_ray.runtimes.criu import mapped_inodes, network_lock, rpc, system_v
 from llenvs_ray.runtimes.criu.interception import CallHandler, Interceptor
 from llenvs_ray.runtimes.forkserver.link import Descriptor, Link
 from llenvs_ray.runtimes.linux import kernel
@@ -26,13 +26,12 @@ class DumpOptions(NamedTuple):
         return [*chosen, "--leave-running", f"--ghost-limit={_MOST_DELETED_BYTES}"]
 
 
-def dump(link: Link, pid: int, call: rpc.CriuCall, tmpfs: Sequence[str], pauses: bool) -> None:
+def dump(link: Link, pid: int, call: rpc.CriuCall, tmpfs: Sequence[str]) -> None:
     """Dump the container whose first process is `pid`.
 
-    This sends two messages. The first comes before CRIU touches a process. The second comes while the dumped processes
-    are still stopped, and they go on once it is answered. It holds a mount of each of the `tmpfs` folders.
-
-    With `pauses`, a message between those two says that the processes are stopped, and the dump waits for its answer.
+    This sends two messages while the processes are stopped, and waits for the answer to each. The first comes before
+    CRIU changes a process, and is answered with a `LockNeed`. The second comes after the dump, and holds a mount of
+    each of the `tmpfs` folders.
     """
     container = ContainerNamespaces(pid, node_proc := os.open("/proc", os.O_DIRECTORY))
     is_rootless = container.join("user")
@@ -65,19 +64,19 @@ def dump(link: Link, pid: int, call: rpc.CriuCall, tmpfs: Sequence[str], pauses:
     stages = rpc.notifications(
         call, rpc.DUMP, kernel.fork_sharing_root, interceptor.report_calls if interceptor else None
     )
-    with closing(interceptor) if interceptor else nullcontext(), closing(stages):
+    need = None
+    with closing(interceptor) if interceptor else nullcontext(), closing(stages), ExitStack() as lock:
         for stage, _ in stages:
             if stage == "pre-dump":
                 os.fchdir(container.root)
                 os.chroot(".")
                 os.fchdir(os.open(call.work.lstrip("/"), os.O_DIRECTORY, dir_fd=node_root))
+            elif stage == "query-ext-files" and not need:
                 link.send(None)
-            elif stage == "query-ext-files" and pauses:
-                link.send(None)
-                link.receive()
-                pauses = False
+                lock.enter_context(network_lock.locked(need := link.receive()))
             elif stage == "post-dump":
-                if pauses:
-                    raise DumpRefusedError("this CRIU is too old to dump several containers; run `llenvs-ray setup`")
+                if not need:
+                    raise DumpRefusedError("this CRIU is too old; run `llenvs-ray setup`")
+                lock.close()
                 link.send(saved)
                 link.receive()

@@ -5,6 +5,7 @@ import mmap
 import os
 import re
 import stat
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -28,12 +29,13 @@ def why_no_copy(dump: Path, inside: Path, uppers: MountedFolders) -> str | None:
         return "a POSIX message queue is in use"
     if path := _lost_socket(dump, inside):
         return f"CRIU takes the socket {path} for deleted, and nobody could connect to it in a copy"
-    for process in inside.glob("proc/[0-9]*"):
+    processes = list(inside.glob("proc/[0-9]*"))
+    if path := _detached_memory(processes):
+        return f"a process maps the shared memory {path} in a way that CRIU cannot follow without root"
+    for process in processes:
         with suppress(OSError):  # The process has ended.
             if path := _stale_mapping(process, uppers):
                 return f"a process still has the bytes that {path} had when it was mapped, and a copy would not"
-            if path := _detached_memory(process):
-                return f"a process maps the shared memory {path} in a way that CRIU cannot follow without root"
             if path := _writable_database(process):
                 return f"a process has {path} open, and SQLite would refuse to write to the copy's new inode"
     return None
@@ -56,18 +58,27 @@ def _has_socket_file(inside: Path, path: str) -> bool:
     return any(place.is_symlink() for place in places[1:]) or places[0].is_socket()
 
 
-def _detached_memory(process: Path) -> str | None:
+def _detached_memory(processes: Sequence[Path]) -> str | None:
     """Without root, CRIU reads shared memory through a mapping, and does not learn which file that is of.
 
-    So it misreads a mapping that starts in the middle, and parts a memfd's mapping from its descriptor.
+    So it misreads a mapping that starts in the middle, and parts a memfd's mapping from its descriptors.
     """
-    offsets: dict[tuple[bytes, bytes], int] = {}
-    for addresses, offset, inode, name in _SHARED_MEMORY.findall((process / "maps").read_bytes()):
-        if os.access(f"{process}/map_files/{addresses.decode().lstrip('0')}", os.F_OK):
-            return None
-        offsets.setdefault((inode, name), int(offset, 16))
-    held = {os.fsencode(os.readlink(link)) for link in (process / "fd").iterdir()} if offsets else ()
-    return next((os.fsdecode(name) for (_, name), offset in offsets.items() if offset or name in held), None)
+    mapped: set[bytes] = set()
+    for process in processes:
+        offsets: dict[tuple[bytes, bytes], int] = {}
+        with suppress(OSError):  # The process has ended.
+            for addresses, offset, inode, name in _SHARED_MEMORY.findall((process / "maps").read_bytes()):
+                if os.access(f"{process}/map_files/{addresses.decode().lstrip('0')}", os.F_OK):
+                    return None
+                offsets.setdefault((inode, name), int(offset, 16))
+        if misread := [name for (_, name), offset in offsets.items() if offset]:
+            return os.fsdecode(misread[0])
+        mapped.update(name for _, name in offsets)
+    for link in (link for process in processes if mapped for link in process.glob("fd/*")):
+        with suppress(OSError):
+            if os.fsencode(target := os.readlink(link)) in mapped:
+                return target
+    return None
 
 
 def _stale_mapping(process: Path, uppers: MountedFolders) -> str | None:

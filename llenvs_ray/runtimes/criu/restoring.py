@@ -4,11 +4,11 @@ import fcntl
 import os
 import time
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import closing, suppress
+from contextlib import ExitStack, closing, suppress
 from functools import partial
 from typing import NamedTuple
 
-from llenvs_ray.runtimes.criu import rpc
+from llenvs_ray.runtimes.criu import network_lock, rpc
 from llenvs_ray.runtimes.linux import kernel
 from llenvs_ray.runtimes.linux.confinement import REPORT, fork_and_exec, write_own
 from llenvs_ray.runtimes.linux.filesystems import Mount, MountPlan, detached, switch_root
@@ -26,6 +26,7 @@ class RestoreRequest(NamedTuple):
     clocks: Mapping[int, int]
     """What the monotonic clocks showed at the dump, in nanoseconds."""
     last_pid: int
+    lock_need: network_lock.LockNeed
 
 
 def restore(
@@ -37,7 +38,8 @@ def restore(
     pid, times, node_root = 0, {}, os.stat("/")
     # A process that was dumped with no supplementary groups keeps CRIU's, so CRIU must have none of the user's.
     stages = rpc.notifications(_by_descriptors(request.call), rpc.RESTORE, before_exec=partial(os.setgroups, []))
-    with closing(stages):
+    with closing(stages), ExitStack() as lock:
+        lock.enter_context(network_lock.locked(request.lock_need))
         for stage, first in stages:
             if stage == "setup-namespaces":
                 pid = first
@@ -50,6 +52,7 @@ def restore(
                     raise OSError("this CRIU keeps the root directory that it started on; run `llenvs-ray setup`")
                 for folder, before in times.items():
                     os.utime(folder, ns=(before.st_atime_ns, before.st_mtime_ns))
+                lock.close()
                 before_resuming()
     return pid
 

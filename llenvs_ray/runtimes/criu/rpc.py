@@ -12,7 +12,7 @@ from llenvs_ray.runtimes.linux import kernel
 from llenvs_ray.runtimes.linux.confinement import fork_and_exec
 
 DUMP, RESTORE = 1, 2
-LOG = "criu.log"
+LOG, KILLED = "criu.log", "it was killed by signal"
 # The numbers of a request's type, and of fields in CRIU's messages.
 _NOTIFY = 6
 _TYPE, _REQUEST_OPTIONS, _REQUEST_GO_ON = 1, 2, 3
@@ -82,7 +82,7 @@ def notifications(
         ours.close()
         status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
     if status < 0:
-        raise OSError(f"it was killed by signal {-status}")
+        raise OSError(f"{KILLED} {-status}")
     if not images.number(response, _RESPONSE_SUCCESS):
         text = os.pread(log, 2**20, 0).decode(errors="replace")
         raise DumpRefusedError(

@@ -20,7 +20,8 @@ def container_record(folder: Path) -> dict[str, Any]:
             tmpfs[target] = archive
     (folder / "cgroup.img").unlink(missing_ok=True)
     _forget_socket_mounts(folder / "files.img")
-    return {"tmpfs": tmpfs, "has_filter": True, "last_pid": 1}
+    lock_need = "required" if any(folder.glob("tcp-stream-*.img")) else "none"
+    return {"tmpfs": tmpfs, "has_filter": True, "last_pid": 1, "lock_need": lock_need}
 
 
 def _forget_socket_mounts(image: Path) -> None:

@@ -17,6 +17,7 @@ from llenvs_ray.core.blobs import BlobStore
 from llenvs_ray.core.errors import SnapshotError
 from llenvs_ray.runtimes.criu import fields, images, runc_dumps
 from llenvs_ray.runtimes.criu.mount_points import MountedFolders, locate
+from llenvs_ray.runtimes.criu.network_lock import LockNeed
 from llenvs_ray.runtimes.criu.restoring import RestoreRequest
 from llenvs_ray.runtimes.criu.rpc import CriuCall
 from llenvs_ray.runtimes.programs import which
@@ -49,13 +50,16 @@ class UnpackedDump:
     tmpfs: dict[str, str]
     clocks: dict[int, int]
     last_pid: int
+    lock_need: LockNeed
 
     def request(self, session: str, container_folder: Path) -> RestoreRequest:
         flags = ["--tcp-established", "--file-locks", *["--tcp-close"] * self.closes_tcp]
         call = criu_call(session, self.folder, container_folder / "criu", flags)
         extract = [_program("tar"), *archives.TAR[1:], "-x", "--same-owner", "--same-permissions", "-f"]
         tmpfs = {target: str(self.folder / name) for target, name in self.tmpfs.items()}
-        return RestoreRequest(call, extract, tmpfs, list(map(str, self.touched)), self.clocks, self.last_pid)
+        return RestoreRequest(
+            call, extract, tmpfs, list(map(str, self.touched)), self.clocks, self.last_pid, self.lock_need
+        )
 
 
 def criu_call(session: str, images_folder: Path, work: Path, flags: Sequence[str]) -> CriuCall:

@@ -145,6 +145,16 @@ def leave_session_keyring() -> None:
         older_call("keyctl", _SET_KEY_PERMISSIONS, keyring, _POSSESSOR_READS_AND_SEARCHES)
 
 
+def unshare(flags: int) -> None:
+    """Like `os.unshare`, but with a message that `raise_if_at_a_limit` cannot take for a full disk."""
+    try:
+        os.unshare(flags)
+    except OSError as error:
+        if error.errno == errno.ENOSPC:
+            raise OSError("no more namespaces are allowed") from None
+        raise
+
+
 def raise_loopback() -> None:
     with socket.socket() as probe:
         set_link(probe, "lo", up=True)

@@ -14,7 +14,7 @@ from llenvs_ray.core.errors import SnapshotError
 from llenvs_ray.runtimes.deadlines import StalledError, raise_if_unwanted, seconds_for
 from llenvs_ray.runtimes.programs import ENV, run
 from llenvs_ray.runtimes.rootfs import tar_format
-from llenvs_ray.runtimes.rootfs.file_copies import SourceFile, read_files, statuses_of, under
+from llenvs_ray.runtimes.rootfs.file_copies import SourceFile, read_files, statuses_of
 
 FORMAT_VERSION = 1
 TAR = (
@@ -43,7 +43,7 @@ def pack(files: Iterable[SourceFile], header: dict[str, Any], blobs: BlobStore) 
 
 def pack_folder(root: Path, header: dict[str, Any], blobs: BlobStore) -> str:
     paths = [".", *(f"./{path.relative_to(root)}" for path in root.rglob("*"))]
-    return pack(read_files(statuses_of(root, paths), under(root)), header, blobs)
+    return pack(read_files(statuses_of(root, paths), lambda _: root), header, blobs)
 
 
 def check_version(content: dict[str, Any], file: Path) -> None:

@@ -92,9 +92,9 @@ def plan_shallow_files(
 
 def make_upper(upper: Path, plan: CopyUpPlan, stack: Sequence[UnpackedLayer], xattr_prefix: str) -> None:
     """Make the upper directory of an overlay that is not mounted yet. That is quicker than the kernel's own copy-up."""
-    locations = {path: f"{stack[depth].root}/{path}" for path, depth in plan.depths.items()}
-    statuses, writer = {path: os.lstat(location) for path, location in locations.items()}, TreeWriter(upper)
-    for file in writer.copying(read_files(statuses, locations.__getitem__, flags=os.O_NOATIME)):
+    roots = {path: stack[depth].root for path, depth in plan.depths.items()}
+    statuses, writer = {path: os.lstat(f"{root}/{path}") for path, root in roots.items()}, TreeWriter(upper)
+    for file in writer.copying(read_files(statuses, roots.__getitem__, flags=os.O_NOATIME)):
         deque(file.read(), maxlen=0)
     for tree in plan.trees:
         writer.make_opaque(tree, xattr_prefix)

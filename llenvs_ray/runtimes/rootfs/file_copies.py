@@ -8,12 +8,13 @@ import errno
 import os
 import stat
 from collections.abc import Callable, Generator, Hashable, Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 BLOCK_BYTES = 2**20
 """Stored digests depend on this size."""
+_MOST_OPEN_FOLDERS = 16
 _GONE = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.ENXIO)
 """The errors that show that a running process has removed a file, or put a file of another kind in its place."""
 
@@ -53,11 +54,6 @@ class SourceFile:
                 yield block
 
 
-def under(root: Path) -> Callable[[str], str]:
-    """Return the `locate` function for files that lie in one tree."""
-    return f"{root}/".__add__
-
-
 def statuses_of(root: Path, paths: Iterable[str]) -> dict[str, os.stat_result]:
     """Return the status of each of the paths that exists, parents first."""
     statuses, prefix = {}, f"{root}/"
@@ -71,47 +67,83 @@ def statuses_of(root: Path, paths: Iterable[str]) -> dict[str, os.stat_result]:
 
 def read_files(
     statuses: Mapping[str, os.stat_result],
-    locate: Callable[[str], str],
+    root_of: Callable[[str], Path],
     inodes: Mapping[str, int] | None = None,
     flags: int = 0,
 ) -> Generator[SourceFile]:
     """Yield each file while it is open. A file that a running process has removed is left out.
 
-    `locate` gives the place of a path on the host, and `flags` are added to open it. `inodes` tells which paths are
-    hard links to one file, where their statuses do not.
+    `root_of` gives the tree that a path lies in, and `flags` are added to open it. `inodes` tells which paths are hard
+    links to one file, where their statuses do not.
     """
     folders, first_names = {""}, dict[Hashable, str]()
-    for path, status in statuses.items():
-        # Only a directory that was yielded can be a parent. A path below a symbolic link could lead out of the tree.
-        if path.rpartition("/")[0] not in folders:
-            continue
-        identity = None
-        if status.st_nlink > 1 and stat.S_IFMT(status.st_mode) not in (stat.S_IFDIR, stat.S_IFSOCK):
-            identity = status.st_size, (inodes or {}).get(path) or (status.st_dev, status.st_ino)
-        if identity in first_names:
-            yield SourceFile(path, status, first_name=first_names[identity])
-            continue
-        file = SourceFile(path, status)
-        try:
-            if _open(locate(path), file, flags):
-                if stat.S_ISDIR(status.st_mode):
-                    folders.add(path)
-                elif identity:
-                    first_names[identity] = path
-                yield file
-        finally:
-            if file.descriptor is not None:
-                os.close(file.descriptor)
+    with closing(_OpenFolders()) as parents:
+        for path, status in statuses.items():
+            # Only a directory that was yielded can be a parent, or a link could lead a writer out of the tree.
+            if path.rpartition("/")[0] not in folders:
+                continue
+            identity = None
+            if status.st_nlink > 1 and stat.S_IFMT(status.st_mode) not in (stat.S_IFDIR, stat.S_IFSOCK):
+                identity = status.st_size, (inodes or {}).get(path) or (status.st_dev, status.st_ino)
+            if identity in first_names:
+                yield SourceFile(path, status, first_name=first_names[identity])
+                continue
+            file = SourceFile(path, status)
+            try:
+                if _open(parents, root_of(path), file, flags):
+                    if stat.S_ISDIR(status.st_mode):
+                        folders.add(path)
+                    elif identity:
+                        first_names[identity] = path
+                    yield file
+            finally:
+                if file.descriptor is not None:
+                    os.close(file.descriptor)
 
 
-def _open(location: str, file: SourceFile, flags: int) -> bool:
+class _OpenFolders:
+    """Reaches a tree's files without following a link, even one that a running process swaps in for a directory."""
+
+    def __init__(self) -> None:
+        self._root: Path | None = None
+        self._chain: list[tuple[str, int]] = []
+        """The path and the descriptor of the last file's directory, after those of its ancestors."""
+
+    def locate(self, root: Path, path: str) -> tuple[int, str]:
+        """Return a descriptor of the path's directory, which stays open until the next call, and its name there."""
+        if root is not self._root:
+            self.close()
+            self._root, self._chain = root, [(".", os.open(root, os.O_PATH))]
+        folder, _, name = path.rpartition("/")
+        return self._descriptor_of(folder or "."), name
+
+    def close(self) -> None:
+        while self._chain:
+            os.close(self._chain.pop()[1])
+
+    def _descriptor_of(self, folder: str) -> int:
+        chain = self._chain
+        while folder != chain[-1][0] and not folder.startswith(f"{chain[-1][0]}/"):
+            os.close(chain.pop()[1])
+        for name in folder[len(chain[-1][0]) :].split("/")[1:]:
+            above, descriptor = chain[-1]
+            chain.append(
+                (f"{above}/{name}", os.open(name, os.O_PATH | os.O_DIRECTORY | os.O_NOFOLLOW, dir_fd=descriptor))
+            )
+            if len(chain) > _MOST_OPEN_FOLDERS:
+                os.close(chain.pop(1)[1])
+        return chain[-1][1]
+
+
+def _open(parents: _OpenFolders, root: Path, file: SourceFile, flags: int) -> bool:
     """Fill in what `file` lacks beside its path and status. Returns false if the file is gone."""
     try:
+        parent, name = parents.locate(root, file.path)
         if not stat.S_ISREG(file.status.st_mode):
-            file.symlink_target = os.readlink(location) if stat.S_ISLNK(file.status.st_mode) else ""
-            file.xattrs = xattrs_of(location)
+            file.symlink_target = os.readlink(name, dir_fd=parent) if stat.S_ISLNK(file.status.st_mode) else ""
+            file.xattrs = xattrs_of(f"/proc/self/fd/{parent}/{name}")
             return True
-        file.descriptor = descriptor = os.open(location, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK | flags)
+        file.descriptor = descriptor = os.open(name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK | flags, dir_fd=parent)
     except OSError as error:
         if error.errno in _GONE:
             return False

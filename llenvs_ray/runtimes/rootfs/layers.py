@@ -19,7 +19,7 @@ from llenvs_ray.core.blobs import BlobStore
 from llenvs_ray.core.errors import SnapshotError
 from llenvs_ray.runtimes.rootfs import archives, contents
 from llenvs_ray.runtimes.rootfs.changes import FileChanges
-from llenvs_ray.runtimes.rootfs.file_copies import SourceFile, TreeWriter, read_files, statuses_of, under
+from llenvs_ray.runtimes.rootfs.file_copies import SourceFile, TreeWriter, read_files, statuses_of
 
 
 @dataclass(frozen=True)
@@ -77,7 +77,7 @@ def pack(
                 links.setdefault(file.first_name, (status.st_size, [file.first_name]))[1].append(path)
 
     with (
-        closing(read_files(statuses or statuses_of(root, changes.written), under(root), changes.inodes)) as read,
+        closing(read_files(statuses or statuses_of(root, changes.written), lambda _: root, changes.inodes)) as read,
         closing(writer.copying(read) if writer else read) as copied,
     ):
         archive = archives.pack(recorded(copied), {}, blobs)

@@ -149,7 +149,7 @@ class ContainerRoot:
         written: dict[str, str] = {}
         for layer in () if self._generation else reversed(self._stack):
             written |= layer.file_digests
-        # CRIU works in /tmp, so that counts as written whether or not there was a dump.
+        # /tmp always counts as written. The digests in stored fingerprints depend on that.
         for path in (stale or self._written_since_digest(now)) | {"./tmp"}:
             written[path] = (fresh and fresh.get(path)) or contents.file_digest(f"{self.path}/{path}")
         self._tree.update(written)

@@ -1,11 +1,11 @@
 """The daemon's side of a compose task. It starts the services, and dumps or restores all of them as of one instant."""
 
-import itertools
 import time
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from threading import Barrier
 
@@ -13,6 +13,7 @@ from llenvs_ray.core.blame import ContainerStatus
 from llenvs_ray.core.blobs import BlobStore
 from llenvs_ray.core.errors import DumpRefusedError, RuntimeCallError
 from llenvs_ray.runtimes.base import Capture, HostHandle, ProjectCapture, SidecarCapture
+from llenvs_ray.runtimes.criu.dumper import with_retries
 from llenvs_ray.runtimes.criu.tcp import orphaned_data
 from llenvs_ray.runtimes.daemon.node_daemon import NodeDaemon, RootSpec
 from llenvs_ray.runtimes.daemon.supervisor import Launched, Supervisor
@@ -25,9 +26,10 @@ from llenvs_ray.runtimes.launchers.native.networks import network_pool
 from llenvs_ray.runtimes.launchers.native.oci_spec import read_template
 from llenvs_ray.runtimes.launchers.native.options import NativeOptions
 
-_UNACCEPTED, _MOST_ATTEMPTS, _RETRY_SECONDS = "In-flight connection", 5, 0.05
-"""CRIU's words for a connection that waits to be accepted. Busy services are sometimes stopped at such a moment."""
-_DELIVERY_POLLS, _DELIVERY_POLL_SECONDS = 100, 0.02
+_DELIVERY_POLLS, _DELIVERY_POLL_SECONDS = 20, 0.02
+
+type _Captures = tuple[dict[str, Capture], tuple[str, ...]]
+"""The capture of each service, and the layers of the volumes."""
 
 
 class _ProjectRefusedError(DumpRefusedError):
@@ -123,18 +125,7 @@ class ProjectSupervisor(Supervisor[ProjectOptions]):
         return sorted(findings)
 
     def capture(self, blobs: BlobStore, memory: bool, idle: bool) -> Capture:
-        for attempt in itertools.count(1):
-            running = self._running() | {self.options.main}
-            try:
-                captures, volumes = (self._dump if memory else self._capture_files)(running, blobs, idle)
-                break
-            except (DumpRefusedError, RuntimeCallError) as error:
-                may_pass = attempt < _MOST_ATTEMPTS and _UNACCEPTED in str(error)
-                if not may_pass and self._running() | {self.options.main} == running:  # No service ended meanwhile.
-                    raise
-                time.sleep(attempt * _RETRY_SECONDS)
-            finally:
-                self._end_if_lost()
+        captures, volumes = with_retries(partial(self._capture_running, blobs, memory, idle))
         sidecars = (
             SidecarCapture(name, plan.image_id, captures.get(name))
             for name, plan in sorted(self.options.services.items())
@@ -152,17 +143,31 @@ class ProjectSupervisor(Supervisor[ProjectOptions]):
             for name in self._launched.copy():
                 self.daemon.release(self._container(name))
 
-    def _capture_files(
-        self, names: set[str], blobs: BlobStore, idle: bool
-    ) -> tuple[dict[str, Capture], tuple[str, ...]]:
-        captures, mapped = {}, set[str]()
-        for name in names:
-            with self._service(name) as service:
-                captures[name] = service.capture(blobs, False, idle and name == self.options.main)
-                mapped |= service.mapped_volume_files()
-        return captures, self._volumes.capture(blobs, mapped)
+    def _capture_running(self, blobs: BlobStore, memory: bool, idle: bool) -> _Captures:
+        while True:
+            running = self._running() | {self.options.main}
+            try:
+                return (self._dump if memory else self._capture_files)(running, blobs, idle)
+            except (DumpRefusedError, RuntimeCallError):
+                if self._running() | {self.options.main} == running:  # No service ended meanwhile.
+                    raise
+            finally:
+                self._end_if_lost()
 
-    def _dump(self, names: set[str], blobs: BlobStore, idle: bool) -> tuple[dict[str, Capture], tuple[str, ...]]:
+    def _capture_files(self, names: set[str], blobs: BlobStore, idle: bool) -> _Captures:
+        with ExitStack() as stack:
+            services = {name: stack.enter_context(self._service(name)) for name in sorted(names)}
+            idle_service = services[self.options.main] if idle else None
+            for service in services.values():
+                if service is not idle_service:
+                    stack.enter_context(service.frozen())
+            captures = {name: each.capture_files(blobs, each is idle_service) for name, each in services.items()}
+            return captures, self._capture_volumes(services.values(), blobs)
+
+    def _capture_volumes(self, services: Iterable[ServiceSupervisor], blobs: BlobStore) -> tuple[str, ...]:
+        return self._volumes.capture(blobs, {path for each in services for path in each.mapped_volume_files()})
+
+    def _dump(self, names: set[str], blobs: BlobStore, idle: bool) -> _Captures:
         """No service is dumped until all are stopped, and none goes on until all are stored, with the volumes."""
         services: list[ServiceSupervisor] = []
         volumes: list[str] = []
@@ -172,9 +177,7 @@ class ProjectSupervisor(Supervisor[ProjectOptions]):
             self._bridge.disconnect()  # The kernel goes on sending and acknowledging for stopped processes.
 
         def store_volumes() -> None:
-            volumes.extend(
-                self._volumes.capture(blobs, {path for each in services for path in each.mapped_volume_files()})
-            )
+            volumes.extend(self._capture_volumes(services, blobs))
             self._bridge.connect()
 
         stopped, stored = Barrier(len(names), isolate), Barrier(len(names), store_volumes)
@@ -187,7 +190,7 @@ class ProjectSupervisor(Supervisor[ProjectOptions]):
                 except _ProjectRefusedError:
                     raise
                 except DumpRefusedError as error:
-                    raise DumpRefusedError(f"service {name}: {error}") from error
+                    raise type(error)(f"service {name}: {error}") from error
 
         try:
             return in_lockstep(dump, names, [stopped, stored]), tuple(volumes)

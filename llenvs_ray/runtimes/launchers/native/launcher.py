@@ -59,15 +59,17 @@ class NativeLauncher(Launcher):
         if _can_start(daemon, spec):
             template = await self.template(daemon, spec)
             has_worked = template.with_suffix(".works")
-            try:
-                container = await _launch(daemon, spec, origin, template)
-            except (StartError, SnapshotError):
-                # A template that has never worked may depend on a setting of Podman's that an OCI spec does not hold.
-                if has_dump or has_worked.exists():
-                    raise
-            else:
-                has_worked.touch()
-                return container
+            # A template that has never worked may depend on a setting of Podman's that an OCI spec does not hold.
+            # Podman's containers get no exact snapshots, so one passing fault must not lead to them.
+            for _ in range(2):
+                try:
+                    container = await _launch(daemon, spec, origin, template)
+                except (StartError, SnapshotError):
+                    if has_dump or has_worked.exists():
+                        raise
+                else:
+                    has_worked.touch()
+                    return container
         if has_dump:
             raise SnapshotError("it takes slirp4netns to restore the processes of a task with a network")
         return await self.fallback.start(daemon, spec, origin)

@@ -56,7 +56,7 @@ class Command(NamedTuple):
 
 def make_network(link: Link, flags: int) -> None:
     """Make a user namespace, a network namespace or both, and stay in them until the daemon has opened them."""
-    os.unshare(flags)
+    kernel.unshare(flags)
     if flags & os.CLONE_NEWNET:
         kernel.raise_loopback()
     link.send(None)
@@ -93,7 +93,7 @@ def start_container(
     kernel.refuse_tracing()  # Until its exec, a child is a program of the node's inside the container.
     kernel.unshare_mounts()
     # CRIU makes the PID namespace of a restored container.
-    os.unshare(plan.namespaces & ~os.CLONE_NEWNS & ~(os.CLONE_NEWPID * isinstance(first, RestoreRequest)))
+    kernel.unshare(plan.namespaces & ~os.CLONE_NEWNS & ~(os.CLONE_NEWPID * isinstance(first, RestoreRequest)))
     if plan.namespaces & os.CLONE_NEWUTS:
         socket.sethostname(plan.hostname)
     for name, value in plan.sysctls.items():

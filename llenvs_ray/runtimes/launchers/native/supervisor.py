@@ -5,7 +5,7 @@ import shutil
 import signal
 import sys
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import ExitStack, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -16,7 +16,7 @@ from llenvs_ray.core.errors import DumpRefusedError, RuntimeCallError, SnapshotE
 from llenvs_ray.runtimes import syscalls
 from llenvs_ray.runtimes.base import Capture, HostHandle, NamespaceTarget
 from llenvs_ray.runtimes.criu import unpacking
-from llenvs_ray.runtimes.criu.dumper import Dumper
+from llenvs_ray.runtimes.criu.dumper import Dumper, with_retries
 from llenvs_ray.runtimes.criu.restoring import RestoreRequest
 from llenvs_ray.runtimes.daemon.node_daemon import NodeDaemon
 from llenvs_ray.runtimes.daemon.supervisor import Launched, Supervisor
@@ -76,15 +76,21 @@ class NativeSupervisor(Supervisor[NativeOptions]):
 
     def capture(self, blobs: BlobStore, memory: bool, idle: bool) -> Capture:
         if memory:
-            return self.dump(blobs, idle)
-        with self._cgroups.frozen() if self._cgroups and not idle else nullcontext():
-            return self.daemon.capture_files(self.name, blobs, None if idle else self._pid)
+            return with_retries(partial(self.dump, blobs, idle))
+        with nullcontext() if idle else self.frozen():
+            return self.capture_files(blobs, idle)
+
+    def frozen(self) -> AbstractContextManager[None]:
+        return self._cgroups.frozen() if self._cgroups else nullcontext()
+
+    def capture_files(self, blobs: BlobStore, idle: bool) -> Capture:
+        return self.daemon.capture_files(self.name, blobs, None if idle else self._pid)
 
     def dump(
         self,
         blobs: BlobStore,
         idle: bool,
-        when_stopped: Callable[[], object] | None = None,
+        when_stopped: Callable[[], object] = lambda: None,
         when_stored: Callable[[], object] = lambda: None,
     ) -> Capture:
         """The processes stay stopped until the files are stored, so that files and memory come from one instant.
@@ -96,7 +102,7 @@ class NativeSupervisor(Supervisor[NativeOptions]):
         dump = self.folder / "dump" / "root"
         try:
             with self._dumper.stopped_after_dump(dump, when_stopped):
-                files = self.daemon.capture_files(self.name, blobs, None if idle else self._pid)
+                files = self.capture_files(blobs, idle)
                 when_stored()
             return replace(files, memory=archives.pack_folder(dump, {}, blobs))
         finally:
