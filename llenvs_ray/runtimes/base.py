@@ -21,6 +21,8 @@ if TYPE_CHECKING:  # The node daemon imports this module, and must not load pyda
     from llenvs_ray.tasks.task import Task
 
 NOT_OUR_RUNTIME = "Harbor's environments have no snapshots"
+ENGINE_DIR = "/dev/.llenvs"
+"""The folder in a container for the engine's own files. It is on a tmpfs, so it is in no layer."""
 HOSTNAME = "sandbox"
 """Every container but a sidecar has this host name, so that a copy or a replay cannot tell itself from the original."""
 CACHE_BYTES = 20 * 10**9

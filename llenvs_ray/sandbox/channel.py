@@ -7,6 +7,7 @@ serves one request at a time.
 
 import asyncio
 import os
+import re
 import secrets
 from collections.abc import Mapping, Sequence
 from functools import cache
@@ -17,10 +18,9 @@ from llenvs_ray.core.concurrency import start_eagerly
 from llenvs_ray.core.errors import ContainerDestroyedError, RolloutError
 from llenvs_ray.core.files import script_text, tar_of
 from llenvs_ray.runtimes import procfs
-from llenvs_ray.runtimes.base import Container, HostHandle, Pipe, users_script
+from llenvs_ray.runtimes.base import ENGINE_DIR, Container, HostHandle, Pipe, users_script
 from llenvs_ray.sandbox.output import MAX_CHARS, BoundedOutput
 
-ENGINE_DIR = "/dev/.llenvs"
 # The loader skips empty fields, reads a length, and evaluates a script of that length. Stored snapshots contain a
 # running loader, so its text must not change.
 _LOADER = 'until [[ $_size ]]; do read -r -d "" _size || exit; done; read -r -N "$_size" _llenvs; eval "$_llenvs"'
@@ -287,4 +287,5 @@ def _channel_script() -> bytes:
     The comparison of a replay with its record ignores that number.
     """
     script = "".join([users_script(), *(script_text(__package__, name) for name in _SCRIPTS)]).encode("ascii")
+    script = re.sub(rb"(?m)^ *#.*\n|^ +", b"", script)  # Every container's bash would have to read past these.
     return b"\0%d\0%s" % (len(script), script)

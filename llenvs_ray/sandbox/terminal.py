@@ -8,7 +8,8 @@ from collections.abc import Awaitable, Callable, Sequence
 from typing import NamedTuple
 
 from llenvs_ray.core.errors import SnapshotError
-from llenvs_ray.sandbox.channel import ENGINE_DIR, Channel, ChannelResponse
+from llenvs_ray.runtimes.base import ENGINE_DIR
+from llenvs_ray.sandbox.channel import Channel, ChannelResponse
 from llenvs_ray.sandbox.output import MAX_CHARS, buffer_for, render_terminal, truncate_middle
 
 SCREEN_LINE = b"__llenvs_screen="

@@ -10,7 +10,8 @@ from collections.abc import Sequence
 
 from llenvs_ray.core.errors import ContainerUnreachableError, SnapshotError, TaskError
 from llenvs_ray.core.files import script_text
-from llenvs_ray.sandbox.channel import ENGINE_DIR, Channel, ChannelResponse
+from llenvs_ray.runtimes.base import ENGINE_DIR
+from llenvs_ray.sandbox.channel import Channel, ChannelResponse
 from llenvs_ray.sandbox.output import KILLED_STATUS, MAX_CHARS, CommandResult, buffer_for
 from llenvs_ray.sandbox.shell import INCOMPLETE_RESULT, ExecContext
 from llenvs_ray.sandbox.syntax import is_incomplete, is_plain

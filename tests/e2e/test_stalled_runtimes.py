@@ -17,6 +17,7 @@ from support.waiting import wait_for
 
 from llenvs_ray.core.errors import ContainerLostError, StartError
 from llenvs_ray.core.params import HarborSnapshotOptions
+from llenvs_ray.runtimes.launchers.native.networks import SPARES
 from llenvs_ray.runtimes.procfs import cgroup_of
 from llenvs_ray.runtimes.programs import ENV
 from llenvs_ray.runtimes.registry import open_runtime
@@ -77,16 +78,19 @@ async def test_a_stalled_start_is_given_up(tmp_path):
             psutil.Process(max(processes_naming(f"daemon serve {runtime.session}"))),
         )
         (server,) = [child for child in daemon.children() if "llenvs_ray.runtimes.forkserver" in child.cmdline()]
-        delay = ["strace", "-f", f"-p{server.pid}", "-einject=pivot_root:delay_enter=999s", "-o/dev/null"]
+        wait_for(lambda: len(server.children()) == SPARES, 20)  # Each waits in a network to start a container.
+        traced = [f"-p{process.pid}" for process in (server, *server.children())]
+        delay = ["strace", "-f", *traced, "-einject=pivot_root:delay_enter=999s", "-o/dev/null"]
         with subprocess.Popen(delay, stderr=subprocess.PIPE) as tracer:
             try:
-                assert b"attached" in tracer.stderr.readline()
+                assert all(b"attached" in tracer.stderr.readline() for _ in traced)
                 with pytest.raises(StartError, match="stalled"):
                     await lab.start()
             finally:
                 tracer.kill()
         assert first_processes(os.getpid()) == running
-        wait_for(lambda: not server.children() and not any(has_ended(child.pid) for child in daemon.children()), 20)
+        wait_for(lambda: len(server.children(recursive=True)) < SPARES, 20)
+        wait_for(lambda: not any(has_ended(child.pid) for child in daemon.children()), 20)
         await do(await lab.start(), "true")
     assert [each for each in leftovers(os.getpid()) if runtime.session in str(each)] == []
 

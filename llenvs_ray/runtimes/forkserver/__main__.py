@@ -50,8 +50,7 @@ def _answer(link: Link) -> None:
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     link.connection.sendall(GREETING.pack(os.getpid()))
     try:
-        function, arguments, keywords = link.receive()
-        result = function(link, *arguments, **keywords)
+        result = link.receive_call()
     except Exception as error:
         result = Failure(repr(error) if isinstance(error, LookupError) else str(error), type(error) is DumpRefusedError)
     link.send(result)

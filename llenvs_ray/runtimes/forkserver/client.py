@@ -8,7 +8,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
-from typing import Any, Concatenate
+from typing import Any, Concatenate, cast
 
 from llenvs_ray.core.errors import DumpRefusedError, MachineError, RuntimeCallError
 from llenvs_ray.runtimes.deadlines import SHORT_SECONDS, watched
@@ -19,6 +19,9 @@ from llenvs_ray.runtimes.quotas import raise_if_at_a_limit
 from llenvs_ray.runtimes.sessions import SOCKETS
 
 SOCKET = "fork.sock"
+
+type Deadline = tuple[float, Callable[[], object] | None]
+"""The last two arguments of `watched`."""
 
 
 class ForkedCall[Result]:
@@ -61,6 +64,27 @@ class ForkedCall[Result]:
         poll.poll(SHORT_SECONDS * 1000)
         self.returncode = 0
 
+    @contextmanager
+    def call[**P, T](
+        self,
+        what: str,
+        deadline: Deadline,
+        function: Callable[Concatenate[Link, P], T],
+        /,
+        *args: P.args,
+        **kwargs: P.kwargs,
+    ) -> Iterator["ForkedCall[T]"]:
+        """Have this child, which waits for a request, start `function`. See `ForkServer.call`."""
+        self._what = what
+        with watched(self, what, *deadline):
+            self.link.send((function, args, kwargs))
+            yield cast("ForkedCall[T]", self)
+
+    @property
+    def has_ended(self) -> bool:
+        (poll := select.poll()).register(self._process, select.POLLIN)
+        return bool(poll.poll(0))
+
     def close(self) -> None:
         os.close(self._process)
         self.link.connection.close()
@@ -100,18 +124,23 @@ class ForkServer:
     def call[**P, T](
         self,
         what: str,
-        deadline: tuple[float, Callable[[], object] | None],
+        deadline: Deadline,
         function: Callable[Concatenate[Link, P], T],
         /,
         *args: P.args,
         **kwargs: P.kwargs,
     ) -> Iterator[ForkedCall[T]]:
-        """Start `function` in a new child. `what` names it in errors, and `deadline` has the last two arguments of
-        `watched`. If the block raises an error, the child is killed with its descendants."""
-        self.ensure_running()
-        with closing(connect(self._session, what)) as forked, watched(forked, what, *deadline):
-            forked.link.send((function, args, kwargs))
+        """Start `function` in a new child. `what` names it in errors.
+
+        If the block raises an error, the child is killed with its descendants.
+        """
+        with closing(self.fork(what)) as child, child.call(what, deadline, function, *args, **kwargs) as forked:
             yield forked
+
+    def fork(self, what: str) -> ForkedCall[Any]:
+        """Return a new child that waits for its request. It ends when it is closed."""
+        self.ensure_running()
+        return connect(self._session, what)
 
     def close(self) -> None:
         with self._lock:

@@ -54,6 +54,11 @@ class Link:
             content += part
         return _Unpickler(content, descriptors).load()
 
+    def receive_call(self) -> object:
+        """Receive a function with its arguments, and call it with this link as the first one."""
+        function, arguments, keywords = self.receive()
+        return function(self, *arguments, **keywords)
+
 
 class _Pickler(pickle.Pickler):
     def __init__(self, file: io.BytesIO) -> None:

@@ -24,7 +24,7 @@ _LINKS = {
 class Mount(NamedTuple):
     target: str
     kind: str
-    """A type of filesystem, or `bind` or `rbind`. The kind `link` makes a symbolic link and no mount."""
+    """A type of filesystem, or `bind` or `rbind`. The kinds `link` and `folder` make that and no mount."""
     source: str
     flags: int = 0
     """A sum of `kernel.MOUNT_FLAGS`."""
@@ -66,12 +66,17 @@ def switch_root(root: int, plan: MountPlan, restored: Mapping[str, int]) -> None
     """
     # /proc comes last, because a link to /proc/self/fd would lead to the mounts that are still open here.
     mounts = sorted(plan.mounts, key=lambda mount: mount.target == "/proc")
-    opened = [restored.get(mount.target) or (mount.kind != "link" and detached(mount)) for mount in mounts]
+    opened = [
+        restored.get(mount.target) or (mount.kind not in ("link", "folder") and detached(mount)) for mount in mounts
+    ]
     kernel.pivot_root(root)
     umask = os.umask(0)
     for mount, descriptor in zip(mounts, opened, strict=True):
         if mount.kind == "link":
             os.symlink(mount.source, mount.target)
+            continue
+        if mount.kind == "folder":
+            _make_folder(mount.target)
             continue
         _attach(descriptor, mount.target)
         if mount.flags and mount.kind in ("bind", "rbind"):

@@ -130,7 +130,8 @@ class ServiceSupervisor(NativeSupervisor):
         return found
 
     def _take_network(self, kind: NetworkKind) -> Network:
-        return Network([Descriptor(os.dup(namespace)) for namespace in self.options.membership.network.namespaces])
+        network = self.options.membership.network
+        return Network([Descriptor(os.dup(each)) for each in network.namespaces], maker=network.take_maker())
 
     def _own_plan(self, plan: ContainerPlan, own: cgroups.Cgroups) -> ContainerPlan:
         membership, filled = self.options.membership, super()._own_plan(plan, own)

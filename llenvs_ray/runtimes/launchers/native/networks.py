@@ -13,18 +13,19 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from llenvs_ray.core.errors import LlenvsError
 from llenvs_ray.runtimes.daemon.node_daemon import NodeDaemon
 from llenvs_ray.runtimes.deadlines import SHORT_SECONDS
+from llenvs_ray.runtimes.forkserver.client import ForkedCall
 from llenvs_ray.runtimes.forkserver.link import Descriptor
 from llenvs_ray.runtimes.launchers import slirp
 from llenvs_ray.runtimes.launchers.native.starting import make_network
 from llenvs_ray.runtimes.linux import kernel
 
 type NetworkKind = Literal["loopback", "private", "host"]
-_SPARES = 2
+SPARES, _MAKING = 2, "Making a network"
 _SLIRP_OPTIONS = ("--mtu=65520", "--enable-sandbox", "--enable-seccomp", "--enable-ipv6")  # Podman uses the same.
 
 
@@ -33,8 +34,20 @@ class Network:
     namespaces: list[Descriptor] = field(default_factory=list)
     """The user namespace and then the network namespace, where the container has them."""
     slirp: subprocess.Popen[bytes] | None = None
+    maker: ForkedCall[Any] | None = None
+    """The process that made the namespaces. It waits in them, so that a container's start needs no fork of its own."""
+
+    @property
+    def is_intact(self) -> bool:
+        return not (self.maker and self.maker.has_ended) and not (self.slirp and self.slirp.poll() is not None)
+
+    def take_maker(self) -> ForkedCall[Any] | None:
+        maker, self.maker = self.maker, None
+        return maker
 
     def close(self) -> None:
+        if maker := self.take_maker():
+            maker.close()
         if self.slirp:
             self.slirp.kill()
             self.slirp.communicate()
@@ -52,7 +65,7 @@ class NetworkPool:
     def take(self, kind: NetworkKind) -> Network:
         with self._lock:
             spare = self._spares[kind].pop() if self._spares[kind] else None
-        if spare and spare.slirp and spare.slirp.poll() is not None:
+        if spare and not spare.is_intact:
             spare.close()
             spare = None
         return spare or self._make(kind)
@@ -64,16 +77,16 @@ class NetworkPool:
 
     def _refill(self, kind: NetworkKind) -> None:
         with suppress(LlenvsError, OSError):  # The next `take` reports it.
-            while len(self._spares[kind]) < _SPARES:
+            while len(self._spares[kind]) < SPARES:
                 self._spares[kind].append(self._make(kind))
 
     def _make(self, kind: NetworkKind) -> Network:
         wanted = {"user": os.CLONE_NEWUSER * self._daemon.settings.rootless, "net": os.CLONE_NEWNET * (kind != "host")}
         if not (flags := sum(wanted.values())):
             return Network()
-        network = Network()
+        network = Network(maker=(maker := self._daemon.fork_server.fork(_MAKING)))
         try:
-            with self._daemon.fork_server.call("Making a network", (SHORT_SECONDS, None), make_network, flags) as call:
+            with maker.call(_MAKING, (SHORT_SECONDS, None), make_network, flags) as call:
                 call.receive()
                 for name in ("uid_map", "gid_map") if wanted["user"] else ():
                     kernel.write_file(f"/proc/{call.pid}/{name}", _own_ids(name))

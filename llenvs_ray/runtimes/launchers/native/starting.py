@@ -54,13 +54,13 @@ class Command(NamedTuple):
     workdir: str = "/"
 
 
-def make_network(link: Link, flags: int) -> None:
-    """Make a user namespace, a network namespace or both, and stay in them until the daemon has opened them."""
+def make_network(link: Link, flags: int) -> object:
+    """Make a user namespace, a network namespace or both, and say so. Then carry out one more call inside them."""
     kernel.unshare(flags)
     if flags & os.CLONE_NEWNET:
         kernel.raise_loopback()
     link.send(None)
-    link.receive()
+    return link.receive_call()
 
 
 def start_container(
@@ -75,9 +75,9 @@ def start_container(
 ) -> list[int]:
     """Return the ids of the first process and of the attached one.
 
-    `root` is a detached mount, `joined` are the namespaces from `make_network`, and `cgroups` are the files through
-    which to join those. `first` is the first process's command, or a dump to restore. With `pauses`, restored
-    processes only go on once a message has been answered.
+    `root` is a detached mount, `joined` are the namespaces from `make_network` unless this process made them, and
+    `cgroups` are the files through which to join the container's. `first` is the first process's command, or a dump to
+    restore. With `pauses`, restored processes only go on once a message has been answered.
     """
 
     def before_resuming() -> None:

@@ -5,7 +5,7 @@ import shutil
 import signal
 import sys
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from contextlib import AbstractContextManager, ExitStack, closing, nullcontext
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -14,7 +14,7 @@ from llenvs_ray.core.blame import ContainerStatus
 from llenvs_ray.core.blobs import BlobStore
 from llenvs_ray.core.errors import DumpRefusedError, RuntimeCallError, SnapshotError
 from llenvs_ray.runtimes import syscalls
-from llenvs_ray.runtimes.base import Capture, HostHandle, NamespaceTarget
+from llenvs_ray.runtimes.base import ENGINE_DIR, Capture, HostHandle, NamespaceTarget
 from llenvs_ray.runtimes.criu import unpacking
 from llenvs_ray.runtimes.criu.dumper import Dumper, with_retries
 from llenvs_ray.runtimes.criu.restoring import RestoreRequest
@@ -57,7 +57,7 @@ class NativeSupervisor(Supervisor[NativeOptions]):
             spec_templates.add_files(options.template, self.folder / "root")
         kind: NetworkKind = "private" if options.private_network else "loopback" if template.has_own_network else "host"
         self._network = self._take_network(kind)
-        self._pid = self._start_processes(self._network.namespaces, self._cgroups.create())
+        self._pid = self._start_processes(self._network, self._cgroups.create())
         network_pool(daemon).refill(kind)
         (self.folder / "pid").write_text(str(self._pid))
         self.target = NamespaceTarget(daemon.session, self.name, self._pid, self._plan.confinement)
@@ -172,6 +172,8 @@ class NativeSupervisor(Supervisor[NativeOptions]):
             else:
                 is_copied = mount.source.startswith("binds/")
                 mounts.append(mount._replace(source=f"{self.folder}/{mount.source}") if is_copied else mount)
+        if self.options.channel:  # This spares the channel a process that makes the folder.
+            mounts.append(Mount(ENGINE_DIR, "folder", ""))
         return plan._replace(
             files=plan.files._replace(mounts=mounts),
             confinement=plan.confinement if self.options.has_filter else plan.confinement._replace(seccomp=b""),
@@ -179,7 +181,7 @@ class NativeSupervisor(Supervisor[NativeOptions]):
             workdir="/" if self.options.is_copy else plan.workdir,
         )
 
-    def _start_processes(self, joined: Sequence[Descriptor], cgroup_files: Sequence[str]) -> int:
+    def _start_processes(self, network: Network, cgroup_files: Sequence[str]) -> int:
         first: Sequence[str] | RestoreRequest = self.options.argv
         what, seconds = "Starting the container", SHORT_SECONDS
         barrier, is_waiting = None, False
@@ -199,9 +201,11 @@ class NativeSupervisor(Supervisor[NativeOptions]):
             root = Descriptor(kernel.clone_mount_at(f"{self.folder}/root", recursive=False))
             stack.callback(os.close, root)
             channel = self.options.channel and _command(*self.options.channel, stack)
+            joined = () if network.maker else network.namespaces
+            child = stack.enter_context(closing(network.take_maker() or self.daemon.fork_server.fork(what)))
             request = (self._plan, root, joined, cgroup_files, first, channel, bool(barrier))
             deadline = (seconds, lambda: is_waiting and object())  # The barrier's other parties have their own.
-            with self.daemon.fork_server.call(what, deadline, starting.start_container, *request) as call:
+            with child.call(what, deadline, starting.start_container, *request) as call:
                 if barrier:
                     _, is_waiting = call.receive(), True
                     barrier()
