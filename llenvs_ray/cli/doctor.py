@@ -47,6 +47,7 @@ def examine(required: str | None) -> bool:
 def show(name: str, problem: str | None, consequence: str = "") -> bool:
     """Print a check's result, and return whether it passed."""
     verdict = f"no: {printable(problem).rstrip('.')}. {consequence}" if problem else "ok" + _NOTES.get(name, "")
+    verdict = " ".join(verdict.split())  # Another program's message can have several lines.
     typer.echo(f"{name:<15} {verdict}".rstrip())
     return not problem
 
