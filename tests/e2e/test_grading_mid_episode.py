@@ -79,7 +79,7 @@ def test_a_frozen_grading_keeps_the_tasks_service_and_leaves_no_process(play, tm
     test = "setsid sleep 987 & curl -sm 5 localhost >/dev/null && echo 0.5 >/logs/verifier/reward.txt"
     player = play(write_task(tmp_path / "t", test, dockerfile=dockerfile, toml=CONTINUES))
     assert player.step("SUBMIT").info["process_reward"] == 0.5
-    assert player("pgrep -cx sleep; pgrep -c python3") == "0\n1"
+    assert player("pgrep -cxf 'sleep 987'; pgrep -c python3") == "0\n1"
 
 
 def test_a_frozen_grading_fails_closed_if_a_process_of_the_policys_wakes(play, tmp_path, no_copies):
