@@ -15,12 +15,11 @@ from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
-from filelock import FileLock, Timeout
-
 from llenvs_ray.actors import cluster
 from llenvs_ray.core.allocation import Resources
 from llenvs_ray.core.errors import JobError, MachineError
 from llenvs_ray.core.files import publish, staged
+from llenvs_ray.core.locks import sole_owner
 from llenvs_ray.runtimes import syscalls
 from llenvs_ray.runtimes.sessions import SOCKETS, new_session
 
@@ -100,7 +99,7 @@ def _create_cluster_folder(folder: Path, ip: str | None, stack: ExitStack) -> st
     """Lay out a new cluster's folder, and return its address."""
     try:
         folder.mkdir(0o700, parents=True, exist_ok=True)
-        stack.enter_context(FileLock(folder / ".lock").acquire(blocking=False))
+        stack.enter_context(sole_owner(folder))
         ip = socket.gethostbyname(ip or socket.gethostname())
         ip = "127.0.0.1" if cluster.is_loopback(ip) else ip
         with socket.create_server((ip, 0)) as free:
@@ -111,7 +110,7 @@ def _create_cluster_folder(folder: Path, ip: str | None, stack: ExitStack) -> st
                 file.write_text(content)
                 publish(file, folder / name)
             stack.callback((folder / name).unlink, missing_ok=True)
-    except Timeout:
+    except BlockingIOError:
         raise JobError(f"The cluster of {folder} has a head already. Leave out `--head` to join it.") from None
     except OSError as error:
         raise JobError(f"Cannot start a head with {folder} and {ip or 'the host name'}: {error.strerror}.") from None

@@ -1,6 +1,5 @@
 """A content-addressed store: a folder of immutable files (blobs), each named by its SHA-256 and verified before use."""
 
-import fcntl
 import hashlib
 import math
 import os
@@ -109,12 +108,14 @@ class BlobStore:
 
     @contextmanager
     def _locked_ledger(self) -> Iterator[int]:
-        descriptor = os.open(self.folder / _LEDGER, os.O_RDWR | os.O_CREAT, 0o666)
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX)
-            yield descriptor
-        finally:
-            os.close(descriptor)
+        from llenvs_ray.core.locks import LEASE, lease  # A node daemon without a quota is spared this import.
+
+        with lease(self.folder / LEASE):  # NFS only promises fresh content for a file that is opened after this.
+            descriptor = os.open(self.folder / _LEDGER, os.O_RDWR | os.O_CREAT, 0o666)
+            try:
+                yield descriptor
+            finally:
+                os.close(descriptor)
 
     def _quota_error(self) -> SnapshotError:
         return SnapshotError(f"the snapshot store would pass its quota of {(self.quota or 0) / 1e9:g} GB")

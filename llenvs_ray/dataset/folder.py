@@ -10,17 +10,17 @@ import time
 import uuid
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 import pyarrow.parquet as pq
-from filelock import FileLock, Timeout
 
 from llenvs_ray.core.errors import JobError, MachineError
 from llenvs_ray.core.files import publish, staged
 from llenvs_ray.core.ids import digest
+from llenvs_ray.core.locks import OWNER_FILES, sole_owner
 from llenvs_ray.core.records import TaskKey, Turn
 from llenvs_ray.core.rows import Row
 from llenvs_ray.core.states import Checkpoint, SavedState, StateKey
@@ -34,7 +34,7 @@ USAGE, STATUS, SCREENING = "usage.json", "status.json", "screening.json"
 IMPORTS, REPLAYS = "imports.json", "replays.json"
 """`IMPORTS` names the ATIF files of an import. `REPLAYS` lists the imports that a `branch.from` job has left out."""
 MOVES = "moves.json"
-_LOCK, _STAGING = ".lock", ".staging"
+_STAGING = ".staging"
 _PUT_BACK = "Put back a good copy, or choose another `output`."
 
 
@@ -57,23 +57,22 @@ class DatasetFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.snapshots, self.artifacts = path / "snapshots", path / "artifacts"
+        self._is_held: Callable[[], bool] | None = None
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        try:
-            self.path.mkdir(parents=True, exist_ok=True)
-            if not self.has_manifest and {child.name for child in self.path.iterdir()} - {_LOCK, _STAGING}:
-                raise JobError(f"{self.path} holds other files, and no dataset. Choose a new or empty `output`.")
-            held = FileLock(self.path / _LOCK).acquire(blocking=False)
-        except Timeout:
-            raise JobError(f"Another run is writing to {self.path}. Wait for it, or choose another `output`.") from None
-        except OSError as error:
-            raise JobError(f"Cannot write to {self.path}: {error.strerror}. Choose another `output`.") from None
-        except NotImplementedError:
-            raise JobError(
-                f"The filesystem of {self.path} has no locks. Choose an `output` on one that does."
-            ) from None
-        with held:
+        with ExitStack() as stack:
+            try:
+                self.path.mkdir(parents=True, exist_ok=True)
+                if not self.has_manifest and {child.name for child in self.path.iterdir()} - {*OWNER_FILES, _STAGING}:
+                    raise JobError(f"{self.path} holds other files, and no dataset. Choose a new or empty `output`.")
+                self._is_held = stack.enter_context(sole_owner(self.path))
+            except BlockingIOError:
+                advice = "Wait for it, or choose another `output`."
+                raise JobError(f"Another run is writing to {self.path}. {advice}") from None
+            except OSError as error:
+                raise JobError(f"Cannot write to {self.path}: {error.strerror}. Choose another `output`.") from None
+            stack.callback(setattr, self, "_is_held", None)
             yield
 
     @property
@@ -270,6 +269,8 @@ class DatasetFolder:
     def _replacing(self, target: Path) -> Iterator[Path]:
         with self.writing(), staged(self.path / _STAGING) as file:
             yield file
+            if self._is_held and not self._is_held():
+                raise MachineError(f"Another run took over {self.path} while this one was suspended or cut off.")
             publish(file, target)
 
     @contextmanager

@@ -5,11 +5,10 @@ import os
 from pathlib import Path
 from typing import Any
 
-from filelock import AsyncFileLock
-
 from llenvs_ray.core.errors import JobError, MachineError
 from llenvs_ray.core.files import publish, staged
 from llenvs_ray.core.ids import digest
+from llenvs_ray.core.locks import async_lease
 from llenvs_ray.core.params import EnvParams
 
 FORMAT_VERSION = 1
@@ -28,7 +27,7 @@ async def prepare_dataset(name: str, params: EnvParams) -> None:
     record = _record_path(name, params)
     try:
         record.parent.mkdir(parents=True, exist_ok=True)
-        async with AsyncFileLock(record.with_suffix(".lock")):
+        async with async_lease(record.with_suffix(".lease")):
             if not _prepared_folders(name, params):
                 folders = [
                     os.path.relpath(each, record.parent) for each in await _download(name, params, record.parent)

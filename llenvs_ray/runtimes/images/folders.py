@@ -44,5 +44,5 @@ def load_if_missing(settings: DaemonSettings, image: str) -> None:
     if not (podman and settings.image_format == "archive" and file.exists()):
         return
     if run(podman("image", "exists", image), _STORE_SECONDS).returncode:
-        output_of(podman("load", f"--input={file}"))
+        output_of(podman("load", f"--input={file}"), **podman.unpacking_variables())
         output_of(podman("tag", image, f"{TASK_IMAGES}:{image[:32]}"), _STORE_SECONDS)

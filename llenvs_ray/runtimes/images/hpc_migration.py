@@ -8,10 +8,9 @@ import struct
 from contextlib import suppress
 from pathlib import Path
 
-from filelock import AsyncFileLock
-
 from llenvs_ray.core.errors import BuildError
 from llenvs_ray.core.files import script_text
+from llenvs_ray.core.locks import async_lease
 from llenvs_ray.runtimes import programs
 from llenvs_ray.runtimes.deadlines import LONG_SECONDS, in_thread
 from llenvs_ray.runtimes.podman.command import ulimit_options
@@ -25,7 +24,7 @@ _SUPERBLOCK = struct.Struct("<4s36xQ")
 
 async def migrate(hpc: HpcInstallation, image_id: str, scratch: Path) -> Path:
     """Return the image's squashed file, making it first if there is none."""
-    async with AsyncFileLock(hpc.squash_dir / ".llenvs-ray.lock"):
+    async with async_lease(hpc.squash_dir / ".llenvs-ray.lease"):
         if file := _squashed(hpc.squash_dir, image_id):
             return file
         output = await in_thread(_migrate, hpc, image_id, scratch)

@@ -11,10 +11,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from filelock import AsyncFileLock
-
 from llenvs_ray.core.errors import JobError, MachineError
 from llenvs_ray.core.files import publish, staged
+from llenvs_ray.core.locks import async_lease
 from llenvs_ray.runtimes.base import Image
 from llenvs_ray.runtimes.daemon.settings import DaemonSettings, ImageFormat
 from llenvs_ray.tasks.images import Healthcheck, ImageSource, health_argv
@@ -62,7 +61,7 @@ class ImageStore:
     @asynccontextmanager
     async def locked(self, key: str) -> AsyncIterator[None]:
         """Hold a lock on `key` against every process on every node."""
-        lock = AsyncFileLock(self.folder / f".{key}.lock")
+        lock = async_lease(self.folder / f".{key}.lease")
         with self._writing():
             self.folder.mkdir(parents=True, exist_ok=True)
             await lock.acquire()
