@@ -54,7 +54,8 @@ finish() {
 [[ $XDG_RUNTIME_DIR == /run/user/* ]] && unset XDG_RUNTIME_DIR DBUS_SESSION_BUS_ADDRESS
 
 others=$((SLURM_JOB_NUM_NODES - 1)) head=127.0.0.1
-elsewhere=(srun --exclude="$SLURMD_NODENAME" --whole --mpi=none --export=ALL --no-kill --kill-on-bad-exit=0 --wait=0)
+elsewhere=(srun --exclude="$SLURMD_NODENAME" --mpi=none --export=ALL --no-kill --kill-on-bad-exit=0 --wait=0)
+elsewhere+=(--whole --cpu-bind=none)  # A site's default can bind each task to one core of its allocation.
 if ((others)); then
     read -r head _ < <(getent ahostsv4 "$(uname -n)")
     # Debian resolves a machine's own name to a loopback address. So ask another node which address this one has.

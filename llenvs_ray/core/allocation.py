@@ -12,16 +12,16 @@ class Resources:
 
 
 def allocated_resources() -> Resources:
-    """Return this process's Slurm allocation or, outside Slurm, its CPU affinity and the machine's memory."""
+    """Return the machine's CPUs and memory, within this process's CPU affinity and its Slurm allocation."""
 
     def slurm_number(name: str) -> int:
         return int(value) if (value := os.environ.get(f"SLURM_{name}", "")).isdigit() else 0
 
-    cpus = slurm_number("CPUS_ON_NODE") or len(os.sched_getaffinity(0))
+    bound = len(os.sched_getaffinity(0))
+    allocated = slurm_number("CPUS_ON_NODE") or bound
     memory_mb = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 2**20
-    return Resources(
-        cpus, min(slurm_number("MEM_PER_NODE") or slurm_number("MEM_PER_CPU") * cpus or memory_mb, memory_mb)
-    )
+    granted_mb = slurm_number("MEM_PER_NODE") or slurm_number("MEM_PER_CPU") * allocated or memory_mb
+    return Resources(min(allocated, bound), min(granted_mb, memory_mb))
 
 
 def node_name() -> str:

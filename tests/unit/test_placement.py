@@ -134,3 +134,5 @@ def test_the_allocation_counts_and_not_the_machine(monkeypatch):
     monkeypatch.setenv("SLURM_CPUS_ON_NODE", "2")
     monkeypatch.setenv("SLURM_MEM_PER_CPU", "300")
     assert allocated_resources() == Resources(2, 600)
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: [0])
+    assert allocated_resources() == Resources(1, 600)
