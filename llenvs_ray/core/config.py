@@ -153,6 +153,19 @@ class Job(Section):
 
     @model_validator(mode="before")
     @classmethod
+    def _default_to_harbors_limits(cls, data: object) -> object:
+        """Harbor's agents are measured without a limit on their steps, and with the time that each task states."""
+        match data:
+            case {"environment": {"params": {"trajectory_timeout": _}}}:
+                return data
+            case {"policy": {"type": "terminus-2" | "harbor"}} | {
+                "branch": {"policy": {"type": "terminus-2" | "harbor"}}
+            }:
+                return _with_default_param(data, "agent_timeout", "task")
+        return data
+
+    @model_validator(mode="before")
+    @classmethod
     def _default_to_snapshots(cls, data: object) -> object:
         """Few real trajectories replay faithfully, so a resumed job, or a later one that branches, needs snapshots."""
         return _with_default_param(data, "state_capture_mode", "auto") if isinstance(data, dict) else data

@@ -167,10 +167,11 @@ class EnvParams(Section):
     count."""
     max_observation_chars: PositiveInt | None = 50_000
     """The most characters in an observation. A longer one has its middle cut out. Null means 4,000,000."""
-    agent_timeout: Seconds | None = None
-    """The policy's time limit in seconds, including the time it spends thinking. It replaces the task's own agent
-    timeout, and removes the default limits of `max_steps` and `trajectory_timeout`. A policy that runs out of time is
-    still graded."""
+    agent_timeout: Seconds | Literal["task"] | None = None
+    """The policy's time limit in seconds, including the time it spends thinking, or `task` for the task's own agent
+    timeout. Either removes the default limits of `max_steps` and `trajectory_timeout`. A policy that runs out of time
+    is still graded. In a job with a `terminus-2` or `harbor` policy and no `trajectory_timeout`, the default is
+    `task`."""
     continue_until_timeout: StrictBool | None = None
     """Let the policy continue after a submit whose reward is below 1. The default is the key of the same name in the
     task's `[agent]` section, or false if there is none."""

@@ -11,7 +11,7 @@ from typing import Any
 from llenvs_ray.core.config import Job
 from llenvs_ray.core.errors import JobError
 from llenvs_ray.core.jobfile import with_overrides
-from llenvs_ray.core.params import MACHINE_PARAMS, TASK_SOURCE_PARAMS
+from llenvs_ray.core.params import DEFAULT_PARAMS, MACHINE_PARAMS, MAX_STEPS, TASK_SOURCE_PARAMS
 from llenvs_ray.core.records import TaskKey
 from llenvs_ray.dataset.tables import FORMAT_VERSION
 from llenvs_ray.policies.conversation import PromptFormat
@@ -84,6 +84,21 @@ def stored_job(folder: Path, overrides: Sequence[str]) -> Job:
     data["output"] = str(folder)
     data["cluster"] |= {"address": None, "folder": None}
     return with_overrides(data, overrides, f"The job of {folder}")
+
+
+def with_stored_limits(job: Job) -> Job:
+    """Give a job the limits of the dataset that it resumes, if each has the default limits of its own release."""
+    params = job.environment.params
+    if params.agent_timeout != "task" or not (job.output / NAME).is_file():
+        return job
+    stored = read_manifest(job.output).job.environment.params
+    if stored.agent_timeout or stored.trajectory_timeout not in (None, DEFAULT_PARAMS.trajectory_timeout):
+        return job
+    keys = ["agent_timeout", "trajectory_timeout", "timeout_accounting"] + ["max_steps"] * (
+        params.max_steps == MAX_STEPS
+    )
+    params = params.model_copy(update={key: getattr(stored, key) for key in keys})
+    return job.model_copy(update={"environment": job.environment.model_copy(update={"params": params})})
 
 
 def check_can_resume(job: Job, catalog: Catalog, manifest: Manifest, started_tasks: Collection[TaskKey]) -> None:

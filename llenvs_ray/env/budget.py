@@ -10,9 +10,10 @@ from llenvs_ray.tasks.task import Task
 
 def whole_budget(task: Task, params: EnvParams, task_step: int) -> float:
     """Return the seconds for one task step. Each has a budget of its own."""
-    cap = params.trajectory_timeout
-    stated = task.steps[task_step].agent_timeout if cap else None
-    return min(cap or math.inf, params.agent_timeout or stated or math.inf)
+    cap, limit = params.trajectory_timeout, params.agent_timeout
+    if limit == "task" or (cap and not limit):
+        limit = task.steps[task_step].agent_timeout
+    return min(cap or math.inf, limit or math.inf)
 
 
 def seconds_charged(params: EnvParams, turn: Turn) -> float:

@@ -198,3 +198,15 @@ async def test_a_cut_off_reply_types_nothing_and_a_turned_down_submit_must_be_co
     expected = ["NONE of the actions", "Are you sure", "did not pass", "Are you sure"]
     assert all(words in text for words, text in zip(expected, told, strict=True))
     assert episode.turns[0].invalid_action
+
+
+def test_a_job_has_no_limit_on_steps_and_a_stored_one_keeps_the_limit_that_it_had(tmp_path, model_server):
+    model_server.respond = lambda request: keys("true\n", seconds=0, done=steps_taken(request) >= 32)
+    job = JobRun(tmp_path, write_task(tmp_path / "t", toml="[agent]\ntimeout_sec = 2400"), terminus(model_server))
+    job.run()
+    assert [(row["stop_reason"], row["n_steps"]) for row in job.table("rollouts")] == [("submitted", 34)]
+
+    job.output = tmp_path / "earlier"
+    job.run("output=earlier", "environment.params.trajectory_timeout=900")  # This stores the limits of 0.1.0.
+    assert "stored job's limits" in job.run("output=earlier", "collect.trajectories_per_task=2")
+    assert [(row["stop_reason"], row["n_steps"]) for row in job.table("rollouts")] == [("max_steps", 30)] * 2

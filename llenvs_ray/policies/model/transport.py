@@ -20,6 +20,7 @@ import llenvs_ray.tasks  # noqa: F401  # Importing this package switches off lit
 from llenvs_ray.core.errors import JobError
 from llenvs_ray.core.policy_config import ModelConfig
 from llenvs_ray.policies.model.failures import BAD_RESPONSE, TIMED_OUT, UNREACHABLE, RequestError
+from llenvs_ray.policies.model.proxies import bypass_proxy_for_local
 
 type Json = dict[str, Any]
 _CONNECT_SECONDS = 10
@@ -48,6 +49,7 @@ def open_transport(config: ModelConfig, key: str) -> Transport:
                 raise httpx.InvalidURL("it needs a host, and a port below 65536")
         except (httpx.InvalidURL, ValueError) as error:
             raise JobError(f"The `base_url` {url} is not a valid address: {error}.") from None
+    bypass_proxy_for_local(httpx.URL(url).host for url in config.base_url)
     return _HttpTransport(key) if config.api == "chat" else _LiteLLMTransport(config, key)
 
 
