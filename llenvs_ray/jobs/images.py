@@ -24,8 +24,8 @@ class StoredImages:
             return prepared
         async with self._copying:
             image = await prepared.runtime.earlier_image(wanted, self._folder / f"{wanted}.tar")
-        # The layer that adds tmux or the set-up script has a user and an entrypoint that are not the task's.
-        if image and (prepared.params.wants_tmux or prepared.params.setup_script):
+        # A Compose file can override the image's user and entrypoint. The layer for tmux or a script has other ones.
+        if image and (prepared.task.main or prepared.params.wants_tmux or prepared.params.setup_script):
             image = replace(prepared.image, id=image.id)
         return replace(prepared, image=image) if image else prepared
 

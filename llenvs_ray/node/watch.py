@@ -22,8 +22,8 @@ class NodeWatch:
         """`caller_may_pause` is for the Python API, whose user may stop the program between two steps."""
         self._monitor, self._caller_may_pause = monitor_of(runtime), caller_may_pause
         self._suspended = suspended_so_far()
-        config = task.harbor.config.environment
-        disk, memory = (2**20 * (stated or _ALLOWED_MB) for stated in (config.storage_mb, config.memory_mb))
+        storage_mb = task.harbor.config.environment.storage_mb
+        disk, memory = (2**20 * (stated or _ALLOWED_MB) for stated in (storage_mb, task.memory_mb))
         self._usage = RolloutUsage(
             {"bytes": disk, "inodes": _ALLOWED_INODES, "memory": memory}, recent_disk_levels(self._monitor.scratch)
         )

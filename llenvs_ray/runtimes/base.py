@@ -24,7 +24,7 @@ NOT_OUR_RUNTIME = "Harbor's environments have no snapshots"
 ENGINE_DIR = "/dev/.llenvs"
 """The folder in a container for the engine's own files. It is on a tmpfs, so it is in no layer."""
 HOSTNAME = "sandbox"
-"""Every container but a sidecar has this host name, so that a copy or a replay cannot tell itself from the original."""
+"""The host name, unless a Compose file gives another. It is fixed, so that a copy has its original's."""
 CACHE_BYTES = 20 * 10**9
 """The default limit on the unpacked snapshots that a node keeps while no container uses them."""
 

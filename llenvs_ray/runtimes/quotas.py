@@ -9,8 +9,6 @@ _LIMITS = {
     "containers and volumes, or raise `num_locks` in containers.conf and run `podman system renumber`",
     r"(session key|keyring).*quota exceeded": "This user's quota of kernel keys (kernel.keys.maxkeys) is used up, and "
     "each container takes one. Lower `cluster.max_containers`, or set `keyring = false` in containers.conf",
-    r"insufficient UIDs or GIDs|lchown .*invalid argument": "An image has more users or groups than this user's range "
-    "in /etc/subuid and /etc/subgid. Ask for a larger range, or exclude the task",
     r"no more namespaces are allowed": "This user has all the namespaces that the sysctls user.max_*_namespaces allow. "
     "Lower `cluster.max_containers`, or ask for higher limits",
     r"no space left on device": "The disk of the container store or the scratch folder is full. Make room, or set "

@@ -40,7 +40,8 @@ async def record_original_tests(prepared: PreparedTask, channel: Channel, scratc
     if not (prepared.task.steps and prepared.params.verify):
         return None
     shared, task = shared_record(prepared), prepared.task
-    varies = prepared.image.entrypoint or task.services or task.harbor.has_steps or not prepared.runtime.builds_images
+    runs_code = prepared.image.entrypoint or task.services or (task.main and task.main.command)
+    varies = runs_code or task.harbor.has_steps or not prepared.runtime.builds_images
     if shared.exists() and not varies:
         return None
     with _writing(shared.parent), staged(shared.parent) as draft:

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field, replace
 
 from llenvs_ray.core.errors import TaskError
 from llenvs_ray.core.params import EnvParams, HarborSnapshotOptions
-from llenvs_ray.runtimes.base import ContainerSpec, Image, Runtime
+from llenvs_ray.runtimes.base import HOSTNAME, ContainerSpec, Image, Runtime
 from llenvs_ray.runtimes.local import under_gvisor
 from llenvs_ray.runtimes.network_settings import NetworkSettings
 from llenvs_ray.sandbox.additions import add_setup_layers
@@ -118,33 +118,41 @@ class PreparedTask:
         )
 
     def container_spec(self, *, entrypoint: bool) -> ContainerSpec:
-        task, config, main = self.task, self.task.harbor.config.environment, self.task.services.get(MAIN)
+        task, main = self.task, self.task.main
         spec = ContainerSpec(
             image=self.image,
             command=(*self.image.entrypoint, *((main and main.command) or IDLE)) if entrypoint else IDLE,
             env=self.network_settings.env | task.env,
-            network=task.network,
+            hostname=(main and main.hostname) or HOSTNAME,
+            network=task.network and (not main or main.has_network),
             host_network=self.on_host_network,
             own_pids=self.params.has_own_pids,
-            cpus=config.cpus,
-            memory_mb=config.memory_mb,
+            cpus=task.cpus,
+            memory_mb=task.memory_mb,
             dump=self.params.snapshot_options or HarborSnapshotOptions(),
             may_be_dumped=self.may_be_dumped and not self.why_no_snapshot(memory=True),
             requires_seccomp=self.params.seccomp == "required",
             channel=BOOTSTRAP,
             task=task,
         )
-        if not self.sidecars:
-            return spec
-        # A sidecar is confined and dumped as `main` is, but has no limits and no channel.
-        plain = replace(
-            spec, env=self.network_settings.variables, own_pids=True, cpus=None, memory_mb=None, channel=(), task=None
+        return replace(spec, sidecars={name: self._sidecar_spec(name, spec) for name in self.sidecars})
+
+    def _sidecar_spec(self, name: str, main: ContainerSpec) -> ContainerSpec:
+        """A sidecar is confined and dumped as `main` is, but has limits of its own and no channel."""
+        image, service = self.sidecars[name], self.task.services[name]
+        return replace(
+            main,
+            image=image,
+            command=(*image.entrypoint, *image.command),
+            env=self.network_settings.variables,
+            hostname=service.hostname or name,
+            network=self.task.network and service.has_network,
+            own_pids=True,
+            cpus=service.cpus,
+            memory_mb=service.memory_mb,
+            channel=(),
+            task=None,
         )
-        sidecars = {
-            name: replace(plain, image=image, command=(*image.entrypoint, *image.command), hostname=name)
-            for name, image in self.sidecars.items()
-        }
-        return replace(spec, sidecars=sidecars)
 
 
 async def prepare_task(runtime: Runtime, task: Task, params: EnvParams, reward_key: str | None = None) -> PreparedTask:
@@ -165,14 +173,14 @@ async def prepare_task(runtime: Runtime, task: Task, params: EnvParams, reward_k
                 "`setup_script` needs one of the engine's own runtimes: Harbor's build their images unseen."
             )
         return PreparedTask(runtime, task, image, params, reward_key, verifiers=verifiers)
-    images = {MAIN: await add_setup_layers(runtime, image, task, params)}
-    for name, service in task.services.items():
-        if name != MAIN and service.image:
-            images[name] = await runtime.image(service.image)
-        images[name] = _with_service_overrides(images[name], service)
-    prepared = PreparedTask(
-        runtime, task, images.pop(MAIN), params, reward_key, images, verifiers, NetworkSettings.of(params)
-    )
+    image = await add_setup_layers(runtime, image, task, params)
+    image = _with_service_overrides(image, task.main) if task.main else image
+    sidecars = {
+        name: _with_service_overrides(await runtime.image(service.image), service)
+        for name, service in task.services.items()
+        if name != MAIN and service.image
+    }
+    prepared = PreparedTask(runtime, task, image, params, reward_key, sidecars, verifiers, NetworkSettings.of(params))
     if prepared.on_host_network and task.services:
         raise TaskError(
             f"The services of task {task.key.name} need a network of their own. Remove `share_host_network`."
@@ -189,6 +197,7 @@ def _with_service_overrides(image: Image, service: ComposeService) -> Image:
         image,
         command=image.command if service.command is None else service.command,
         env=image.env | service.env,
+        user=service.user or image.user,
         workdir=service.workdir or image.workdir,
         healthcheck=service.healthcheck or image.healthcheck,
     )

@@ -211,7 +211,7 @@ class Sandbox:
         try:
             try:
                 self.channel = await Channel.open(self.container)
-                self.watch.add(self.container, self.prepared.task.harbor.config.environment.memory_mb)
+                self.watch.add(self.container, self.prepared.task.memory_mb)
                 await self._write_network_settings()
                 yield
             except (ChannelClosedError, RuntimeCallError) as error:

@@ -24,9 +24,9 @@ class Requirements(NamedTuple):
     @classmethod
     def of(cls, prepared: PreparedTask, containers: int) -> Self:
         """A sidecar or a copy for grading counts as much memory as the task's own container."""
-        config = prepared.task.harbor.config.environment
-        memory_mb = (config.memory_mb or _DEFAULT_MEMORY_MB) * containers / _MEMORY_SHARE
-        return cls(containers, max(config.cpus or 1, 1) * _CPU_SHARE, memory_mb)
+        task = prepared.task
+        memory_mb = (task.memory_mb or _DEFAULT_MEMORY_MB) * containers / _MEMORY_SHARE
+        return cls(containers, max(task.cpus or 1, 1) * _CPU_SHARE, memory_mb)
 
     @classmethod
     def mean(cls, several: Collection["Requirements"]) -> Self:

@@ -1,5 +1,6 @@
 """The subset of the Compose file format that the engine runs. Any other field is refused by name."""
 
+import math
 import re
 import shlex
 from collections.abc import Mapping
@@ -14,6 +15,7 @@ from llenvs_ray.tasks.variables import interpolate
 
 _MAX_BYTES = 2**20
 _UNITS = {"us": 1e-6, "ms": 1e-3, "s": 1, "m": 60, "h": 3600}
+_BYTES = {"": 1, "k": 2**10, "m": 2**20, "g": 2**30, "t": 2**40}
 _DURATION = re.compile(r"(\d+(?:\.\d+)?)(us|ms|s|m|h)")
 type Condition = Literal["service_started", "service_healthy", "service_completed_successfully"]
 
@@ -22,6 +24,12 @@ def _seconds(value: object) -> float:
     if not isinstance(value, str) or not value or _DURATION.sub("", value):
         raise ValueError("should be a duration, such as 1m30s")
     return sum(float(count) * _UNITS[unit] for count, unit in _DURATION.findall(value))
+
+
+def _megabytes(value: object) -> int | None:
+    if not (size := re.fullmatch(r"(\d{1,15}(?:\.\d+)?) ?([kmgt]?)i?b?", str(value or 0).lower(), re.ASCII)):
+        raise ValueError("should be a size, such as 512M")
+    return math.ceil(float(size[1]) * _BYTES[size[2]] / 2**20) or None
 
 
 def _words(value: object) -> object:
@@ -52,6 +60,14 @@ def _volume(value: object) -> object:
 Duration = Annotated[float, BeforeValidator(_seconds)]
 Words = Annotated[tuple[str, ...], BeforeValidator(_words)]
 Name = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,62}$")]
+Variables = Annotated[dict[str, str | None], BeforeValidator(_variables)]
+# A limit of 0 means none. So does an empty one, as `${CPUS}` is where task.toml sets no limit.
+Megabytes = Annotated[int | None, BeforeValidator(_megabytes)]
+Cpus = Annotated[float, BeforeValidator(lambda value: value or 0), Field(ge=0, allow_inf_nan=False)]
+_IGNORED_FIELDS = frozenset(
+    {"expose", "ports", "init", "labels", "logging", "pull_policy", "stop_grace_period", "stop_signal"}
+)
+"""These fields of a service change nothing that a policy or a verifier can see."""
 
 
 class _Section(BaseModel):
@@ -68,6 +84,27 @@ class _Section(BaseModel):
 class Build(_Section):
     context: str = "."
     dockerfile: str = "Dockerfile"
+    args: Variables = {}
+    target: Name | None = None
+
+
+class Limits(_Section):
+    cpus: Cpus = 0
+    memory: Megabytes = None
+
+
+class Reservations(Limits):
+    devices: list[object] = []
+
+
+class Resources(_Section):
+    limits: Limits = Limits()
+    reservations: Reservations = Reservations()
+
+
+class Deploy(_Section):
+    resources: Resources = Resources()
+    replicas: Literal["1"] = "1"
 
 
 class Dependency(_Section):
@@ -96,13 +133,29 @@ class ServiceSection(_Section):
     build: Annotated[Build, BeforeValidator(lambda v: {"context": v} if isinstance(v, str) else v)] | None = None
     command: Words | None = None
     entrypoint: Words | None = None
-    environment: Annotated[dict[str, str | None], BeforeValidator(_variables)] = {}
+    environment: Variables = {}
     working_dir: str | None = None
+    user: str | None = None
+    tmpfs: Annotated[list[str], BeforeValidator(lambda v: [v] if isinstance(v, str) else v)] = []
     volumes: list[Annotated[Volume, BeforeValidator(_volume)]] = []
     depends_on: Annotated[dict[str, Dependency], BeforeValidator(_dependencies)] = {}
     healthcheck: HealthcheckSection | None = None
-    expose: list[str] = []
-    """Accepted and ignored, because services can already reach all of each other's ports."""
+    deploy: Deploy = Deploy()
+    cpus: Cpus = 0
+    mem_limit: Megabytes = None
+    network_mode: str = "bridge"
+    hostname: Name | None = None
+    container_name: Name | None = None
+    restart: Annotated[str, Field(pattern=r"^(no|always|unless-stopped|on-failure(:[0-9]+)?)$")] = "no"
+    tty: bool = False
+    stdin_open: bool = False
+    privileged: bool = False
+    cap_add: list[str] = []
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_ignored(cls, data: object) -> object:
+        return {k: v for k, v in data.items() if k not in _IGNORED_FIELDS} if isinstance(data, dict) else data
 
 
 class ComposeFile(_Section):

@@ -2,7 +2,8 @@
 
 import hashlib
 import os
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
 
@@ -21,6 +22,11 @@ class ImageSource:
     dockerfile: str = "Dockerfile"
     original_folder: Path | None = None
     """The folder that the user edits, if `context` is a copy of it."""
+    arguments: tuple[tuple[str, str], ...] = ()
+    """Values for the Dockerfile's ARG instructions."""
+    stage: str | None = None
+    hidden: tuple[str, ...] = ()
+    """The names at the top of `context` that the build must not see."""
 
     @property
     def name(self) -> str:
@@ -35,6 +41,11 @@ class ImageSource:
     def built(cls, context: Path, timeout: float, dockerfile: str = "Dockerfile") -> Self:
         identity = digest(checksum(context), _content(context / dockerfile))
         return cls(identity, context=context, timeout=timeout, dockerfile=dockerfile)
+
+    def with_settings(self, arguments: Mapping[str, str], stage: str | None, hidden: tuple[str, ...]) -> Self:
+        pairs = tuple(sorted(arguments.items()))
+        identity = digest(self.identity, pairs, stage, hidden) if pairs or stage or hidden else self.identity
+        return replace(self, identity=identity, arguments=pairs, stage=stage, hidden=hidden)
 
     def bases(self) -> list[str]:
         """Return the names of the images that must be pulled for this one."""

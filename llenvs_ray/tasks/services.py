@@ -1,6 +1,8 @@
 """The services of a task that has a Compose file, validated and sorted into the order in which they can start."""
 
 import graphlib
+import os
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,6 +11,7 @@ from typing import Literal
 from harbor.models.task.task import Task as HarborTask
 
 from llenvs_ray.tasks.compose_file import (
+    Build,
     ComposeFile,
     Condition,
     HealthcheckSection,
@@ -25,13 +28,19 @@ MAX_SERVICES = 32
 _LOGS = {"VERIFIER_LOGS": "/logs/verifier", "AGENT_LOGS": "/logs/agent", "ARTIFACTS": "/logs/artifacts"}
 _HOST_LOGS = "/harbor-trial-logs"
 """A placeholder for Harbor's log folders on the host. Its mounts are dropped, as logs are read over the channel."""
+_CONTEXT_DIR = "/harbor-environment"
+"""A placeholder for the path of the task's `environment/`, which differs from one machine to the next."""
+_GRADING = ("solution", "steps", "tests")
+"""The folders of a task that must get into none of its containers."""
+_IDLE_COMMAND = re.compile(r"((/bin/)?(ba)?sh -c )?(exec )?(sleep infinity|tail -f /dev/null)")
+_BARE_SHELL = re.compile(r"(/bin/)?(ba)?sh")
 
 
 @dataclass(frozen=True)
 class Mount:
     kind: Literal["volume", "bind", "tmpfs"]
     source: str
-    """A volume's name, or a path under the task's `environment/`."""
+    """A volume's name, or a path under the task's folder."""
     target: str
     read_only: bool
 
@@ -44,11 +53,26 @@ class ComposeService:
     image: ImageSource | None
     entrypoint: tuple[str, ...] | None
     command: tuple[str, ...] | None
+    """For `main`, None also stands for a command that only keeps the container alive."""
     env: dict[str, str]
     workdir: str | None
+    user: str | None
     mounts: tuple[Mount, ...]
     after: dict[str, Condition]
     healthcheck: Healthcheck | None
+    cpus: float | None
+    memory_mb: int | None
+    has_network: bool
+    hostname: str | None
+    aliases: tuple[str, ...]
+    """The further names by which the other services find it."""
+    restart: Literal["no", "on-failure", "always"]
+    keeps_input_open: bool
+
+    @property
+    def needs_project(self) -> bool:
+        """Whether the service asks for something that only the code for several containers provides."""
+        return bool(self.mounts or self.aliases or (self.keeps_input_open and self.command))
 
 
 def load_services(task: HarborTask, env: Mapping[str, str]) -> dict[str, ComposeService]:
@@ -56,16 +80,20 @@ def load_services(task: HarborTask, env: Mapping[str, str]) -> dict[str, Compose
     folder, config = task.paths.environment_dir, task.config.environment
     if not (folder / COMPOSE_FILE).exists():
         return {}
-    variables = {**env, "CONTEXT_DIR": ".", "MAIN_IMAGE_NAME": MAIN, "PREBUILT_IMAGE_NAME": config.docker_image or ""}
+    variables = {
+        **env,
+        "CONTEXT_DIR": _CONTEXT_DIR,
+        "MAIN_IMAGE_NAME": MAIN,
+        "PREBUILT_IMAGE_NAME": config.docker_image or "",
+        "CPUS": str(config.cpus or ""),
+        "MEMORY": f"{config.memory_mb}M" if config.memory_mb else "",
+    }
     for name, target in _LOGS.items():
         variables |= {f"ENV_{name}_PATH": target, f"HOST_{name}_PATH": _HOST_LOGS}
     try:
         file = read_compose_file(folder / COMPOSE_FILE, variables)
-        sections = {MAIN: ServiceSection(), **file.services}
-        return {
-            name: _service(name, sections[name], file, folder, config.build_timeout_sec, variables)
-            for name in _start_order(sections)
-        }
+        sections, reader = {MAIN: ServiceSection(), **file.services}, _Reader(file, task, variables)
+        return {name: reader.service(name, sections[name]) for name in _start_order(sections)}
     except ValueError as error:
         raise ValueError(f"{COMPOSE_FILE}: {error}") from None
 
@@ -81,55 +109,110 @@ def _start_order(sections: dict[str, ServiceSection]) -> list[str]:
         raise ValueError(f"`depends_on` goes in a circle: {', '.join(error.args[1])}") from None
 
 
-def _service(
-    name: str, section: ServiceSection, file: ComposeFile, folder: Path, timeout: float, variables: Mapping[str, str]
-) -> ComposeService:
-    image = None
-    if build := section.build:
-        context = folder / _relative_inside(folder, build.context)
-        if not (folder / _relative_inside(folder, f"{build.context}/{build.dockerfile}")).is_file():
-            raise ValueError(f"{build.context}/{build.dockerfile} is not a file")
-        image = ImageSource.built(context, timeout, build.dockerfile)
-    elif section.image and (name, section.image) != (MAIN, MAIN):
-        image = ImageSource.named(section.image, timeout)
-    elif name != MAIN:
-        raise ValueError(f"service {name} has neither `image` nor `build`")
-    env = {key: value for key, value in section.environment.items() if value is not None}
-    for key in section.environment.keys() - env.keys():
-        env |= {key: value} if (value := interpolate(f"${{{key}}}", variables)) else {}
-    # An anonymous volume needs no mount, because no other container can share it.
-    volumes = [v for v in section.volumes if v.source != _HOST_LOGS and (v.source or v.type == "tmpfs")]
-    return ComposeService(
-        name=name,
-        image=image,
-        entrypoint=section.entrypoint,
-        command=section.command,
-        env=env,
-        workdir=section.working_dir,
-        mounts=tuple(_mount(volume, file, folder) for volume in volumes),
-        after={other: dependency.condition for other, dependency in section.depends_on.items()},
-        healthcheck=_healthcheck(section.healthcheck) if section.healthcheck else None,
-    )
+class _Reader:
+    def __init__(self, file: ComposeFile, task: HarborTask, variables: Mapping[str, str]) -> None:
+        self._file, self._variables = file, variables
+        self._environment, self._timeout = task.paths.environment_dir, task.config.environment.build_timeout_sec
+        self._task_folder = self._environment.parent
+
+    def service(self, name: str, section: ServiceSection) -> ComposeService:
+        _refuse_privileges(name, section)
+        limits, keeps_input_open = section.deploy.resources.limits, section.tty or section.stdin_open
+        words = " ".join(section.command or ())
+        only_waits = _IDLE_COMMAND.fullmatch(words) or (keeps_input_open and _BARE_SHELL.fullmatch(words))
+        volumes = [volume for volume in section.volumes if self._needs_mount(name, volume)]
+        volumes += [Volume(type="tmpfs", target=each.partition(":")[0]) for each in section.tmpfs]
+        return ComposeService(
+            name=name,
+            image=self._image(name, section),
+            entrypoint=section.entrypoint,
+            command=None if name == MAIN and only_waits else section.command,
+            env=self._completed(section.environment),
+            workdir=section.working_dir,
+            user=section.user,
+            mounts=tuple(map(self._mount, volumes)),
+            after={other: dependency.condition for other, dependency in section.depends_on.items()},
+            healthcheck=_healthcheck(section.healthcheck) if section.healthcheck else None,
+            cpus=limits.cpus or section.cpus or None,
+            memory_mb=limits.memory or section.mem_limit,
+            has_network=section.network_mode != "none",
+            hostname=section.hostname,
+            aliases=tuple(filter(None, (section.hostname, section.container_name))),
+            restart="no" if name == MAIN or section.restart == "no" else _restart_policy(section.restart),
+            keeps_input_open=keeps_input_open,
+        )
+
+    def _image(self, name: str, section: ServiceSection) -> ImageSource | None:
+        if section.build:
+            return self._built(section.build)
+        if section.image and (name, section.image) != (MAIN, MAIN):
+            return ImageSource.named(section.image, self._timeout)
+        if name != MAIN:
+            raise ValueError(f"service {name} has neither `image` nor `build`")
+        return None
+
+    def _built(self, build: Build) -> ImageSource:
+        is_whole_task = self._located(build.context) == self._task_folder
+        context = self._task_folder if is_whole_task else self._checked(build.context)
+        if not (dockerfile := self._checked(os.path.join(build.context, build.dockerfile))).is_file():
+            raise ValueError(f"{dockerfile.relative_to(self._task_folder)} is not a file")
+        source = ImageSource.built(context, self._timeout, os.path.relpath(dockerfile, context))
+        return source.with_settings(self._completed(build.args), build.target, _GRADING if is_whole_task else ())
+
+    def _completed(self, declared: Mapping[str, str | None]) -> dict[str, str]:
+        """Look up the variables that are named without a value. One that is not set is left out."""
+        known = {name: value for name, value in declared.items() if value is not None}
+        found = {name: interpolate(f"${{{name}}}", self._variables) for name in declared if name not in known}
+        return known | {name: value for name, value in found.items() if value}
+
+    def _needs_mount(self, service: str, volume: Volume) -> bool:
+        if not volume.source:  # An anonymous volume needs no mount, because no other container can share it.
+            return volume.type == "tmpfs"
+        is_tests = volume.type == "bind" and self._located(volume.source) == self._task_folder / "tests"
+        # The verifier gets the tests at that place anyway, and the policy must not.
+        is_for_verifier = is_tests and (service, os.path.normpath(volume.target)) == (MAIN, "/tests")
+        return volume.source != _HOST_LOGS and not is_for_verifier
+
+    def _mount(self, volume: Volume) -> Mount:
+        source = volume.source or ""
+        if volume.type == "volume" and source not in self._file.volumes:
+            raise ValueError(f"the volume {source} is not declared under `volumes`")
+        if volume.type == "bind":
+            source = str(self._checked(source).relative_to(self._task_folder))
+        return Mount(volume.type, source, volume.target, volume.read_only)
+
+    def _located(self, path: str) -> Path:
+        relative = f".{path.removeprefix(_CONTEXT_DIR)}" if f"{path}/".startswith(f"{_CONTEXT_DIR}/") else path
+        return Path(os.path.normpath(self._environment / os.path.expanduser(relative)))
+
+    def _checked(self, path: str) -> Path:
+        """Follow a path's links. It must lead neither to the host's files nor to the tests or the solution."""
+        found, shown = self._located(path).resolve(), path.replace(_CONTEXT_DIR, "${CONTEXT_DIR}")
+        if found.is_relative_to(environment := self._environment.resolve()):
+            return self._environment / found.relative_to(environment)
+        if not found.is_relative_to(top := self._task_folder.resolve()):
+            raise ValueError(f"the path {shown} is outside the task's folder")
+        if any(found.is_relative_to(each) or each.is_relative_to(found) for each in _grading_folders(top)):
+            raise ValueError(f"the path {shown} would show the tests or the solution to the policy")
+        return self._task_folder / found.relative_to(top)
 
 
-def _mount(volume: Volume, file: ComposeFile, folder: Path) -> Mount:
-    source = volume.source or ""
-    if volume.type == "volume" and source not in file.volumes:
-        raise ValueError(f"the volume {source} is not declared under `volumes`")
-    return Mount(
-        volume.type,
-        _relative_inside(folder, source) if volume.type == "bind" else source,
-        volume.target,
-        volume.read_only,
-    )
+def _grading_folders(task_folder: Path) -> list[Path]:
+    return [(task_folder / name).resolve() for name in _GRADING]
 
 
-def _relative_inside(folder: Path, path: str) -> str:
-    """Return `path` relative to `folder`. It must stay inside, or it could expose the tests or the host's files."""
-    found = (folder / path).resolve()
-    if path.startswith("~") or not found.is_relative_to(folder.resolve()):
-        raise ValueError(f"the path {path} is outside the task's environment folder")
-    return str(found.relative_to(folder.resolve()))
+def _refuse_privileges(name: str, section: ServiceSection) -> None:
+    if section.deploy.resources.reservations.devices:
+        raise ValueError(f"service {name} needs a GPU")
+    if section.privileged or section.cap_add or section.network_mode == "host":
+        field = "privileged" if section.privileged else "cap_add" if section.cap_add else "network_mode: host"
+        raise ValueError(f"service {name} needs privileges (`{field}`)")
+    if section.network_mode not in ("bridge", "default", "none"):
+        raise ValueError(f"`services.{name}.network_mode` is {section.network_mode}, which is not supported")
+
+
+def _restart_policy(declared: str) -> Literal["on-failure", "always"]:
+    return "on-failure" if declared.startswith("on-failure") else "always"
 
 
 def _healthcheck(health: HealthcheckSection) -> Healthcheck | None:

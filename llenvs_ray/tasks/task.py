@@ -29,7 +29,12 @@ class Task:
     env: dict[str, str]
     network: bool
     services: dict[str, ComposeService]
-    """The services of a Compose task, including `main`. Each comes after the services that it depends on."""
+    """The services of a Compose task, including `main`. Each comes after the services that it depends on.
+
+    This is empty if a single container can do all that the Compose file asks for.
+    """
+    main: ComposeService | None
+    """What a Compose file says about the task's own container."""
     why_needs_harbor: str | None
     """Why the engine's own runtimes cannot run the task, so that it needs one of Harbor's environments. Usually None.
     """
@@ -53,6 +58,15 @@ class Task:
     @property
     def agent_user(self) -> str | int | None:
         return self.steps[0].agent_user if self.steps else None
+
+    @property
+    def cpus(self) -> float | None:
+        """As under Harbor, a limit in the Compose file replaces that of task.toml."""
+        return (self.main and self.main.cpus) or self.harbor.config.environment.cpus
+
+    @property
+    def memory_mb(self) -> int | None:
+        return (self.main and self.main.memory_mb) or self.harbor.config.environment.memory_mb
 
     @property
     def names(self) -> tuple[str, str]:
@@ -139,8 +153,10 @@ def _build_task(harbor: HarborTask, content: str) -> Task:
         image = _image_source(harbor, services.get(MAIN))
     except ValueError as error:
         services, image, why_needs_harbor = {}, ImageSource(content), why_needs_harbor or str(error)
-    network = config.network_mode == NetworkMode.PUBLIC
-    return Task(harbor, TaskKey(harbor.name, content), image, env, network, services, why_needs_harbor)
+    network, main = config.network_mode == NetworkMode.PUBLIC, services.get(MAIN)
+    if main and len(services) == 1:
+        network, services = network and main.has_network, services if main.needs_project else {}
+    return Task(harbor, TaskKey(harbor.name, content), image, env, network, services, main, why_needs_harbor)
 
 
 def _unusable(folder: Path, cause: str) -> TaskError:
@@ -153,7 +169,9 @@ def _check_text_format(folder: Path) -> None:
     for name in ("task.toml", "tests/test.sh", *(str(path.relative_to(folder)) for path in step_scripts)):
         if (folder / name).is_file():
             content = (folder / name).read_bytes()
-            if content.startswith((codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+            # After a UTF-8 mark bash fails on the first line, which is the `#!` line, and runs the rest.
+            refused = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, *[codecs.BOM_UTF8] * (name == "task.toml"))
+            if content.startswith(refused):
                 raise ValueError(f"{name} starts with a byte order mark; save it as UTF-8 without one")
             if name.endswith(".sh") and content.partition(b"\n")[0].endswith(b"\r"):
                 raise ValueError(f"{name} has Windows (CRLF) line endings, which bash cannot run; save it with LF")

@@ -104,15 +104,6 @@ def test_podman_out_of_locks_stops_the_run_and_names_the_limit(tmp_path):
     assert "raise `num_locks`" in text and job.table("rollouts") == []
 
 
-@pytest.mark.user
-def test_an_image_with_more_users_than_the_range_names_it(tmp_path):
-    (tmp_path / "file").touch()
-    (tmp_path / "t/environment").mkdir(parents=True)
-    subprocess.run(["tar", "-c", "--owner=3000000", "-f", "t/environment/a.tar", "file"], cwd=tmp_path, check=True)
-    job = JobRun(tmp_path, write_task(tmp_path / "t", dockerfile="ADD a.tar /"), scripted())
-    assert "/etc/subuid" in job.run(expect=1) and job.table("rollouts") == []
-
-
 @pytest.mark.root
 def test_a_user_without_subordinate_ids_and_a_missing_runtime_are_named(tmp_path):
     job = JobRun(tmp_path, write_task(tmp_path / "t"), scripted())

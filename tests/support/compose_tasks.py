@@ -37,6 +37,18 @@ services:
 volumes:
   shared:
 """
+CONVERTED = """
+services:
+  main:
+    build: {context: "${CONTEXT_DIR}/..", dockerfile: "${CONTEXT_DIR}/Dockerfile"}
+    image: ${MAIN_IMAGE_NAME}
+    command: [sh, -c, sleep infinity]
+    network_mode: ${NETWORK_MODE:-bridge}
+    environment: ["TEST_DIR=${TEST_DIR}", ROLE=main]
+    volumes: ["${HOST_AGENT_LOGS_PATH}:${ENV_AGENT_LOGS_PATH}", "${CONTEXT_DIR}/../tests:/tests"]
+    deploy: {resources: {limits: {cpus: "${CPUS}", memory: "${MEMORY}"}}}
+"""
+"""What the compose files of public task sets ask for, most of which Harbor's converter wrote."""
 FILES = f"""FROM {BASE}
 WORKDIR /srv
 RUN echo files >name && rm /usr/bin/bash

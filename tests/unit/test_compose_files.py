@@ -1,7 +1,7 @@
 """How a task's compose file is read, and what is refused."""
 
 import pytest
-from support.compose_tasks import FILE, SHOP, compose_task
+from support.compose_tasks import CONVERTED, FILE, SHOP, compose_task
 from support.files import write_files
 
 from llenvs_ray import LlenvsError
@@ -13,13 +13,33 @@ from llenvs_ray.tasks.task import load_task
     [
         *(
             (f"services: {{main: {{{field}: [x]}}}}", f"`services.main.{field}` is not supported")
-            for field in ("ports", "networks", "secrets", "configs", "profiles", "devices", "privileged")
+            for field in ("networks", "secrets", "configs", "profiles", "devices")
         ),
         ("services: {}\nnetworks: {back: {}}", "`networks` is not supported"),
         ("services: {}\nvolumes: {data: {external: true}}", "`volumes.data.external` is not supported"),
-        ("services: {main: {volumes: [/var/run/docker.sock:/sock]}}", "outside the task's environment"),
-        ("services: {main: {volumes: [../tests:/peek]}}", "outside the task's environment"),
-        ("services: {main: {build: ..}}", "outside the task's environment"),
+        ("services: {main: {volumes: [/var/run/docker.sock:/sock]}}", "outside the task's folder"),
+        ("services: {main: {volumes: [~/.ssh:/keys]}}", "outside the task's folder"),
+        ("services: {main: {build: ../..}}", "outside the task's folder"),
+        *(
+            (f"services: {{{name}: {{image: x, volumes: ['{mount}']}}}}", "would show the tests or the solution")
+            for name, mount in [
+                ("main", "../tests:/peek"),
+                ("main", "${CONTEXT_DIR}/..:/task"),
+                ("main", "../solution/solve.sh:/hint"),
+                ("db", "../tests:/tests"),
+            ]
+        ),
+        ("services: {main: {build: ../tests}}", "would show the tests or the solution"),
+        ("services: {main: {privileged: true}}", "main needs privileges"),
+        ("services: {main: {cap_add: [NET_ADMIN]}}", "main needs privileges"),
+        ("services: {main: {network_mode: host}}", "main needs privileges"),
+        ("services: {main: {network_mode: 'service:db'}}", "service:db, which is not supported"),
+        ("services: {main: {deploy: {resources: {reservations: {devices: [{count: 1}]}}}}}", "needs a GPU"),
+        ("services: {main: {deploy: {replicas: 2}}}", "replicas` is wrong"),
+        ("services: {main: {mem_limit: lots}}", "should be a size"),
+        ("services: {main: {cpus: nan}}", "cpus` is wrong"),
+        ("services: {main: {hostname: 'a b'}}", "hostname` is wrong"),
+        ("services: {main: {build: {dockerfile: files/Other.Dockerfile, args: [OPENAI_API_KEY]}}}", "secret"),
         ("services: {main: {volumes: [data:/data]}}", "data is not declared"),
         ("services: {main: {depends_on: [db]}}", "db, which is no service"),
         ("services: {main: {depends_on: [a]}, a: {image: x, depends_on: [main]}}", "circle"),
@@ -46,3 +66,27 @@ def test_what_is_not_supported_is_refused_before_anything_starts(make_env, tmp_p
 def test_a_compose_file_from_windows_means_the_same(tmp_path):
     clean = load_task(compose_task(tmp_path, SHOP)).services
     assert load_task(write_files(tmp_path, {FILE: "\ufeff" + SHOP.replace("\n", "\r\n")})).services == clean != {}
+
+
+@pytest.mark.parametrize(
+    ("stated", "main", "limits"),
+    [
+        ("cpus = 2\nmemory_mb = 300", "", (2, 300)),
+        ("", "", (None, None)),
+        ("", "cpus: 0.5, mem_limit: 1.5g", (0.5, 1536)),
+        ("cpus = 2\nmemory_mb = 300", "deploy: {resources: {limits: {cpus: '1', memory: 64MB}}}", (1, 64)),
+    ],
+)
+def test_the_compose_files_limits_replace_those_of_the_task(tmp_path, monkeypatch, stated, main, limits):
+    monkeypatch.setenv("MEMORY", "1G")
+    compose = f"services: {{main: {{{main}}}}}" if main else CONVERTED
+    task = load_task(compose_task(tmp_path, compose, dockerfile="", environment=stated))
+    assert (task.refusal(own_runtime=True), task.services, (task.cpus, task.memory_mb)) == (None, {}, limits)
+
+
+def test_a_build_argument_from_the_host_makes_another_image(tmp_path, monkeypatch):
+    task, images = compose_task(tmp_path, "services: {main: {build: {args: [VERSION]}}}", dockerfile=""), set()
+    for version in "121":
+        monkeypatch.setenv("VERSION", version)
+        images.add(load_task(task).image.identity)
+    assert len(images) == 2

@@ -1,6 +1,6 @@
 """How the engine reads a task's Dockerfile and adds build arguments to it."""
 
-from llenvs_ray.tasks.dockerfile import base_images, with_arguments
+from llenvs_ray.tasks.dockerfile import base_images, newer_syntax, with_arguments
 
 
 def test_the_bases_of_a_dockerfile_are_no_stages_variables_or_scripts():
@@ -15,3 +15,10 @@ def test_a_sites_variables_are_declared_for_each_stage_and_nowhere_else():
     ]
     plain = "".join(stages).replace("ARG X\n", "").encode()
     assert with_arguments(b"\xef\xbb\xbf" + plain.replace(b"\n", b"\r\n"), ["X"]).decode() == "".join(stages)
+
+
+def test_newer_syntax_is_found_only_in_instructions():
+    plain = b"FROM a\n# COPY --link a b\nRUN ln --link a; cat <<<word; echo '1<<x'\n"
+    assert newer_syntax(plain) == {}
+    assert newer_syntax(b"FROM a\nrun cat <<-'END' >f\nCOPY --link a b\nEND\n") == {"a heredoc": (4, 8)}
+    assert newer_syntax(b"FROM a\nCOPY \\\n --link=true a b\n") == {"`COPY --link`": (5, 6)}

@@ -59,6 +59,7 @@ def test_windows_line_endings_and_a_bom_in_the_instruction_change_nothing(tmp_pa
         ({"files": {"task.toml": '[environment]\nnetwork_mode = "allowlist"'}}, "allowlist"),
         ({"files": {"task.toml": ""}}, "neither environment/Dockerfile"),
         ({"files": {"task.toml": "\ufeff[environment]"}}, "byte order mark"),
+        ({"files": {"tests/test.sh": "#!/bin/bash\n".encode("utf-16")}}, "byte order mark"),
         ({"files": {"tests/test.sh": "#!/bin/bash\r\necho 1\r\n"}}, "CRLF"),
         ({"files": {"instruction.md": "é".encode("latin-1")}}, "not UTF-8"),
     ],

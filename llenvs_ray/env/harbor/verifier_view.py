@@ -85,7 +85,7 @@ def _isolated_from_host(
     sandbox: Sandbox, namespace_target: NamespaceTarget
 ) -> AbstractAsyncContextManager[VerifierView]:
     # The OOM killer should pick the tests as readily as a command, so they get the score that `channel.sh` gives one.
-    megabytes = sandbox.prepared.task.harbor.config.environment.memory_mb
+    megabytes = sandbox.prepared.task.memory_mb
     score = 2 * min(8 * 10**9 // (megabytes * 2**20) + 1, 500) if megabytes and "memory" not in unenforced() else 0
     return isolated_view(
         namespace_target, shows_tests=sandbox.prepared.shows_tests, oom_score=score, max_output=MAX_CHARS

@@ -2,8 +2,11 @@
 
 import asyncio
 import os
+import re
 import signal
-from contextlib import suppress
+import tempfile
+from collections.abc import AsyncIterator, Collection
+from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import quote
@@ -20,11 +23,21 @@ from llenvs_ray.runtimes.podman.command import TASK_IMAGES, PodmanCommand, ulimi
 from llenvs_ray.runtimes.programs import ENV, output_of, run
 from llenvs_ray.runtimes.quotas import raise_if_at_a_limit
 from llenvs_ray.runtimes.sessions import SOCKETS
+from llenvs_ray.tasks.dockerfile import newer_syntax
 from llenvs_ray.tasks.images import ImageSource
 
 _LOG_TAIL_BYTES = 2000
 _ENDING_SECONDS = 10
 """How long a build that was told to stop gets to remove its working container."""
+_ADVICE = {
+    r"insufficient UIDs or GIDs|chown.* [Ii]nvalid argument": (
+        "It needs a user or a group beyond this user's range in /etc/subuid and /etc/subgid. Ask for a larger range"
+    ),
+    r"unauthorized|authentication required|requested access to the resource is denied": (
+        "Check the image's name, log in to its registry with `podman login`,"
+    ),
+}
+"""What to do about a failed pull or build, by a pattern for Podman's message."""
 
 
 def name_of(source: ImageSource) -> str:
@@ -90,7 +103,8 @@ class PodmanStore:
         """Return the image with that id, loading it from the archive if the store lacks it."""
         if not await self.find(image_id) and archive.exists():
             with suppress(RuntimeCallError):  # A damaged archive loads nothing, or an image with another id.
-                await in_thread(output_of, self.podman("load", f"--input={archive}"))
+                variables = await in_thread(self.podman.unpacking_variables)
+                await in_thread(output_of, self.podman("load", f"--input={archive}"), **variables)
                 await in_thread(output_of, self.podman("tag", image_id, name or f"{TASK_IMAGES}:{image_id[:32]}"))
         return await self.find(image_id)
 
@@ -100,19 +114,53 @@ class PodmanStore:
         This uses the `image` subcommands, because podman-hpc's own `pull` migrates without a lock and its `build` adds
         an ENV.
         """
+        env = ENV | await in_thread(self.podman.unpacking_variables)
         if not source.context:
-            await _run(self.podman("image", "pull", qualified(name)), source)
+            await _run(self.podman("image", "pull", qualified(name)), source, env)
             return
         # Most installations cannot resolve a short name without a prompt, but do find one that is in the store.
         for base in source.bases():
             if qualified(base) != base and not await self.has_layers(base):
                 with suppress(BuildError):  # The site's own rules for short names may still find it.
-                    await _run(self.podman("image", "pull", qualified(base)), source)
+                    await _run(self.podman("image", "pull", qualified(base)), source, env)
         options = ["--format=docker", "--layers=false", "--force-rm", "--pull=missing", f"--tag={name}"]
         if os.geteuid():
             options.append("--network=host")  # A private network needs /dev/net/tun, which a user may not have.
-        with network.build_options(source.context / source.dockerfile) as more:
-            await _run(self.podman("image", "build", *options, *ulimit_options(), *more, str(source.context)), source)
+        options += [f"--build-arg={name}={value}" for name, value in source.arguments]
+        options += [f"--target={source.stage}"] if source.stage else []
+        options += ulimit_options()
+        async with _without(source.hidden, source.context) as context:
+            with network.build_options(dockerfile := source.context / source.dockerfile) as more:
+                try:
+                    await _run(self.podman("image", "build", *options, *more, str(context)), source, env)
+                except BuildError as error:
+                    await self._blame_old_podman(source, dockerfile, error)
+                    raise
+
+    async def _blame_old_podman(self, source: ImageSource, dockerfile: Path, error: BuildError) -> None:
+        """Raise a better error if the Dockerfile has syntax that this Podman does not know."""
+        if not (needs := newer_syntax(dockerfile.read_bytes())):
+            return
+        version = (await podman_api(self.session).request("get", "/version"))["Version"]
+        syntax, first = max(needs.items(), key=lambda need: need[1])
+        if tuple(map(int, re.findall(r"\d+", version)[:2])) < first:
+            raise BuildError(
+                f"Cannot build {source.name}: it has {syntax}, which needs Podman {first[0]}.{first[1]}, and this is "
+                f"Podman {version}. Run `llenvs-ray prepare` with a newer one, such as conda-forge's.\n"
+                + str(error).partition("\n")[2]
+            ) from None
+
+
+@asynccontextmanager
+async def _without(hidden: Collection[str], context: Path) -> AsyncIterator[Path]:
+    """Yield a build context that lacks these names. An ignore file would not hide them from a link or a mount."""
+    if not hidden:
+        yield context
+        return
+    with tempfile.TemporaryDirectory(prefix="llenvs-ray.build.", dir="/var/tmp") as folder:
+        if shown := [str(path) for path in context.iterdir() if path.name not in hidden]:
+            await in_thread(output_of, ["cp", "-a", "--", *shown, folder])
+        yield Path(folder)
 
 
 def remove_task_images(podman: PodmanCommand) -> int:
@@ -122,11 +170,11 @@ def remove_task_images(podman: PodmanCommand) -> int:
     return sum(run(podman("rmi", name), LONG_SECONDS).returncode == 0 for name in names)
 
 
-async def _run(command: list[str], source: ImageSource) -> None:
+async def _run(command: list[str], source: ImageSource, env: dict[str, str]) -> None:
     what = f"{'build' if source.context else 'pull'} {source.name}"
     pipes = asyncio.subprocess
     process = await asyncio.create_subprocess_exec(
-        *command, env=ENV, stdin=pipes.DEVNULL, stdout=pipes.PIPE, stderr=pipes.STDOUT, process_group=0
+        *command, env=env, stdin=pipes.DEVNULL, stdout=pipes.PIPE, stderr=pipes.STDOUT, process_group=0
     )
     assert process.stdout is not None
     tail = b""
@@ -147,5 +195,6 @@ async def _run(command: list[str], source: ImageSource) -> None:
                 kill_tree(process.pid)
     if process.returncode:
         lines = tail.decode(errors="replace").strip().splitlines()[-6:]
-        raise_if_at_a_limit("\n".join(lines))
-        raise BuildError("\n  ".join([f"Cannot {what}. Fix the task and run the job again. Podman said:", *lines]))
+        raise_if_at_a_limit(said := "\n  ".join(lines))
+        advice = next((text for sign, text in _ADVICE.items() if re.search(sign, said)), "Fix the task")
+        raise BuildError(f"Cannot {what}. {advice} and run the job again. Podman said:\n  {said}")

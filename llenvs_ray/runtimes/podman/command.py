@@ -2,8 +2,10 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 
-from llenvs_ray.runtimes.programs import ulimits, which
+from llenvs_ray.runtimes.deadlines import LONG_SECONDS
+from llenvs_ray.runtimes.programs import ENV, run, ulimits, which
 
 BASE_IMAGE = "localhost/llenvs-ray-base"
 TASK_IMAGES = "localhost/llenvs-ray-task"
@@ -20,8 +22,25 @@ class PodmanCommand:
         runtime = ["--runtime=runc"] if which("runc") else []
         return [*self.program, command, "--log-level=error", *runtime, *self.options, *arguments]
 
+    def unpacking_variables(self) -> dict[str, str]:
+        """Return the variables for a pull, a load or a build.
+
+        Podman would refuse an image with a file whose owner lies beyond this user's subuid range. With these, such a
+        file belongs to root, as under podman-hpc.
+        """
+        return _unpacking_variables(tuple(self("info")))
+
 
 podman = PodmanCommand()
+
+
+@cache
+def _unpacking_variables(info: tuple[str, ...]) -> dict[str, str]:
+    found = run([*info, "--format={{.Host.Security.Rootless}} {{.Store.GraphDriverName}}"], LONG_SECONDS)
+    is_rootless, _, driver = found.stdout.strip().partition(" ")
+    if is_rootless != "true" or driver not in ("overlay", "vfs"):
+        return {}
+    return {"STORAGE_OPTS": ",".join(filter(None, [ENV.get("STORAGE_OPTS"), f"{driver}.ignore_chown_errors=true"]))}
 
 
 def ulimit_options() -> list[str]:

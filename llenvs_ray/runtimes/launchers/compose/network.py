@@ -27,8 +27,15 @@ def service_addresses(names: Iterable[str]) -> dict[str, ipaddress.IPv4Address]:
     return {name: SUBNET[number] for number, name in enumerate(names, 2)}
 
 
-def hosts_lines(names: Iterable[str]) -> str:
-    return "".join(f"{address}\t{name}\n" for name, address in service_addresses(names).items())
+def hosts_lines(aliases: Mapping[str, Sequence[str]]) -> str:
+    """`aliases` has the further names of each service on the network."""
+    addresses = service_addresses(aliases).items()
+    return "".join(f"{address}\t{' '.join([name, *aliases[name]])}\n" for name, address in addresses)
+
+
+def lone_hosts_line(name: str, aliases: Sequence[str]) -> str:
+    """A service that is not on the network still finds its own names."""
+    return f"127.0.1.1\t{' '.join([name, *aliases])}\n"
 
 
 def run_ip(commands: Sequence[str], prefix: Sequence[str] = ()) -> None:

@@ -41,8 +41,12 @@ class NativeProject(DaemonContainer):
                 options=native_options(spec, templates[name], (own, blobs) if own and blobs else None),
                 mounts=[ServiceMount(each.kind, each.source, each.target, each.read_only) for each in declared.mounts],
                 has_exited=not own,
+                aliases=declared.aliases,
+                has_network=declared.has_network,
+                restart=declared.restart,
+                keeps_input_open=declared.keeps_input_open,
             )
-        options = ProjectOptions(plans, MAIN, self._task.harbor.paths.environment_dir)
+        options = ProjectOptions(plans, MAIN, self._task.harbor.paths.environment_dir.parent)
         volumes = RootSpec(None, capture.project.volumes if capture.project else (), blobs)
         await self.launch(ProjectSupervisor, options, volumes, is_copy=bool(origin))
         if capture.memory:

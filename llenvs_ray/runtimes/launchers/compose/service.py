@@ -5,9 +5,10 @@ import os
 import signal
 import stat
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import suppress
-from dataclasses import dataclass
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Literal
 
 from llenvs_ray.core.errors import RuntimeCallError
 from llenvs_ray.runtimes.criu.mount_points import locate
@@ -18,7 +19,7 @@ from llenvs_ray.runtimes.deadlines import StalledError
 from llenvs_ray.runtimes.forkserver.link import Descriptor
 from llenvs_ray.runtimes.launchers.compose.network import SUBNET
 from llenvs_ray.runtimes.launchers.compose.output import OutputTail
-from llenvs_ray.runtimes.launchers.compose.volumes import ServiceFiles
+from llenvs_ray.runtimes.launchers.compose.volumes import ServiceFiles, cloned
 from llenvs_ray.runtimes.launchers.native import cgroups, starting
 from llenvs_ray.runtimes.launchers.native.networks import Network, NetworkKind
 from llenvs_ray.runtimes.launchers.native.options import NativeOptions
@@ -29,6 +30,10 @@ from llenvs_ray.runtimes.rootfs import writers
 
 _OUTPUT = "/dev/.llenvs-output"
 """A FIFO that is mounted from the node. CRIU opens it again by this path, so a copy prints to a FIFO of its own."""
+_INPUT = "/dev/.llenvs-input"
+"""A FIFO that nothing writes to, for a service that would end at the end of its input."""
+
+type RestartPolicy = Literal["no", "on-failure", "always"]
 
 
 @dataclass(frozen=True)
@@ -39,6 +44,8 @@ class Membership:
     network: Network
     hosts: str
     """The lines that name the services in /etc/hosts."""
+    restart: RestartPolicy
+    keeps_input_open: bool
     files: ServiceFiles
     volumes_folder: Path
     """The container folder of the volumes' root filesystem."""
@@ -56,6 +63,7 @@ class ServiceOptions(NativeOptions):
 class ServiceSupervisor(NativeSupervisor):
     options: ServiceOptions
     _output: OutputTail | None = None
+    _mounts: Sequence[Mount] = ()
 
     def start(self) -> Launched:
         if not self.options.is_copy:  # The engine put this file there, never the image, so it is no link.
@@ -65,7 +73,21 @@ class ServiceSupervisor(NativeSupervisor):
         fifo.chmod(0o666)  # A service's user may open it again as /dev/stdout.
         os.set_blocking(reader := os.open(fifo, os.O_RDONLY | os.O_NONBLOCK), True)
         self._output = OutputTail(reader, os.open(fifo, os.O_WRONLY))
-        return super().start()
+        if self.options.membership.keeps_input_open:
+            os.mkfifo(self.folder / "input")
+        return self._start_with_mounts()
+
+    def will_restart(self) -> bool:
+        """Whether the service has ended, and its policy is to start it again. One that was lost stays lost."""
+        policy = self.options.membership.restart
+        return policy != "no" and self.status() == "exited" and (policy == "always" or self.exit_code() != 0)
+
+    def restart(self) -> None:
+        """Run the command again on the same files, volumes and address."""
+        super().stop()
+        self.delete()
+        self.options = replace(self.options, is_copy=True, memory=None)
+        self._start_with_mounts()
 
     def stop(self) -> None:
         super().stop()
@@ -83,7 +105,7 @@ class ServiceSupervisor(NativeSupervisor):
 
     def exit_status(self) -> tuple[int, str] | None:
         code = self.exit_code()
-        return None if code is None or not self._output else (code, self._output.text())
+        return None if code is None or self.will_restart() or not self._output else (code, self._output.text())
 
     def run_healthcheck(self, argv: Sequence[str], timeout: float) -> tuple[int | None, str]:
         """Run the check as the service's user. It takes no channel, because a sidecar's image need not have bash."""
@@ -129,16 +151,24 @@ class ServiceSupervisor(NativeSupervisor):
                     found.add((file.st_dev, file.st_ino))
         return found
 
+    def _start_with_mounts(self) -> Launched:
+        """A mount can be attached only once, so each start makes its own from the sources that the project holds."""
+        with ExitStack() as stack:
+            self._mounts = [cloned(mount, stack) for mount in self.options.membership.files.mounts]
+            return super().start()
+
     def _take_network(self, kind: NetworkKind) -> Network:
         network = self.options.membership.network
         return Network([Descriptor(os.dup(each)) for each in network.namespaces], maker=network.take_maker())
 
     def _own_plan(self, plan: ContainerPlan, own: cgroups.Cgroups) -> ContainerPlan:
         membership, filled = self.options.membership, super()._own_plan(plan, own)
-        added = [Mount(_OUTPUT, "bind", str(self.folder / "output")), *membership.files.mounts]
+        added = [Mount(_OUTPUT, "bind", str(self.folder / "output")), *self._mounts]
+        added += [Mount(_INPUT, "bind", str(self.folder / "input"))] * membership.keeps_input_open
         kept = [mount for mount in filled.files.mounts if all(mount.target != other.target for other in added)]
         return filled._replace(
             files=filled.files._replace(mounts=kept + added),
+            input=_INPUT if membership.keeps_input_open else os.devnull,
             output=_OUTPUT,
             workdir=(plan if membership.is_sidecar else filled).workdir,  # A copy of its files runs its command again.
         )
@@ -166,6 +196,8 @@ def run_healthcheck(daemon: NodeDaemon, name: str, argv: Sequence[str], timeout:
     """A daemon request. It does not hold the container, whose removal ends the check."""
     with daemon.supervisor(name) as service:
         assert isinstance(service, ServiceSupervisor)
+        if service.will_restart():
+            return None, "It keeps restarting."
         if service.exit_code() is not None:
             raise RuntimeCallError("A service that has a healthcheck has ended.")
     return service.run_healthcheck(argv, timeout)

@@ -3,15 +3,15 @@
 import time
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from threading import Barrier
+from threading import Barrier, Thread
 
 from llenvs_ray.core.blame import ContainerStatus
 from llenvs_ray.core.blobs import BlobStore
-from llenvs_ray.core.errors import DumpRefusedError, RuntimeCallError
+from llenvs_ray.core.errors import DumpRefusedError, LlenvsError, RuntimeCallError
 from llenvs_ray.runtimes.base import Capture, HostHandle, ProjectCapture, SidecarCapture
 from llenvs_ray.runtimes.criu.dumper import with_retries
 from llenvs_ray.runtimes.criu.tcp import orphaned_data
@@ -19,14 +19,15 @@ from llenvs_ray.runtimes.daemon.node_daemon import NodeDaemon, RootSpec
 from llenvs_ray.runtimes.daemon.supervisor import Launched, Supervisor
 from llenvs_ray.runtimes.launchers import spec_templates
 from llenvs_ray.runtimes.launchers.compose.lockstep import in_lockstep
-from llenvs_ray.runtimes.launchers.compose.network import SUBNET, Bridge, hosts_lines
-from llenvs_ray.runtimes.launchers.compose.service import Membership, ServiceOptions, ServiceSupervisor
+from llenvs_ray.runtimes.launchers.compose.network import SUBNET, Bridge, hosts_lines, lone_hosts_line
+from llenvs_ray.runtimes.launchers.compose.service import Membership, RestartPolicy, ServiceOptions, ServiceSupervisor
 from llenvs_ray.runtimes.launchers.compose.volumes import ServiceMount, Volumes
 from llenvs_ray.runtimes.launchers.native.networks import network_pool
 from llenvs_ray.runtimes.launchers.native.oci_spec import read_template
 from llenvs_ray.runtimes.launchers.native.options import NativeOptions
 
 _DELIVERY_POLLS, _DELIVERY_POLL_SECONDS = 20, 0.02
+_RESTART_POLL_SECONDS = 0.2
 
 type _Captures = tuple[dict[str, Capture], tuple[str, ...]]
 """The capture of each service, and the layers of the volumes."""
@@ -46,6 +47,10 @@ class ServicePlan:
     mounts: Sequence[ServiceMount]
     has_exited: bool
     """Whether the service had ended in the original of a copy. It then gets only its address."""
+    aliases: Sequence[str]
+    has_network: bool
+    restart: RestartPolicy
+    keeps_input_open: bool
 
 
 @dataclass(frozen=True)
@@ -80,7 +85,8 @@ class ProjectSupervisor(Supervisor[ProjectOptions]):
         for name, plan in {main: plans[main], **plans}.items():
             networks[name] = network_pool(daemon).take("private" if plan.options.private_network else "loopback")
             self._resources.callback(networks[name].close)
-        self._bridge = Bridge({name: network.namespaces[-1] for name, network in networks.items()})
+        connected = {name: plans[name].aliases for name in networks if plans[name].has_network}
+        self._bridge = Bridge({name: networks[name].namespaces[-1] for name in connected})
         self._resources.callback(self._bridge.close)
         mounts, is_copy = [mount for plan in plans.values() for mount in plan.mounts], plans[main].options.is_copy
         self._volumes = Volumes(daemon, self.name, self.options.task_folder, mounts, is_copy=is_copy)
@@ -91,12 +97,16 @@ class ProjectSupervisor(Supervisor[ProjectOptions]):
             self._memberships[name] = Membership(
                 is_sidecar=name != main,
                 network=networks[name],
-                hosts=hosts_lines(networks),
+                hosts=hosts_lines(connected) if plan.has_network else lone_hosts_line(name, plan.aliases),
+                restart=plan.restart,
+                keeps_input_open=plan.keeps_input_open,
                 files=self._volumes.open_for(plan.mounts, image, template.plan.user),
                 volumes_folder=self.folder,
                 before_restoring=self._wait_for_all_dumps,
                 before_resuming=self._restored.wait,
             )
+        if any(plan.restart != "no" for plan in plans.values()):
+            Thread(target=self._keep_restarting, daemon=True).start()
         if self._to_restore:
             # A packet for a socket that is not restored yet would be answered with a reset, so the bridge stays down.
             return in_lockstep(self.start_service, self._to_restore, [self._unpacked, self._restored])[main]
@@ -143,9 +153,31 @@ class ProjectSupervisor(Supervisor[ProjectOptions]):
             for name in self._launched.copy():
                 self.daemon.release(self._container(name))
 
+    def _keep_restarting(self) -> None:
+        """This holds the project as a request does, so no service starts in the middle of a snapshot."""
+        while not self.is_stopped:
+            time.sleep(_RESTART_POLL_SECONDS)
+            with suppress(LlenvsError, OSError), self.in_use():  # A service that fails to start counts as lost.
+                self._restart_ended()
+
+    def _restart_ended(self) -> None:
+        for name in self._launched:
+            with self._service(name) as service:
+                if service.will_restart():
+                    service.restart()
+
+    def _refuse_if_restarting(self, names: Iterable[str]) -> None:
+        """A snapshot has no files of a service that has ended, so its copies could not start that one again."""
+        for name in names:
+            with self._service(name) as service:
+                if service.will_restart():
+                    raise _ProjectRefusedError(f"service {name} keeps restarting")
+
     def _capture_running(self, blobs: BlobStore, memory: bool, idle: bool) -> _Captures:
+        self._restart_ended()
         while True:
             running = self._running() | {self.options.main}
+            self._refuse_if_restarting(set(self._launched) - running)
             try:
                 return (self._dump if memory else self._capture_files)(running, blobs, idle)
             except (DumpRefusedError, RuntimeCallError):

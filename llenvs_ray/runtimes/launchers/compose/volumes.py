@@ -6,6 +6,7 @@ container's own files are.
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import ExitStack
 from pathlib import Path, PurePosixPath
 from typing import Literal, NamedTuple
 
@@ -36,7 +37,7 @@ class ServiceFiles(NamedTuple):
     """What one service mounts."""
 
     mounts: Sequence[Mount]
-    """Parents come first."""
+    """Parents come first. A descriptor stands for the source, and `cloned` makes a mount of it."""
     stored: Mapping[str, str]
     """For each mount point whose files are part of a snapshot, its path in the volumes' root filesystem."""
 
@@ -69,7 +70,7 @@ class Volumes:
                 continue
             if mount.kind == "bind" and not self._copies_binds:
                 made.append(
-                    Mount(target, "bind", mount.source, flags, descriptor=self._clone(self._task_folder / mount.source))
+                    Mount(target, "bind", mount.source, flags, descriptor=self._hold(self._task_folder / mount.source))
                 )
                 continue
             stored[target] = path = os.path.normpath(f"{mount.kind}s/{mount.source}")
@@ -77,7 +78,7 @@ class Volumes:
                 _fill(self._path / path, image / target.lstrip("/"), user)
             if (source := self._path / path).resolve() != source:
                 raise RuntimeCallError(f"{mount.source} is a symbolic link, and so cannot be mounted.")
-            self._sources.append((path, descriptor := self._clone(source)))
+            self._sources.append((path, descriptor := self._hold(source)))
             made.append(Mount(target, "bind", path, flags | _FLAGS, descriptor=descriptor))
         return ServiceFiles(sorted(made, key=lambda mount: mount.target.count("/")), stored)
 
@@ -99,12 +100,20 @@ class Volumes:
         while self._descriptors:
             os.close(self._descriptors.pop())
 
-    def _clone(self, source: Path) -> Descriptor:
+    def _hold(self, source: Path) -> Descriptor:
         try:
-            self._descriptors.append(Descriptor(kernel.clone_mount_at(str(source), recursive=False)))
+            self._descriptors.append(Descriptor(os.open(source, os.O_PATH)))
         except OSError as error:
             raise RuntimeCallError(f"{source.name} cannot be mounted: {error.strerror}.") from None
         return self._descriptors[-1]
+
+
+def cloned(mount: Mount, stack: ExitStack) -> Mount:
+    """Replace a source's descriptor with a detached mount of it, which is closed with `stack`."""
+    if not mount.descriptor:
+        return mount
+    stack.callback(os.close, made := kernel.clone_mount_at(f"/proc/self/fd/{mount.descriptor:d}", recursive=False))
+    return mount._replace(descriptor=Descriptor(made))
 
 
 def copy_task_files(folder: Path, paths: Iterable[str], target: Path) -> None:

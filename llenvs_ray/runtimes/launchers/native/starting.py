@@ -38,8 +38,9 @@ class ContainerPlan(NamedTuple):
     ambient: int
     """The capabilities that this user keeps if it is not root, as a bit mask."""
     workdir: str
+    input: str = os.devnull
     output: str = os.devnull
-    """The file in the container that the first process prints to."""
+    """The files in the container that the first process reads from and prints to."""
 
 
 class Command(NamedTuple):
@@ -143,8 +144,8 @@ def _enter(pid: int) -> int:
 def _become_first_process(plan: ContainerPlan, root: int, argv: Sequence[str], node_proc: int) -> NoReturn:
     os.setsid()
     switch_root(root, plan.files, {})
-    os.dup2(null := os.open(os.devnull, os.O_RDWR), 0)
-    output = null if plan.output == os.devnull else os.open(plan.output, os.O_WRONLY)
+    os.dup2(source := os.open(plan.input, os.O_RDWR), 0)
+    output = source if plan.output == plan.input else os.open(plan.output, os.O_WRONLY)
     for stream in (1, 2):
         os.dup2(output, stream)
     confine(plan.confinement, node_proc)

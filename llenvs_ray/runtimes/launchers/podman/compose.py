@@ -8,7 +8,7 @@ from typing import Any
 
 from llenvs_ray.core.blame import ContainerStatus
 from llenvs_ray.core.blobs import BlobStore
-from llenvs_ray.core.errors import RuntimeCallError, SnapshotError
+from llenvs_ray.core.errors import RuntimeCallError, SnapshotError, TaskError
 from llenvs_ray.runtimes.base import (
     Capture,
     ContainerSpec,
@@ -45,6 +45,8 @@ class PodmanProject:
         self.image = spec.image
 
     async def start(self) -> None:
+        if restarting := [name for name, service in self._task.services.items() if service.restart != "no"]:
+            raise TaskError(f"Service {restarting[0]} has a `restart` policy, which needs a node with overlay mounts.")
         for volume in self._volumes.values():
             await self._api.request("post", "/volumes/create", {"Name": volume, "Label": {LABEL: self._daemon.session}})
         binds, services = await self._bind_folder(), self._task.services
@@ -53,7 +55,9 @@ class PodmanProject:
         )
         # The services are set up one at a time, because the first to use a volume fills it from its image.
         pids = {name: await self._members[name].initialise() for name in services}
-        await self._daemon.call(connect_services, {MAIN: pids[MAIN]} | pids)
+        aliases = {name: services[name].aliases for name in self._members if services[name].has_network}
+        if aliases:
+            await self._daemon.call(connect_services, {name: pids[name] for name in aliases}, aliases)
         await Startup(self._task, self._members).run()
 
     @property
@@ -91,7 +95,7 @@ class PodmanProject:
         If a service can write there, this is a private copy, so that neither the task nor another rollout sees the
         writes.
         """
-        folder, binds = self._task.harbor.paths.environment_dir, [m for m in self._mounts if m.kind == "bind"]
+        folder, binds = self._task.harbor.paths.environment_dir.parent, [m for m in self._mounts if m.kind == "bind"]
         if all(mount.read_only for mount in binds):
             return folder
         paths = sorted({mount.source for mount in binds})
@@ -110,6 +114,7 @@ class PodmanProject:
                 for m in service.mounts
                 if m not in volumes
             ],
+            "stdin": service.keeps_input_open,
             "log_configuration": {"driver": "k8s-file", "size": _LOG_BYTES},
         }
 

@@ -3,13 +3,14 @@
 The bridge lies inside the first container's network namespace, and so disappears with it.
 """
 
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from llenvs_ray.runtimes.daemon.node_daemon import NodeDaemon
 from llenvs_ray.runtimes.launchers.compose.network import DEVICE, SUBNET, hosts_lines, run_ip, service_addresses
 
 
-def connect_services(_: NodeDaemon, pids: dict[str, int]) -> None:
+def connect_services(_: NodeDaemon, pids: dict[str, int], aliases: Mapping[str, Sequence[str]]) -> None:
     """Link containers that are set up but not started, and add their names to /etc/hosts. This is a daemon request."""
     addresses = service_addresses(pids)
     hub, *others = pids.values()
@@ -21,4 +22,4 @@ def connect_services(_: NodeDaemon, pids: dict[str, int]) -> None:
         run_ip(wiring + own if pid == hub else own, ["nsenter", f"--target={pid}", "--net"])
         # The runtime or the engine put this file there, never the image, so it is no link.
         with Path(f"/proc/{pid}/root/etc/hosts").open("a") as file:
-            file.write(hosts_lines(pids))
+            file.write(hosts_lines(aliases))
