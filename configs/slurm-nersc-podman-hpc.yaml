@@ -15,4 +15,7 @@ policy: {type: openai, base_url: "http://localhost:8000/v1", model: my-model}
 branch: {states: all, rollouts_per_state: 8}
 slurm:
   options: [--account=m0000_g, --qos=regular, --constraint=gpu, --gpus-per-node=4]
-  model_server: vllm serve /pscratch/sd/u/user/my-model --served-model-name my-model --host 0.0.0.0 --tensor-parallel-size 4
+  # vLLM pins its own versions of Ray and PyTorch, so it has an environment of its own. Only this command activates it.
+  model_server: >-
+    source /pscratch/sd/u/user/vllm-env/bin/activate &&
+    exec vllm serve /pscratch/sd/u/user/my-model --served-model-name my-model --host 0.0.0.0 --tensor-parallel-size 4

@@ -35,6 +35,7 @@ settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--runtime", default="podman", help="The `environment_type` for tests of one environment.")
+    parser.addoption("--image-store", help="An image store to use in place of an empty one, on a host without Podman.")
 
 
 def pytest_configure(config):
@@ -43,6 +44,8 @@ def pytest_configure(config):
     if not hasattr(config, "workerinput"):
         config.add_cleanup((folder := tempfile.TemporaryDirectory(prefix="llenvs-tests.", dir="/var/tmp")).cleanup)
         variables = {"LLENVS_RAY_IMAGES": f"{folder.name}/images", "SQUASH_DIR": f"{folder.name}/squashed"}
+        if prepared := config.getoption("image_store"):
+            variables["LLENVS_RAY_IMAGES"] = prepared
         variables["LLENVS_RAY_TOOLS"] = TOOLS_FOLDER  # Some tests change HOME.
         os.environ.update(variables)
         ENV.update(variables)

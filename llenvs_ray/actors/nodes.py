@@ -7,7 +7,8 @@ from typing import Any
 
 from llenvs_ray.actors.calls import in_daemon_thread, require_connection
 from llenvs_ray.actors.node_manager import versions
-from llenvs_ray.core.allocation import Resources, allocated_resources, node_name
+from llenvs_ray.core.allocation import Resources, node_name
+from llenvs_ray.runtimes.scratch import offered_resources
 
 _ANSWER_SECONDS = 120
 NO_TOKEN = (
@@ -27,7 +28,7 @@ class RayNode:
 def own_node() -> RayNode:
     import ray
 
-    return RayNode(ray.get_runtime_context().get_node_id(), node_name(), allocated_resources(), is_own=True)
+    return RayNode(ray.get_runtime_context().get_node_id(), node_name(), offered_resources(), is_own=True)
 
 
 def live_nodes() -> list[RayNode]:

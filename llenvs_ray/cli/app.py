@@ -237,9 +237,10 @@ def node(
 ) -> None:
     """Run this machine as a node of a Ray cluster until stopped. A job joins the cluster through cluster.folder."""
     from llenvs_ray.actors.node_process import serve
-    from llenvs_ray.core.allocation import Resources, allocated_resources, node_name
+    from llenvs_ray.core.allocation import Resources, node_name
+    from llenvs_ray.runtimes.scratch import offered_resources
 
-    resources = allocated_resources() if cpus is None else Resources(cpus, allocated_resources().memory_mb)
+    resources = offered_resources() if cpus is None else Resources(cpus, offered_resources().memory_mb)
     serve(folder.resolve(), resources, name or node_name(), head=head, ip=ip, metrics_port=metrics_port, say=typer.echo)
 
 
@@ -273,14 +274,14 @@ def tasks(
 
 @app.command()
 def setup(
-    tools: Annotated[list[str] | None, typer.Argument(help="criu or runsc. The default is both.")] = None,
+    tools: Annotated[list[str] | None, typer.Argument(help="criu, runsc, slirp4netns or fuse-overlayfs.")] = None,
     mirror: Annotated[
         str | None, typer.Option(envvar="LLENVS_RAY_MIRROR", metavar="URL", help="The Debian mirror to download from.")
     ] = None,
     keyring: Annotated[Path | None, typer.Option(help="OpenPGP keys to trust in place of Debian's.")] = None,
     upgrade: Annotated[bool, typer.Option("--upgrade", help="Replace installed tools with the mirror's.")] = False,
 ) -> None:
-    """Install CRIU and gVisor's runsc, without root.
+    """Install CRIU and gVisor's runsc, and slirp4netns and fuse-overlayfs if the host lacks them. It needs no root.
 
     They go into $LLENVS_RAY_TOOLS, or else ~/.cache/llenvs-ray-tools. Exits with 1 if one cannot be installed.
     """
@@ -295,6 +296,7 @@ def doctor(
     job: Annotated[Path | None, typer.Argument(help="A job file, whose runtime, folders and nodes to check.")] = None,
     overrides: Overrides = None,
     require: Annotated[Capability | None, typer.Option(help="Also fail unless this kind of snapshot works.")] = None,
+    node: Annotated[bool, typer.Option("--node", help="Fail only if this node can take no part in the job.")] = False,
 ) -> None:
     """Check this machine's containers, limits and snapshots.
 
@@ -304,7 +306,9 @@ def doctor(
     from llenvs_ray.cli.doctor_job import examine_job
 
     if job:
-        raise typer.Exit(0 if examine_job(_load(job, overrides), require) else 1)
+        raise typer.Exit(0 if examine_job(_load(job, overrides), require, as_node=node) else 1)
+    if node:
+        raise JobError("`--node` needs a job file.")
     raise typer.Exit(0 if examine(require) else 1)
 
 

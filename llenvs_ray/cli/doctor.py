@@ -19,13 +19,13 @@ from llenvs_ray.runtimes.programs import NODE_TOOLS, which
 from llenvs_ray.runtimes.registry import open_runtime
 from llenvs_ray.sandbox.channel import Channel
 from llenvs_ray.sandbox.prepared_task import IDLE
-from llenvs_ray.tasks.images import ImageSource
 
-_WITHOUT = {
+WITHOUT = {
     "containers": "No job can run.",
     "network": 'Only tasks with network_mode = "no-network" can run, unless a job sets `share_host_network`.',
     "quick_start": "Podman starts every container, which takes several times longer, and none can be dumped.",
-    "limits": "One rollout can starve the others.",
+    "limits": "One rollout can starve the others. Ask an administrator for cgroups v2, and for a systemd user session "
+    "to which they are delegated.",
     "snapshot_fs": "Every state is restored by replay. LLENVS_RAY_SCRATCH picks another folder for overlays.",
     "snapshot_exact": "States with running processes get no value, unless they run under gVisor.",
     "gvisor": "No task can run under gVisor.",
@@ -52,26 +52,31 @@ def show(name: str, problem: str | None, consequence: str = "") -> bool:
     return not problem
 
 
-def show_snapshot(kind: str, runtime: Runtime, method: str, spare_image: ImageSource | None = None) -> bool:
+def with_setup_advice(problem: str | None, program: str) -> str | None:
+    """Add the remedy if the program is missing, or is the system's, which may be too old for the kernel."""
+    if problem and _SETUP not in problem and which(program) != str(NODE_TOOLS / "bin" / program):
+        return f"{problem.rstrip('.')}. Run {_SETUP} to install {program}"
+    return problem
+
+
+def _show_snapshot(kind: str, runtime: Runtime, method: str) -> bool:
     """Take a snapshot by `method` on an open runtime and restore it. Print the result, and return whether it worked."""
-    problem = asyncio.run(_why_no_copy(kind, runtime, spare_image, memory=method == "snapshot_exact"))
-    consequence = "" if kind == "gvisor" else _WITHOUT[method]
-    return show(method if kind == "podman" else f"{kind}:{method}", problem, consequence)
+    problem = asyncio.run(_why_no_copy(kind, runtime, memory=method == "snapshot_exact"))
+    return show(method if kind == "podman" else f"{kind}:{method}", problem, WITHOUT[method])
 
 
-def show_gvisor() -> bool:
-    """Dump and restore a container under gVisor. Print the result, and return whether it worked."""
+def _show_gvisor() -> bool:
     try:
         with open_runtime(EnvParams(environment_type="gvisor")) as runtime:
-            problem = asyncio.run(_why_no_copy("gvisor", runtime, None, memory=True))
+            problem = asyncio.run(_why_no_copy("gvisor", runtime, memory=True))
     except LlenvsError as error:
         problem = _reason("gvisor", error)
-    return show("gvisor", problem, _WITHOUT["gvisor"])
+    return show("gvisor", problem, WITHOUT["gvisor"])
 
 
 def _examine_podman(required: str | None) -> bool:
     async def show_all(runtime: Runtime) -> dict[str, bool]:
-        return {name: show(name, problem, _WITHOUT[name]) async for name, problem in _container_checks(runtime)}
+        return {name: show(name, problem, WITHOUT[name]) async for name, problem in _container_checks(runtime)}
 
     with ExitStack() as stack:
         try:
@@ -80,8 +85,10 @@ def _examine_podman(required: str | None) -> bool:
             return show("podman", str(error))
         typer.echo(f"{'podman':<15} ok ({'rootless' if os.geteuid() else 'as root'})")
         if (passed := asyncio.run(show_all(runtime)))["containers"]:
-            passed |= {method: show_snapshot("podman", runtime, method) for method in ("snapshot_fs", "snapshot_exact")}
-    passed["gvisor"] = show_gvisor()
+            passed |= {
+                method: _show_snapshot("podman", runtime, method) for method in ("snapshot_fs", "snapshot_exact")
+            }
+    passed["gvisor"] = _show_gvisor()
     return passed["containers"] and passed[required or "containers"]
 
 
@@ -93,7 +100,7 @@ def _examine_cluster_runtime(kind: str, required: str | None) -> bool:
             return show(kind, _reason(kind, error))
         show(kind, None)
         method = "snapshot_fs" if required == "snapshot_fs" else "snapshot_exact"
-        has_snapshots = show_snapshot(kind, runtime, method)
+        has_snapshots = _show_snapshot(kind, runtime, method)
         return not required or (has_snapshots and required == method)
 
 
@@ -115,32 +122,14 @@ async def _container_checks(runtime: Runtime) -> AsyncIterator[tuple[str, str | 
         yield "limits", f"cgroups do not enforce {', '.join(sorted(unenforced()))}" if unenforced() else None
 
 
-async def _why_no_copy(kind: str, runtime: Runtime, spare_image: ImageSource | None, *, memory: bool) -> str | None:
+async def _why_no_copy(kind: str, runtime: Runtime, *, memory: bool) -> str | None:
     if not (problem := runtime.why_no_memory if memory else runtime.why_no_layers):
         try:
-            image = await _image_to_try(runtime, spare_image)
+            image = await host_image(runtime)
         except LlenvsError as error:
             return str(error)
         problem = await why_no_snapshot(runtime, image, memory=memory)
-    program = "runsc" if kind == "gvisor" else "criu"
-    # The program is then missing, or is the system's, which may be too old for the kernel.
-    if problem and memory and runtime.builds_images and _SETUP not in problem and not _is_from_setup(program):
-        return f"{problem.rstrip('.')}. Run {_SETUP} to install {program}"
-    return problem
-
-
-def _is_from_setup(program: str) -> bool:
-    return which(program) == str(NODE_TOOLS / "bin" / program)
-
-
-async def _image_to_try(runtime: Runtime, spare_image: ImageSource | None) -> Image:
-    """Prefer the host's image, which is quick to build. A node without Podman has only the images of prepared tasks."""
-    try:
-        return await host_image(runtime)
-    except LlenvsError:
-        if not spare_image:
-            raise
-        return await runtime.image(spare_image)
+    return with_setup_advice(problem, "runsc" if kind == "gvisor" else "criu") if memory else problem
 
 
 async def _why_no_quick_start(runtime: Runtime, image: Image) -> str | None:

@@ -29,10 +29,11 @@ def policies_to_try(job: Job) -> dict[str, PolicyConfig]:
     }
 
 
-async def why_unusable(job: Job, policy: PolicyConfig) -> str | None:
+async def why_unusable(job: Job, policy: PolicyConfig, *, is_started: bool = False) -> str | None:
     """Explain why a policy cannot be used, or return None if it can.
 
-    Each of a model's servers is asked for a tiny reply, with the job's own settings and tools.
+    Each of a model's servers is asked for a tiny reply, with the job's own settings and tools. `is_started` says
+    that `slurm.model_server` has been started by now.
     """
     try:
         if not isinstance(policy, ModelConfig):
@@ -43,6 +44,10 @@ async def why_unusable(job: Job, policy: PolicyConfig) -> str | None:
             problems = [await _why_no_reply(job, endpoint) for endpoint in client.endpoints]
     except JobError as error:
         return str(error)
+    except NotStartedError as error:
+        if is_started:
+            return str(error)
+        raise
     return " ".join(filter(None, problems)) or None
 
 
@@ -54,7 +59,7 @@ async def _why_no_reply(job: Job, endpoint: Endpoint, *, may_retry: bool = True)
         diagnosis, description = endpoint.diagnose(failure, request), endpoint.describe(failure)
         if failure.status == UNREACHABLE:
             if job.slurm.model_server:
-                raise NotStartedError from None
+                raise NotStartedError(description) from None
             return f"{description} Start it, or correct `base_url`."
         if diagnosis.cause == "unparsable":  # The model did sample a reply. The small token limit may have cut it off.
             return None

@@ -22,7 +22,7 @@ def health_lines(health: DatasetHealth) -> list[str]:
     for move in health.moved_to_gvisor:
         lines.append(
             f"Moved to gVisor: {move.task_name}, which started over after {move.discarded_rollouts:,} rollouts. "
-            f"It got no exact snapshot: {_shortened(move.reason)}"
+            f"It {_shortened(move.reason)}"
         )
     for cause, missing in health.without_value.items():
         lines.append(f"No value for {missing.count:,} of {health.states:,} states ({cause}):")

@@ -1,24 +1,25 @@
-"""`llenvs-ray setup`: installs CRIU and runsc into the tools folder."""
+"""`llenvs-ray setup`: installs CRIU, runsc and the helpers that the host lacks into the tools folder."""
 
 import os
 import platform
 import shutil
 from collections.abc import Sequence
+from pathlib import Path
 
 import typer
 
 from llenvs_ray.cli.text import printable
 from llenvs_ray.core.errors import JobError, MachineError
-from llenvs_ray.runtimes.programs import NODE_TOOLS
+from llenvs_ray.runtimes.programs import NODE_TOOLS, which_or_apptainers
 from llenvs_ray.tools.catalog import ARCHITECTURES, TOOLS, Tool
 from llenvs_ray.tools.installation import install, installed, remove_unused
 from llenvs_ray.tools.mirror import Mirror, UnreachableError
 
 
 def set_up(names: Sequence[str], mirror: Mirror, *, upgrade: bool) -> bool:
-    """Install the named tools, or else all. Return whether each is in place. One that fails does not stop the next."""
+    """Install the named tools, or else the needed ones. Return whether all are in place. A failure stops no other."""
     if unknown := sorted(set(names) - TOOLS.keys()):
-        raise JobError(f"{unknown[0]} is not a tool. The tools are {' and '.join(TOOLS)}.")
+        raise JobError(f"{unknown[0]} is not a tool. The tools are {', '.join(TOOLS)}.")
     if os.pathsep in str(NODE_TOOLS):
         raise JobError(
             f"{NODE_TOOLS} cannot be on PATH, because it has a colon. Set LLENVS_RAY_TOOLS to another folder."
@@ -26,7 +27,7 @@ def set_up(names: Sequence[str], mirror: Mirror, *, upgrade: bool) -> bool:
     if not (architecture := ARCHITECTURES.get(platform.machine())):
         raise MachineError(f"CRIU and runsc can be installed on x86-64 and arm64, but this is {platform.machine()}.")
     succeeded = True
-    for name in dict.fromkeys(names or TOOLS):
+    for name in dict.fromkeys(names or _needed_tools()):
         try:
             _set_up_tool(TOOLS[name], mirror, architecture, upgrade=upgrade)
         except UnreachableError:
@@ -35,6 +36,14 @@ def set_up(names: Sequence[str], mirror: Mirror, *, upgrade: bool) -> bool:
             typer.echo(printable(f"Error: {name}: {error}"), err=True)
             succeeded = False
     return succeeded
+
+
+def _needed_tools() -> list[str]:
+    return [name for name, tool in TOOLS.items() if not any(map(_is_on_host, tool.is_unneeded_with))]
+
+
+def _is_on_host(program: str) -> bool:
+    return (found := which_or_apptainers(program)) is not None and not Path(found).is_relative_to(NODE_TOOLS)
 
 
 def _set_up_tool(tool: Tool, mirror: Mirror, architecture: str, *, upgrade: bool) -> None:

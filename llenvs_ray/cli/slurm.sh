@@ -30,13 +30,22 @@ await_model() {
     done
 }
 
+check_nodes() {
+    # shellcheck disable=SC2016  # Each node expands these.
+    local script='"$@" 2>&1 | sed "s|^|$SLURMD_NODENAME: |"; ((PIPESTATUS[0])) || : >"$0/fit.$SLURMD_NODENAME"'
+    local check=(bash -c "$script" "$cluster" "${engine[@]}" doctor --node "${job[@]}")
+    "${check[@]}" &
+    ((others)) && "${on_the_others[@]}" "${check[@]}"
+    wait
+}
+
 finish() {
     local status=$1
     [[ $server ]] && kill -TERM -- "-$server" 2>/dev/null
     # This signals the job steps on the other nodes, but not this script.
     scancel --signal=TERM "$SLURM_JOB_ID" 2>/dev/null
-    kill -TERM "${nodes[0]}" 2>/dev/null
-    wait "${nodes[@]}"
+    ((${#nodes[@]})) && kill -TERM "${nodes[0]}" 2>/dev/null
+    ((${#nodes[@]})) && wait "${nodes[@]}"
     rm -rf -- "$cluster"
     # Status 130 or 143 means that a step was interrupted, so there is work left.
     if [[ $warned ]] && ((status == 130 || status == 143)); then
@@ -56,6 +65,7 @@ finish() {
 others=$((SLURM_JOB_NUM_NODES - 1)) head=127.0.0.1
 elsewhere=(srun --exclude="$SLURMD_NODENAME" --mpi=none --export=ALL --no-kill --kill-on-bad-exit=0 --wait=0)
 elsewhere+=(--whole --cpu-bind=none)  # A site's default can bind each task to one core of its allocation.
+on_the_others=("${elsewhere[@]}" --nodes="$others" --ntasks="$others") nodes=()
 if ((others)); then
     read -r head _ < <(getent ahostsv4 "$(uname -n)")
     # Debian resolves a machine's own name to a loopback address. So ask another node which address this one has.
@@ -74,21 +84,27 @@ if [[ $model_server ]]; then
     server=$!
 fi
 
+# Tasks that were prepared on a login node are skipped. If a task fails here (status 1), the run stores its errors.
+run_step "${engine[@]}" prepare "${job[@]}" || (($? == 1)) || finish "$status"
+[[ ! $server ]] || run_step await_model || finish $?
+job+=("${model_overrides[@]//@HEAD@/$head}" cluster.address=null)
+
+# A node first tries the job's containers and its model. If that fails, it does not join, and the others do the work.
+run_step check_nodes || finish $?
+[[ -e $cluster/fit.$SLURMD_NODENAME ]] || { echo 'The first node cannot run the job.'; finish 1; }
+
 unset ROCR_VISIBLE_DEVICES  # Slurm sets it for AMD's GPUs, and Ray then refuses to start.
 "${engine[@]}" node --head --ip="$head" "$cluster" &
 nodes=($!)
 if ((others)); then
-    "${elsewhere[@]}" --nodes=$others --ntasks=$others "${engine[@]}" node "$cluster" &
+    # shellcheck disable=SC2016  # Each node expands these.
+    "${on_the_others[@]}" bash -c '[[ -e $0/fit.$SLURMD_NODENAME ]] && exec "$@"' "$cluster" \
+        "${engine[@]}" node "$cluster" &
     nodes+=($!)
 fi
-
-# Tasks that were prepared on a login node are skipped. If a task fails here (status 1), the run stores its errors.
-run_step "${engine[@]}" prepare "${job[@]}" || (($? == 1)) || finish "$status"
-[[ ! $server ]] || run_step await_model || finish $?
 until [[ -e $cluster/address ]]; do
     kill -0 "${nodes[0]}" 2>/dev/null || finish 1
     sleep 1
 done
-run_step "${engine[@]}" run "${job[@]}" "${model_overrides[@]//@HEAD@/$head}" cluster.address=null \
-    "cluster.folder='${cluster//\'/\'\'}'"
+run_step "${engine[@]}" run "${job[@]}" "cluster.folder='${cluster//\'/\'\'}'"
 finish $?

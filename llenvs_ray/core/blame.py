@@ -74,6 +74,11 @@ def for_shortage(share: ResourceShare) -> Blame:
     return "policy" if share.held > min(share.allowance, _FAIR_FRACTION * share.capacity) else "unclear"
 
 
-def for_memory_kill(share: ResourceShare, *, at_own_limit: bool) -> Blame:
-    """Assign the blame for a container that may have lost a process to the kernel's out-of-memory killer."""
+def for_memory_kill(share: ResourceShare, *, at_own_limit: bool, files_take_memory: bool = False) -> Blame:
+    """Assign the blame for a container that may have lost a process to the kernel's out-of-memory killer.
+
+    `files_take_memory` means that its files counted against its memory, which they would not on a node with a disk.
+    """
+    if files_take_memory:
+        return "unclear"
     return "policy" if at_own_limit else for_shortage(share)

@@ -26,8 +26,9 @@ class SnapshotsConfig(Section):
     """With `needed`, a trajectory's snapshots are removed once all its branches are stored, so a finished job keeps
     none."""
     cache_gb: NonNegativeFloat = 20
-    """The size of each node's snapshot cache, in gigabytes. Above it, the node removes unpacked snapshots that no live
-    container uses. It also limits the snapshots that are cached after replays."""
+    """The size of each node's cache, in gigabytes. Above it, the node removes the unpacked snapshots and images that no
+    live container uses. It also limits the snapshots that are cached after replays, and the images that a run pulls
+    into Podman's store."""
     with_images: StrictBool = False
     """Also store the task images in the dataset. They do not count toward the quota. Without them, another machine may
     only be able to restore states by replay."""

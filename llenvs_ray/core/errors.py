@@ -118,6 +118,12 @@ class SuspendedError(RolloutError):
     retry = True
 
 
+class OtherUserError(RolloutError):
+    """A program wanted a user other than root, which a container cannot have without a subuid range."""
+
+    code = "needs_other_user"
+
+
 class SetAsideError(RolloutError):
     """The rollout was not played, because the other rollouts of its task keep failing."""
 

@@ -40,7 +40,7 @@ _PUT_BACK = "Put back a good copy, or choose another `output`."
 
 @dataclass(frozen=True)
 class Move:
-    """An entry of `moves.json`: a task that starts over under gVisor, because its own runtime refused a dump.
+    """An entry of `moves.json`: a task that starts over under gVisor, because its own runtime falls short.
 
     A move is recorded before the task's earlier rows are retracted, and marked complete before any new row is stored.
     """

@@ -220,9 +220,10 @@ class Episode:
         if time_left <= 0:
             return replace(turn, observation="[The time for this task is up. Nothing was run.]", late=True), None
         try:
-            if decision.agent:
-                return await decision.agent(turn, time_left)
-            turn, submits = (turn, False) if turn.invalid_action else await self._mode.play(turn, time_left)
+            async with self.sandbox.within_storage():
+                if decision.agent:
+                    return await decision.agent(turn, time_left)
+                turn, submits = (turn, False) if turn.invalid_action else await self._mode.play(turn, time_left)
         except ContainerDestroyedError as error:
             return replace(turn, observation=f"[The container is destroyed: {error}]"), "container_destroyed"
         except (ContainerUnreachableError, RuntimeCallError, MachineError):

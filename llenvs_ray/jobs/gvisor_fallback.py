@@ -1,4 +1,5 @@
-"""Decides whether `auto` moves a task to gVisor, once the task's own runtime has refused a dump that a value needs.
+"""Decides whether `auto` moves a task to gVisor, once the task's own runtime has refused a dump that a value needs, or
+cannot give it a second user.
 
 A move discards all that the task has stored, so gVisor first has to dump and restore a container of the task's image.
 The task's results are held back during that test. A run that is killed meanwhile has therefore not stored the refusal,
@@ -10,7 +11,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 from llenvs_ray.core.config import Job
-from llenvs_ray.core.errors import TaskError, UnfaithfulRestoreError
+from llenvs_ray.core.errors import OtherUserError, TaskError, UnfaithfulRestoreError
 from llenvs_ray.core.records import TaskKey
 from llenvs_ray.core.rollouts import Rollout
 from llenvs_ray.core.states import SavedState
@@ -21,12 +22,15 @@ from llenvs_ray.runtimes.launchers.gvisor.launcher import check_supported
 from llenvs_ray.sandbox.prepared_task import PreparedTask
 from llenvs_ray.scheduler.preparation import may_move
 
+_NO_USERS = "needs several users, which takes a subuid range"
+
 
 @dataclass
 class _Candidate:
     """A task that moves if gVisor passes its test."""
 
     refusal: str
+    """What is wrong, as words that follow the task's name."""
     obstacle: asyncio.Task[str | None]
     """Gives the reason why the task cannot move, or None if it can."""
     held: list[Callable[[], None]] = field(default_factory=list)
@@ -55,13 +59,13 @@ class GvisorFallback:
         """
         branch, verdict = self._job.branch, known_unfaithful(state.checkpoint)
         is_branched = not branch or (state.step in branch.steps and not branch.needs_finished_trajectory)
-        self._store_or_hold(prepared, verdict.dump_refusal if verdict and is_branched else None, store)
+        self._store_or_hold(prepared, _no_dump(verdict.dump_refusal) if verdict and is_branched else None, store)
 
     def on_rollout(self, prepared: PreparedTask, rollout: Rollout, store: Callable[[], None]) -> None:
         """Like `on_state`. Any error but an unfaithful restore, such as a full disk, may have caused the refusal."""
         restore, is_undisturbed = rollout.restore, rollout.error in (None, UnfaithfulRestoreError.code)
-        refusal = restore.dump_refusal if restore and not restore.faithful and is_undisturbed else None
-        self._store_or_hold(prepared, refusal, store)
+        refusal = _no_dump(restore.dump_refusal) if restore and not restore.faithful and is_undisturbed else None
+        self._store_or_hold(prepared, _NO_USERS if rollout.error == OtherUserError.code else refusal, store)
 
     def keep_in_place(self, task: TaskKey) -> None:
         """Do not move the task in this run."""
@@ -77,9 +81,7 @@ class GvisorFallback:
                 continue
             if obstacle not in self._obstacles_shown:
                 self._obstacles_shown.add(obstacle)
-                self._note(
-                    f"{task.name} gets no exact snapshot ({candidate.refusal}), and cannot move to gVisor. {obstacle}"
-                )
+                self._note(f"{task.name} {candidate.refusal}. It cannot move to gVisor. {obstacle}")
             for store in candidate.held:
                 store()
 
@@ -117,3 +119,7 @@ class GvisorFallback:
             again = "with `--retry-errors`" if self._job.branch else "into a new `output`"
             return f"gVisor gives none either: {why.rstrip('.')}. Run `llenvs-ray setup`, and then the job {again}."
         return None
+
+
+def _no_dump(why: str | None) -> str | None:
+    return f"gets no exact snapshot: {why}" if why else None

@@ -9,7 +9,6 @@ from itertools import chain
 from llenvs_ray.core.concurrency import gather_or_cancel
 from llenvs_ray.core.config import Job
 from llenvs_ray.core.errors import JobError, ModelUnreachableError, RolloutError, TokenCapError
-from llenvs_ray.core.ids import digest
 from llenvs_ray.core.records import TaskKey
 from llenvs_ray.core.rollouts import Rollout, RolloutSpec
 from llenvs_ray.core.states import SavedState
@@ -17,6 +16,7 @@ from llenvs_ray.env.request import Request
 from llenvs_ray.env.rollout import RolloutRequest
 from llenvs_ray.jobs.failing_tasks import FailingTasks
 from llenvs_ray.jobs.gvisor_fallback import GvisorFallback
+from llenvs_ray.jobs.image_window import ImageWindow, grouped_by_image
 from llenvs_ray.jobs.images import StoredImages
 from llenvs_ray.jobs.output import JobOutput
 from llenvs_ray.jobs.progress import TICK_SECONDS, Observer, Progress, ProgressPublisher, RunState
@@ -26,11 +26,12 @@ from llenvs_ray.node.disk import is_full
 from llenvs_ray.policies.registry import check_policy
 from llenvs_ray.restore.pruning import Pruner
 from llenvs_ray.runtimes.base import Runtime
+from llenvs_ray.runtimes.scratch import cache_limit
 from llenvs_ray.sampling.job_sampler import JobSampler, PlannedRollout
 from llenvs_ray.sandbox.prepared_task import PreparedTask
 from llenvs_ray.scheduler.batch import Callbacks
 from llenvs_ray.scheduler.pool import RolloutPool
-from llenvs_ray.scheduler.preparation import TaskPreparer
+from llenvs_ray.scheduler.preparation import BUILDS_AT_ONCE, TaskPreparer
 from llenvs_ray.tasks.catalog import Catalog
 from llenvs_ray.tasks.task import Task
 
@@ -55,6 +56,8 @@ class JobRunner:
         self._preparer = TaskPreparer(runtimes, job.environment, output.moves, job.restore)
         self._fallback = GvisorFallback(job, output.source, observer.note, self._batch.wake)
         self._images = StoredImages(job.output, output.checkpoints)
+        cache_bytes = cache_limit(job.snapshots.cache_bytes)
+        self._window = ImageWindow(cache_bytes, lambda: pool.n_nodes, lambda: not self._batch.has_queued)
         self._proof = ExactSnapshotProof()
         self._prepared: dict[TaskKey, PreparedTask] = {}
         self._awaiting_image = defaultdict[TaskKey, list[Iterator[PlannedRollout]]](list)
@@ -89,28 +92,41 @@ class JobRunner:
             return
         self._check_tokens()
         self._pool.start()
-        tasks.sort(key=lambda task: digest(self._job.seed, task.key))
-        preparing = asyncio.create_task(
-            gather_or_cancel([*map(check_policy, self._job.policies), *map(self._prepare, tasks)])
-        )
+        groups = grouped_by_image(tasks, self._job.seed)
+        fetchers = [self._open_images(groups) for _ in range(BUILDS_AT_ONCE)]
+        preparing = asyncio.create_task(gather_or_cancel([*map(check_policy, self._job.policies), *fetchers]))
         preparing.add_done_callback(lambda _: self._batch.wake())
+        retiring: list[asyncio.Task[None]] = []
         try:
             while not self._is_done:
                 self._tick()
                 await self._batch.wait(TICK_SECONDS)
                 for task, reason in self._fallback.take_moves():
                     self._move(task, reason)
+                for unneeded in self._window.close_finished(self._is_finished):
+                    retiring.append(asyncio.create_task(unneeded.runtime.retire(unneeded.image)))
                 if preparing.done():
                     preparing.result()
             await self._batch.wait(0)  # This raises if the very last callback failed.
         finally:
             preparing.cancel()
-            await asyncio.gather(preparing, self._fallback.close(), return_exceptions=True)
+            await asyncio.gather(preparing, *retiring, self._fallback.close(), return_exceptions=True)
 
     @property
     def _is_done(self) -> bool:
         awaits_images = self._awaiting_image and not self._batch.is_halted
         return self._batch.is_idle and not (awaits_images or self._fallback.is_deciding)
+
+    def _is_finished(self, task: TaskKey) -> bool:
+        return not (task in self._awaiting_image or self._batch.has_work_for(task) or self._fallback.is_deciding)
+
+    async def _open_images(self, groups: Iterator[list[Task]]) -> None:
+        """Fetch one image after another while the job runs, and start its tasks as soon as there is room for it."""
+        for tasks in groups:
+            if not isinstance(first := await self._preparer.prepare(tasks[0]), RolloutError):
+                await self._window.open(first, [task.key for task in tasks])
+            await gather_or_cancel(map(self._prepare, tasks))
+            self._batch.wake()
 
     async def _prepare(self, task: Task) -> None:
         """Wait for the task's images, and then submit its rollouts."""
@@ -180,7 +196,7 @@ class JobRunner:
     def _move(self, task: TaskKey, reason: str) -> None:
         """Start the whole task over under gVisor. Playing only the refused trajectories again would bias its values."""
         self._batch.cancel(task)
-        self._observer.note(f"Moving {task.name} to gVisor, where it starts over. It got no exact snapshot: {reason}")
+        self._observer.note(f"Moving {task.name} to gVisor, where it starts over. It {reason}")
         trajectories, n_branches = self._output.move_task(task, reason)
         if self._pruner:
             for trajectory_id in trajectories:

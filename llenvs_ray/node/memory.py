@@ -8,7 +8,7 @@ from pathlib import Path
 from llenvs_ray.node.disk import ResourceLevel
 from llenvs_ray.runtimes.procfs import cgroup_of, count_in, memory_limit, memory_used, number_in, text_of
 
-_NEAR = 0.98
+_NEAR, _REAL_PART = 0.98, 0.1
 _MACHINE_COUNTER = Path("/proc/vmstat")
 
 
@@ -34,6 +34,11 @@ class MemoryCgroup:
             return False
         peak = number_in(self._folder / "memory.max_usage_in_bytes")
         return peak >= _NEAR * self._own_limit or count_in(text_of(self._folder / "memory.events"), "oom ") > 0
+
+    def is_filled_by_files(self) -> bool:
+        """Whether files in a tmpfs take a real part of the container's own limit."""
+        in_tmpfs = count_in(text_of(self._folder / "memory.stat"), "shmem ") if self._folder else 0
+        return bool(self._own_limit and in_tmpfs > _REAL_PART * self._own_limit)
 
     def _count_kills(self) -> int:
         return count_in(text_of(self._counter), "oom_kill ")

@@ -19,6 +19,7 @@ from llenvs_ray.node.disk import RESERVE, NodeResource, ResourceLevel, disk_leve
 from llenvs_ray.node.memory import MemoryCgroup, kills_on_machine, memory_level
 from llenvs_ray.runtimes import procfs
 from llenvs_ray.runtimes.base import Container, Runtime
+from llenvs_ray.runtimes.scratch import is_in_memory
 
 _FASTEST_USE: dict[NodeResource, float] = {"bytes": 2e9, "inodes": 1e5, "memory": 4e9}
 """The most that a program can plausibly take in a second, which sets how often to poll."""
@@ -57,6 +58,7 @@ class NodeMonitor:
         self._rollouts: Counter[RolloutUsage] = Counter()
         self._histories = {resource: _ResourceHistory() for resource in RESERVE}
         self._limits: set[Path] = set()
+        self._written = self._last_free = 0
         self._kills = kills_on_machine()
         self._polling, self._registering = threading.Lock(), threading.Lock()
         self._is_running = self._is_assigning_blame = False
@@ -81,6 +83,16 @@ class NodeMonitor:
         if self._is_assigning_blame or is_full or (kills and kills_on_machine() != self._kills):
             await self.poll_now()
 
+    def bytes_written(self) -> int:
+        """Return by how much the disk's free space has fallen so far. What was freed in between is not taken off."""
+        return self._note_disk(disk_levels(self.scratch))
+
+    def _note_disk(self, levels: dict[NodeResource, ResourceLevel]) -> int:
+        with self._registering:
+            free = levels["bytes"].free if "bytes" in levels else memory_level(()).free  # A ramfs has no size.
+            self._written, self._last_free = self._written + max(self._last_free - free, 0), free
+            return self._written
+
     async def poll_now(self) -> None:
         await asyncio.to_thread(self._poll)
 
@@ -102,6 +114,7 @@ class NodeMonitor:
                 rollouts = list(self._rollouts)
             self._track_limits(rollouts)
             levels, kills = self._levels(), kills_on_machine()
+            self._note_disk(levels)
             short = [resource for resource, level in levels.items() if level.free < RESERVE[resource]]
             self._is_assigning_blame = bool(short) or kills != self._kills
             if kills != self._kills:
@@ -144,21 +157,29 @@ class NodeMonitor:
     def _measure(
         self, resource: NodeResource, level: ResourceLevel, rollouts: list[RolloutUsage]
     ) -> dict[RolloutUsage, ResourceShare]:
-        held: dict[RolloutUsage, int] = {}
         if resource == "memory":
             held = {rollout: sum(map(procfs.memory_held, _pids(rollout))) for rollout in rollouts}
+            if is_in_memory(self.scratch.resolve().parent):
+                files, _ = self._files_held("bytes", rollouts)
+                held = {rollout: held[rollout] + files[rollout] for rollout in rollouts}
             taken = dict.fromkeys(rollouts, self._histories[resource].most_free - level.free)
         else:
-            usage = asyncio.run(asyncio.wait_for(self._runtime.disk_usage(), _MEASURING_SECONDS))
-            sizes = {name: size if resource == "bytes" else inodes for name, (size, inodes) in usage.items()}
-            for rollout in rollouts:
-                held[rollout] = sum(size for name, size in sizes.items() if name.startswith(tuple(rollout.names)))
-                held[rollout] += sum(map(procfs.deleted_bytes, _pids(rollout))) if resource == "bytes" else 0
+            held, in_all = self._files_held(resource, rollouts)
             falls = {rollout: rollout.disk_at_start.get(resource, level).free - level.free for rollout in rollouts}
-            taken = {rollout: max(fall, sum(sizes.values())) for rollout, fall in falls.items()}
+            taken = {rollout: max(fall, in_all) for rollout, fall in falls.items()}
         return {
             each: ResourceShare(held[each], taken[each], each.allowances[resource], level.capacity) for each in rollouts
         }
+
+    def _files_held(self, resource: NodeResource, rollouts: list[RolloutUsage]) -> tuple[dict[RolloutUsage, int], int]:
+        """Return the bytes or the inodes of each rollout's files, and those of all containers together."""
+        usage = asyncio.run(asyncio.wait_for(self._runtime.disk_usage(), _MEASURING_SECONDS))
+        sizes = {name: size if resource == "bytes" else inodes for name, (size, inodes) in usage.items()}
+        held = {}
+        for rollout in rollouts:
+            held[rollout] = sum(size for name, size in sizes.items() if name.startswith(tuple(rollout.names)))
+            held[rollout] += sum(map(procfs.deleted_bytes, _pids(rollout))) if resource == "bytes" else 0
+        return held, sum(sizes.values())
 
     def _assign_disk_blame(self, resource: NodeResource, rollouts: list[RolloutUsage]) -> None:
         for rollout in rollouts:
@@ -170,7 +191,11 @@ class NodeMonitor:
     def _assign_kill_blame(self, rollouts: list[RolloutUsage]) -> None:
         for rollout in rollouts:
             for group in filter(MemoryCgroup.has_new_kills, list(rollout.containers.values())):
-                found = blame.for_memory_kill(self._share("memory", rollout), at_own_limit=group.has_hit_own_limit())
+                found = blame.for_memory_kill(
+                    self._share("memory", rollout),
+                    at_own_limit=group.has_hit_own_limit(),
+                    files_take_memory=is_in_memory(self.scratch.resolve().parent) and group.is_filled_by_files(),
+                )
                 if found != "policy":
                     rollout.shortage = rollout.shortage or ("memory", found)
 

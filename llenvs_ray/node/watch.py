@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
-from llenvs_ray.core.errors import DiskFullError, OutOfMemoryError, RolloutError, SuspendedError
+from llenvs_ray.core.errors import DiskFullError, OtherUserError, OutOfMemoryError, RolloutError, SuspendedError
 from llenvs_ray.core.suspension import suspended_since, suspended_so_far
 from llenvs_ray.node.disk import is_full, recent_disk_levels
 from llenvs_ray.node.memory import MemoryCgroup
@@ -21,7 +21,8 @@ class NodeWatch:
     def __init__(self, runtime: Runtime, task: Task, *, caller_may_pause: bool = False) -> None:
         """`caller_may_pause` is for the Python API, whose user may stop the program between two steps."""
         self._monitor, self._caller_may_pause = monitor_of(runtime), caller_may_pause
-        self._suspended = suspended_so_far()
+        self._suspended, self._task_name = suspended_so_far(), task.key.name
+        self._marks = runtime.other_user_marks
         storage_mb = task.harbor.config.environment.storage_mb
         disk, memory = (2**20 * (stated or _ALLOWED_MB) for stated in (storage_mb, task.memory_mb))
         self._usage = RolloutUsage(
@@ -62,6 +63,11 @@ class NodeWatch:
         if seconds := await suspended_since(self._suspended):
             raise SuspendedError(f"The engine was suspended for {seconds:.0f} s, so time limits may have run out.")
         await self._monitor.catch_up(kills=kills and bool(self._usage.containers))
+        if program := self._wanted_other_user():
+            raise OtherUserError(
+                f"Task {self._task_name} needs several users: `{program}` wanted one other than root. Ask for a range "
+                "in /etc/subuid and /etc/subgid, and for newuidmap."
+            )
         if not self._usage.shortage:
             return
         resource, blame = self._usage.shortage
@@ -73,6 +79,12 @@ class NodeWatch:
             error = DiskFullError(f"The disk of {where} ran out of {resource}, so commands may have failed.")
         error.blame = blame
         raise error
+
+    def _wanted_other_user(self) -> str | None:
+        """Return a program of the rollout that was told that it had changed a user, and had not."""
+        names = tuple(self._usage.names)
+        marks = (mark for mark in self._marks.glob("*") if mark.name.startswith(names)) if self._marks else iter(())
+        return next((mark.read_text(errors="replace") for mark in marks), None)
 
     async def forgive_pause(self) -> float:
         """Before a step, excuse a suspension of a caller that may pause, and return its length in seconds."""

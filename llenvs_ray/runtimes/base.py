@@ -38,6 +38,8 @@ class Image:
     entrypoint: tuple[str, ...] = ()
     command: tuple[str, ...] = ()
     healthcheck: Healthcheck | None = None
+    size: int = field(default=0, compare=False)
+    """About how many bytes it takes on a node that runs it."""
 
 
 def _default_dump_options() -> HarborSnapshotOptions:
@@ -211,6 +213,21 @@ class HasSidecars(Protocol):
         """Return findings in the form that `probe.sh` prints."""
 
 
+@runtime_checkable
+class HasStorage(Protocol):
+    """A container whose files can be measured from outside."""
+
+    @property
+    def host_handle(self) -> HostHandle: ...
+
+    @property
+    def inherited_bytes(self) -> int:
+        """At least the size of the files that it got from a snapshot."""
+
+    async def files_size(self) -> int:
+        """Return the bytes in the files that are not the image's."""
+
+
 class Runtime(Protocol):
     """A handle that can be pickled, for use by any process on the node that opened it."""
 
@@ -238,8 +255,15 @@ class Runtime(Protocol):
     def scratch(self) -> Path:
         """A private node-local folder for layers and dumps. It is removed when the runtime closes."""
 
+    @property
+    def other_user_marks(self) -> Path | None:
+        """Where containers have no user but root: the folder that names those in which a program wanted another."""
+
     async def image(self, source: ImageSource) -> Image:
         """Find, pull or build an image. A source with the same content is only pulled or built once."""
+
+    async def retire(self, image: Image) -> None:
+        """Say that the image is not needed any more. If this session has pulled it, it may now be removed."""
 
     def updating_image_store(self) -> Runtime:
         """Return a handle whose `image` also brings the shared image store up to date."""

@@ -13,10 +13,15 @@ from llenvs_ray.runtimes.daemon.client import DaemonClient
 from llenvs_ray.runtimes.daemon.node_daemon import NodeDaemon
 from llenvs_ray.runtimes.daemon.session import open_session
 from llenvs_ray.runtimes.images.base import ImageProvider
+from llenvs_ray.runtimes.images.eviction import claim_file, pulled_file
 from llenvs_ray.runtimes.launchers.base import Launcher
 from llenvs_ray.runtimes.launchers.gvisor.launcher import GvisorLauncher
+from llenvs_ray.runtimes.linux import one_user
 from llenvs_ray.runtimes.network_settings import NetworkSettings
+from llenvs_ray.runtimes.scratch import cache_limit
 from llenvs_ray.tasks.images import ImageSource
+
+_ONE_USER = "without a subuid range containers need a seccomp filter, under which CRIU cannot dump them"
 
 
 @dataclass(frozen=True)
@@ -40,7 +45,8 @@ class LocalRuntime:
 
     @property
     def why_no_memory(self) -> str | None:
-        return self.launcher.why_no_memory() or self.daemon.why_no_layers
+        needs_filter = self.daemon.settings.one_user and not self.launcher.dumps_under_seccomp()
+        return self.launcher.why_no_memory() or self.daemon.why_no_layers or (_ONE_USER if needs_filter else None)
 
     @property
     def dumps_under_seccomp(self) -> bool:
@@ -54,8 +60,19 @@ class LocalRuntime:
     def scratch(self) -> Path:
         return self.daemon.scratch
 
+    @property
+    def other_user_marks(self) -> Path | None:
+        return self.daemon.folder / one_user.MARKS if self.daemon.settings.one_user else None
+
     async def image(self, source: ImageSource) -> Image:
-        return await self.images.get(source, update_store=self.updates_image_store)
+        image = await self.images.get(source, update_store=self.updates_image_store)
+        claim_file(self.session, image.id, "engine").touch()
+        return image
+
+    async def retire(self, image: Image) -> None:
+        claim_file(self.session, image.id, "engine").unlink(missing_ok=True)
+        if self.daemon.settings.image_format == "archive" and pulled_file(self.session, image.id).exists():
+            await self.daemon.call(NodeDaemon.allow_removal, image.id, image.size)
 
     def updating_image_store(self) -> Self:
         return replace(self, updates_image_store=True)
@@ -114,6 +131,6 @@ class LocalRuntimeType:
         rootfs_mode = params.rootfs_mode if self.honours_rootfs_mode else "overlay"
         settings = self.images.daemon_settings(params.shared_images)
         network = NetworkSettings.of(params)
-        with open_session(replace(settings, rootfs_mode=rootfs_mode, cache_bytes=cache_bytes)) as daemon:
+        with open_session(replace(settings, rootfs_mode=rootfs_mode, cache_bytes=cache_limit(cache_bytes))) as daemon:
             self.launcher.check(daemon)
             yield LocalRuntime(daemon, self.images(daemon, network), self.launcher)

@@ -3,8 +3,9 @@
 import asyncio
 import os
 import re
-from collections.abc import Iterator
+import time
 from contextlib import suppress
+from functools import lru_cache
 from pathlib import Path
 
 from llenvs_ray.core.blame import StopCause
@@ -18,6 +19,7 @@ _STAT = re.compile(r"\d+ \((?P<name>.*)\) (?P<state>\S) \d+ (?P<group>\d+) ", re
 _BLOCK_BYTES, _NO_LIMIT = 512, 2**60
 _CROWD, _CROWDED_POLLS, _NEARLY_ALL = 500, 5, 0.9
 _STATS_SECONDS, _POLLS_PER_COMMAND = 10, 8
+_LISTING_SECONDS = 0.25
 
 
 async def stopped(host_handle: HostHandle | None) -> StopCause | None:
@@ -119,7 +121,7 @@ def memory_used(cgroup: Path) -> int:
 
 def _is_crowded(pid: int) -> bool:
     """Whether hundreds of processes hold nearly all the memory or processes that the container may have."""
-    if (count := sum(1 for _ in _processes(pid))) < _CROWD:
+    if (count := len(_processes(pid))) < _CROWD:
         return False
     pids, memory = cgroup_of(pid, "pids"), cgroup_of(pid, "memory")
     if pids and 0 < _NEARLY_ALL * number_in(pids / "pids.max") <= count:
@@ -134,7 +136,22 @@ def _is_frozen(pid: int) -> bool:
     return text_of(folder / "freezer.state") == "FROZEN\n" or count_in(text_of(folder / "cgroup.events"), "frozen ") > 0
 
 
-def _processes(first_pid: int) -> Iterator[str]:
+def _processes(first_pid: int) -> list[str]:
+    """Return the folder in a /proc of each of a container's processes."""
     proc = f"/proc/{first_pid}/root/proc"
     with suppress(OSError):
-        yield from (f"{proc}/{name}" for name in os.listdir(proc) if name.isdigit())
+        try:
+            return [f"{proc}/{name}" for name in os.listdir(proc) if name.isdigit()]
+        except PermissionError:  # A root on fuse-overlayfs is closed to all outside the node daemon's user namespace.
+            by_namespace = _processes_by_namespace(time.monotonic() // _LISTING_SECONDS)
+            return by_namespace.get(os.readlink(f"/proc/{first_pid}/ns/pid"), [])
+    return []
+
+
+@lru_cache(1)
+def _processes_by_namespace(moment: float) -> dict[str, list[str]]:
+    found: dict[str, list[str]] = {}
+    for pid in filter(str.isdigit, os.listdir("/proc")):
+        with suppress(OSError):
+            found.setdefault(os.readlink(f"/proc/{pid}/ns/pid"), []).append(f"/proc/{pid}")
+    return found

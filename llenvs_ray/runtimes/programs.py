@@ -40,6 +40,13 @@ def which(program: str) -> str | None:
     return shutil.which(program, path=SEARCH_PATH)
 
 
+def which_or_apptainers(program: str) -> str | None:
+    """Like `which`, but also look among the helper programs that Apptainer is installed with."""
+    if (found := which(program)) or not (apptainer := which("apptainer")):
+        return found
+    return shutil.which(program, path=Path(apptainer).resolve().parents[1] / "libexec/apptainer/bin")
+
+
 def run(
     command: Sequence[str], seconds: float = SHORT_SECONDS, *, text: str | None = None, **options: Any
 ) -> subprocess.CompletedProcess[str]:
@@ -56,10 +63,13 @@ def run(
 
 def output_of(command: Sequence[str], seconds: float = LONG_SECONDS, /, **variables: str) -> str:
     """Return a program's output. If it fails, raise `RuntimeCallError` with the end of its standard error."""
-    done = run(command, seconds, env=ENV | variables)
+    return checked(run(command, seconds, env=ENV | variables))
+
+
+def checked(done: subprocess.CompletedProcess[str]) -> str:
     if done.returncode:
         raise_if_at_a_limit(done.stderr)
-        raise RuntimeCallError(done.stderr.strip()[-600:] or f"{command[0]} exited with status {done.returncode}")
+        raise RuntimeCallError(done.stderr.strip()[-600:] or f"{done.args[0]} exited with status {done.returncode}")
     return done.stdout
 
 

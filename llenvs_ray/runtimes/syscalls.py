@@ -16,8 +16,8 @@ _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 _SIOCSIFFLAGS, _IFF_UP = 0x8914, 1
 
 
-def mount_overlay(target: Path, options: str) -> None:
-    _check(_libc.mount(b"overlay", bytes(target), b"overlay", _MS_NOATIME, options.encode()), target)
+def mount_filesystem(kind: str, target: Path, options: str) -> None:
+    _check(_libc.mount(kind.encode(), bytes(target), kind.encode(), _MS_NOATIME, options.encode()), target)
 
 
 def bind(source: Path, target: Path) -> None:

@@ -7,7 +7,7 @@ import asyncio
 import secrets
 import shutil
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import NoReturn, Self
@@ -25,9 +25,10 @@ from llenvs_ray.core.errors import (
     StartError,
     TaskError,
 )
+from llenvs_ray.node.storage import StorageLimit
 from llenvs_ray.node.watch import NodeWatch
 from llenvs_ray.runtimes import procfs
-from llenvs_ray.runtimes.base import Capture, Container
+from llenvs_ray.runtimes.base import Capture, Container, HasStorage
 from llenvs_ray.sandbox.channel import Channel, ChannelClosedError
 from llenvs_ray.sandbox.independent import IndependentShell
 from llenvs_ray.sandbox.original_tests import record_original_tests
@@ -66,6 +67,13 @@ class Sandbox:
         self.exec_context = prepared.exec_context(prepared.task.agent_user)
         self.shell: Shell = _SHELLS[prepared.params.text_exec_mode](self.exec_context)
         self.watch = NodeWatch.current(prepared.runtime, prepared.task)
+        self._storage = None
+        if (storage_mb := prepared.task.harbor.config.environment.storage_mb) and isinstance(container, HasStorage):
+            self._storage = StorageLimit(prepared.runtime, container, storage_mb)
+
+    def within_storage(self) -> AbstractAsyncContextManager[None]:
+        """Return a context for the policy's work, which enforces the task's `storage_mb`."""
+        return self._storage.enforced() if self._storage else nullcontext()
 
     @property
     def scratch(self) -> Path:

@@ -94,6 +94,9 @@ class Batch[R]:
         """How many requests have left the queue, and have not ended."""
         return sum(lane.turns_taken for lane in self._lanes.values()) - self._n_ended
 
+    def has_work_for(self, task: TaskKey) -> bool:
+        return (lane := self._lanes.get(task)) is not None and bool(lane or lane.n_open)
+
     @property
     def has_queued(self) -> bool:
         return any(self._lanes.values())

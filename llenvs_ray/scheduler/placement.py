@@ -1,8 +1,9 @@
 """Decides on which node a request runs. Pure logic, like the queue that feeds it.
 
 A node that has run a rollout of some trajectory holds that trajectory's unpacked layers, so further rollouts from it
-wait for such a node. A node with room and an empty queue takes a new trajectory. Only if there is none does it steal
-from another node's queue, which makes it a holder too.
+wait for such a node. A new trajectory likewise waits for a node that holds its image. A node with room and an empty
+queue takes a request that has no holder. Only if there is none does it steal from another node's queue, which makes it
+a holder too.
 
 A round of placing looks at each node once. A request looks only at its trajectory's holders and at nodes with a queue.
 """
@@ -114,6 +115,7 @@ class Placement:
         if source and not waiting:
             del self._nodes_with_queue[source]
         self._holders_of(ticket).add(node.id)
+        self._holders_of_image(ticket).add(node.id)
         self._running[ticket] = node, requirements
         node.used = node.used.plus(requirements)
         self._n_waiting, self._n_containers = self._n_waiting - 1, self._n_containers + requirements.containers
@@ -146,8 +148,11 @@ class Placement:
 
     def _holders_of(self, ticket: Ticket) -> set[str]:
         if not (state := ticket.last_state):
-            return set()
+            return self._holders_of_image(ticket)
         return self._holders.get_or_create(state.key.rollout_id or state.key.state_id, set)
+
+    def _holders_of_image(self, ticket: Ticket) -> set[str]:
+        return self._holders.get_or_create(ticket.request.prepared.image.id, set)
 
     def _memory_for(self, ticket: Ticket) -> float:
         """Return the memory that the ticket's node must have. If no node has enough, any will do."""

@@ -17,7 +17,7 @@ from llenvs_ray.runtimes.registry import is_own
 from llenvs_ray.sandbox.prepared_task import PreparedTask, prepare_task
 from llenvs_ray.tasks.task import Task
 
-_BUILDS_AT_ONCE = 2
+BUILDS_AT_ONCE = 2
 _LOOK_UP_SECONDS = 1
 """An image that is there already is found within this time."""
 
@@ -37,7 +37,7 @@ class TaskPreparer:
         `restore` is how states will be saved and restored, which tells whether a container may be dumped.
         """
         self._runtimes, self._environment, self._moved, self._restore = runtimes, environment, moved, restore
-        self._slots = asyncio.Semaphore(_BUILDS_AT_ONCE)
+        self._slots = asyncio.Semaphore(BUILDS_AT_ONCE)
         self._image_locks = defaultdict[str, asyncio.Lock](asyncio.Lock)
         self._image_failures: dict[tuple[str, str], RolloutError] = {}
         self._results: dict[TaskKey, PreparedTask | RolloutError] = {}

@@ -36,6 +36,8 @@ class Lane:
     first_round: int = 0
     """The queue's round when the batch was opened. A new batch starts there, and does not catch up with older ones."""
     turns_taken: int = 0
+    n_open: int = 0
+    """How many of the requests that have left it have not had their last attempt."""
     is_cancelled: bool = False
     _heads: list[tuple[tuple[int, int, str], int, Request[Any], Iterator[Request[Any]]]] = field(default_factory=list)
 
@@ -124,15 +126,18 @@ class RolloutQueue:
     def finish(self, ticket: Ticket, *, retry: bool = False, error: str | None = None) -> bool:
         """End the ticket's attempt. Returns False if it is queued for another, and True if this one was its last."""
         del self.taken[ticket.number]
-        if not retry:
-            return True
+        is_last = not (retry and self._queue_again(ticket, error))
+        ticket.lane.n_open -= is_last
+        return is_last
+
+    def _queue_again(self, ticket: Ticket, error: str | None) -> bool:
         ticket.disturbances += (error,) if error in DISTURBANCES else ()
         is_worn_out = ticket.shortages >= MAX_SHORTAGES or len(ticket.disturbances) >= MAX_DISTURBANCES
         if is_worn_out or ticket.attempt - len(ticket.disturbances) >= MAX_ATTEMPTS:
-            return True
+            return False
         ticket.attempt += 1
         (self._deferred if ticket.shortages >= 2 else self._retries).append(ticket)
-        return False
+        return True
 
     def _is_recall_due(self) -> bool:
         """The requests of other batches may never run out, so deferred ones wait for only so many of those."""
@@ -152,7 +157,7 @@ class RolloutQueue:
         self.round, *_, lane = heapq.heappop(self._lanes)
         self._turns_since_deferral += bool(self._deferred)
         request = lane.pop()
-        lane.turns_taken += 1
+        lane.turns_taken, lane.n_open = lane.turns_taken + 1, lane.n_open + 1
         self._enqueue(lane)
         return Ticket(next(_sequence), lane, request, request.start)
 

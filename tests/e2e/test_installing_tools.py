@@ -30,6 +30,7 @@ def mirror(monkeypatch):
 def tools(tmp_path, monkeypatch):
     folder = tmp_path / "it's $HOME; a #folder" / platform.machine()
     monkeypatch.setattr(setup, "NODE_TOOLS", folder)
+    monkeypatch.setattr(setup, "which_or_apptainers", lambda program: f"/usr/bin/{program}")
     monkeypatch.setenv("LLENVS_RAY_TOOLS", str(folder.parent))
     return folder
 

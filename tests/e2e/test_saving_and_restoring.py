@@ -140,7 +140,7 @@ async def test_where_no_overlay_can_be_mounted_auto_replays(tmp_path, monkeypatc
     for name in ("lower", "upper", "work", "nested"):
         (tmp_path / name).mkdir()
     options = f"lowerdir={tmp_path}/lower,upperdir={tmp_path}/upper,workdir={tmp_path}/work"
-    syscalls.mount_overlay(tmp_path / "nested", options)
+    syscalls.mount_filesystem("overlay", tmp_path / "nested", options)
     monkeypatch.setenv("LLENVS_RAY_SCRATCH", str(tmp_path / "nested"))
     try:
         with open_runtime() as runtime:

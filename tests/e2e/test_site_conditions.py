@@ -6,20 +6,11 @@ import signal
 import pytest
 from support.files import write_files
 from support.host import podman
-from support.jobs import JobRun, scripted
+from support.jobs import JobRun, cli, scripted
 from support.model_server import ModelServer
+from support.sites import REFUSE_FLOCK
 from support.tasks import PASS, write_task
 from support.waiting import wait_for
-
-REFUSE_FLOCK = """
-import fcntl, os
-def flock(file, operation, real=fcntl.flock):
-    if os.readlink(f"/proc/self/fd/{{file if isinstance(file, int) else file.fileno()}}").startswith("{folder}"):
-        open("{folder}/refused", "a").close()
-        raise OSError(524, "Unknown error 524")
-    return real(file, operation)
-fcntl.flock = flock
-"""
 
 
 @pytest.mark.own_ray
@@ -66,3 +57,20 @@ def test_a_dockerfile_is_built_or_podmans_version_is_named(tmp_path):
         (row,) = job.table("rollouts", task_name=task.name)
         cause = f"needs Podman {first[0]}.{first[1]}, and this is Podman {version}"
         assert row["reward"] == 1 if first in built else cause in row["error_message"]
+
+
+@pytest.mark.portable
+def test_doctor_tries_the_jobs_own_containers_and_says_what_the_job_will_get(tmp_path):
+    def report(task, *flags, expect):
+        job = JobRun(tmp_path, task, scripted(), branch={"restore": "auto"})
+        return dict(
+            line.split(maxsplit=1) for line in cli("doctor", job.path, *flags, expect=expect).stdout.splitlines()
+        )
+
+    found = report(write_task(tmp_path / "sound"), expect=0)
+    assert found["containers"] == found["snapshot_fs"] == found["snapshot_exact"] == "ok" and "limits" in found
+    assert found["restore"] == "files by snapshot_fs, and running processes by snapshot_exact"
+    no_start = write_task(tmp_path / "no-start", toml='[agent]\nuser = "absent"')
+    assert "absent" in report(no_start, "--node", expect=1)["containers"]
+    no_build = write_task(tmp_path / "no-build", dockerfile="RUN false")
+    assert report(no_build, expect=1)["containers"] == report(no_build, "--node", expect=0)["containers"] != "ok"

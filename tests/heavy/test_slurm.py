@@ -61,6 +61,7 @@ def test_a_job_on_two_nodes_is_signalled_requeues_and_finishes(tmp_path, tmp_pat
     assert {row["reward"] for row in rows} == {1} and f"Resuming: {len(kept)} rollouts" in text
     # Each node claims 64 CPUs, and the job has 2 of them.
     assert sorted(re.findall(rf"Node (n\d): 2 CPUs .* at {ADDRESS}:", text)) == ["n1", "n1", "n2", "n2"]
+    assert sorted(re.findall(r"(n\d): restore +files by snapshot_fs", text)) == ["n1", "n1", "n2", "n2"]
     assert max(map(int, re.findall(r"(\d+) running", text))) <= 8
     assert sorted(path.name for path in folder.iterdir()) == ["job.yaml", "out"]
     assert not processes_naming(f"gcs-address={ADDRESS}") and not processes_naming("server = ModelServer(8000")

@@ -1,6 +1,7 @@
 """Looks at the host's containers and processes without going through the engine."""
 
 import os
+import shutil
 import signal
 import subprocess
 from contextlib import suppress
@@ -14,6 +15,7 @@ IS_ROOT = os.geteuid() == 0
 _CAPABILITIES, _SYS_RESOURCE = Path("/proc/self/status").read_text().partition("CapEff:")[2].split()[0], 1 << 24
 DUMPS_OTHER_USERS = not IS_ROOT or bool(int(_CAPABILITIES, 16) & _SYS_RESOURCE)
 """CRIU needs that capability to read another user's limits. An ordinary user has it in the container's namespace."""
+_CGROUP_DEPTHS = ("", "*/", "user.slice/*/*/")
 
 
 def own_store(folder):
@@ -76,9 +78,19 @@ def leftovers(pid):
     mounts = [line for line in Path("/proc/mounts").read_text().splitlines() if mark in line]
     parents = {"/tmp", "/var/tmp", os.environ.get("TMPDIR", "/tmp")}
     folders = [path for parent in parents for path in Path(parent).glob(f"{mark}*")]
-    volumes = [name for name in podman("volume", "ls", "--quiet").split() if mark in name]
-    cgroups = [path for depth in ("", "*/") for path in Path("/sys/fs/cgroup").glob(f"{depth}libpod_parent/*{mark}*")]
-    return [*containers(pid, "--all"), *cgroups, *volumes, *mounts, *processes_naming(mark).values(), *folders]
+    has_podman = bool(shutil.which("podman"))
+    volumes = [name for name in podman("volume", "ls", "--quiet").split() if mark in name] if has_podman else []
+    cgroups = [
+        path for depth in _CGROUP_DEPTHS for path in Path("/sys/fs/cgroup").glob(f"{depth}libpod_parent/*{mark}*")
+    ]
+    return [
+        *containers(pid, *["--all"] * has_podman),
+        *cgroups,
+        *volumes,
+        *mounts,
+        *processes_naming(mark).values(),
+        *folders,
+    ]
 
 
 def has_ended(pid):

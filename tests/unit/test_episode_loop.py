@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from contextlib import nullcontext
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -37,6 +38,9 @@ class FakeSandbox:
         self.watch = SimpleNamespace(forgive_pause=nothing, check=nothing, keeps_disk_full=nothing)
         lab.live, lab.sandbox = lab.live + 1, self
 
+    def within_storage(self):
+        return nullcontext()
+
     async def reconnect(self):
         raise ContainerDestroyedError("its first process exited")
 
@@ -67,7 +71,9 @@ class Lab:
             return Decision(await action(policy_input) if callable(action) else action)
 
         prepared = prepared_task(self.folder, **params or {})
-        prepared = replace(prepared, runtime=SimpleNamespace(scratch=self.folder, builds_images=False))
+        prepared = replace(
+            prepared, runtime=SimpleNamespace(scratch=self.folder, builds_images=False, other_user_marks=None)
+        )
         request = RolloutRequest(
             prepared=prepared,
             start=start,

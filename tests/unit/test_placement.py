@@ -3,6 +3,7 @@
 import random
 from collections import Counter
 from dataclasses import dataclass
+from types import SimpleNamespace
 
 from hypothesis import given
 from hypothesis import strategies as st
@@ -19,9 +20,13 @@ PLAIN = Requirements(1, 0.5, 640)
 @dataclass
 class Request:
     task: str
-    start: SavedState
+    start: SavedState | None
     on_own_node: bool = False
     priority = (0, 0, "")
+
+    @property
+    def prepared(self):
+        return SimpleNamespace(image=SimpleNamespace(id=self.task))
 
 
 def queued(requirements, count, max_containers=None, per_trajectory=1, pinned=()):
@@ -136,3 +141,18 @@ def test_the_allocation_counts_and_not_the_machine(monkeypatch):
     assert allocated_resources() == Resources(2, 600)
     monkeypatch.setattr("os.sched_getaffinity", lambda _: [0])
     assert allocated_resources() == Resources(1, 600)
+
+
+def test_new_trajectories_stay_on_the_node_that_has_their_image():
+    queue, images = RolloutQueue(), [f"image-{number}" for number in range(12)]
+    for image in images:
+        queue.add(Lane(None, (0, image)), iter([Request(image, None) for _ in range(50)]))
+    placement, running, used, rng = Placement(queue, lambda _: PLAIN, None), [], Counter(), random.Random(0)
+    for node in "abc":
+        placement.join(node, Resources(2, 16_000))
+    while running := running + started(placement):
+        node, ticket = running.pop(rng.randrange(len(running)))
+        used[ticket.request.task, node] += 1
+        end(queue, placement, ticket)
+    # Spread evenly, a third of the rollouts would be on their image's main node.
+    assert sum(max(used[image, node] for node in "abc") for image in images) > 0.6 * used.total()

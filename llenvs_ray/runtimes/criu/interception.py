@@ -14,15 +14,12 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
-from llenvs_ray.runtimes.linux import kernel
+from llenvs_ray.runtimes.linux import notifications
+from llenvs_ray.runtimes.linux.notifications import ALLOW, JUMP_IF_EQUAL, LOAD_WORD, NOTIFY, RETURN
 
 _PATH_CALLS = {"x86_64": (257, 262), "aarch64": (56, 79), "riscv64": (56, 79), "ppc64le": (286, 291)}
 """The numbers of `openat` and `newfstatat`. Both take an open directory and a path as their first arguments."""
-_LOAD_WORD, _JUMP_IF_EQUAL, _RETURN, _NOTIFY, _ALLOW = 0x20, 0x15, 0x06, 0x7FC00000, 0x7FFF0000
-_SET_FILTER, _WITH_LISTENER, _RECEIVE, _RESPOND, _LET_THROUGH = 1, 8, 0xC0502100, 0xC0182101, 1
 _ADD_DESCRIPTOR = 0x80182103 if os.uname().machine == "ppc64le" else 0x40182103
-_NOTIFICATION = struct.Struct("QI4xi12xi4xQ32x")
-"""Its id, the caller's process id, the call's number, and the call's first two arguments."""
 _PATH_BYTES = 32
 
 
@@ -64,24 +61,21 @@ class Interceptor:
     def report_calls(self) -> None:
         """Call this in the child that is about to become CRIU."""
         first, second = _PATH_CALLS[os.uname().machine]
-        program = [(_LOAD_WORD, 0, 0, 0), (_JUMP_IF_EQUAL, 1, 0, first), (_JUMP_IF_EQUAL, 0, 1, second)]
-        program += [(_RETURN, 0, 0, _NOTIFY), (_RETURN, 0, 0, _ALLOW)]
-        code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *each) for each in program))
-        header = struct.pack("HP", len(program), ctypes.addressof(code))
-        socket.send_fds(self._crius, [b"."], [kernel.older_call("seccomp", _SET_FILTER, _WITH_LISTENER, header)])
+        program = [(LOAD_WORD, 0, 0, 0), (JUMP_IF_EQUAL, 1, 0, first), (JUMP_IF_EQUAL, 0, 1, second)]
+        program += [(RETURN, 0, 0, NOTIFY), (RETURN, 0, 0, ALLOW)]
+        socket.send_fds(self._crius, [b"."], [notifications.load_filter(program)])
 
     def _serve(self) -> None:
         _, (listener,), _, _ = socket.recv_fds(self._ours, 1, 1)
         hung_up = self._ours.fileno()
         while hung_up not in select.select([listener, hung_up], [], [])[0]:
             with suppress(FileNotFoundError):  # The caller has been killed.
-                fcntl.ioctl(listener, _RECEIVE, notification := bytearray(_NOTIFICATION.size))
-                number, *call = _NOTIFICATION.unpack(notification)
-                result, flags = 0, _LET_THROUGH
+                found, result = notifications.receive(listener), None
+                folder, address = ctypes.c_int(found.arguments[0]).value, found.arguments[1]
                 with suppress(OSError):  # CRIU then makes the call itself, and reports what it cannot do.
-                    if (content := self._handle(*call)) is not None:
-                        result, flags = _give_file(listener, number, content), 0
-                fcntl.ioctl(listener, _RESPOND, struct.pack("QqiI", number, result, 0, flags))
+                    if (content := self._handle(found.pid, found.call, folder, address)) is not None:
+                        result = _give_file(listener, found.id, content)
+                notifications.respond(listener, found, result)
 
     def _handle(self, pid: int, call_number: int, folder: int, address: int) -> bytes | None:
         with open(os.open(f"{pid}/mem", os.O_RDONLY, dir_fd=self._proc), "rb", 0) as memory:

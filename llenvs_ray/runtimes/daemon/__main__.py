@@ -3,7 +3,6 @@
 import fcntl
 import json
 import os
-import shutil
 import signal
 import sys
 import threading
@@ -16,17 +15,20 @@ from llenvs_ray.runtimes.daemon.node_daemon import NodeDaemon
 from llenvs_ray.runtimes.daemon.podman_service import PodmanService
 from llenvs_ray.runtimes.daemon.server import SOCKET_NAME, serve_in_background
 from llenvs_ray.runtimes.daemon.settings import DaemonSettings
-from llenvs_ray.runtimes.rootfs.base import RootFilesystem
 from llenvs_ray.runtimes.rootfs.cache import DirectoryCache
-from llenvs_ray.runtimes.rootfs.copies import CopiedRootFilesystem
-from llenvs_ray.runtimes.rootfs.overlay import OverlayRootFilesystem
-from llenvs_ray.runtimes.rootfs.root import write_hosts_layer
+from llenvs_ray.runtimes.rootfs.choice import choose_rootfs
 from llenvs_ray.runtimes.sessions import SOCKETS
 
 
 def serve(session: str, settings: DaemonSettings, scratch: Path) -> None:
     """Answer requests until standard input closes. One line on standard output tells the engine that they can begin."""
     sockets = SOCKETS / session
+    daemon: NodeDaemon | None = None
+
+    def on_lost(name: str) -> None:
+        if daemon:
+            daemon.stop(name)
+
     fcntl.flock(os.open(scratch, os.O_RDONLY), fcntl.LOCK_EX)
     os.chdir(scratch)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())
@@ -35,7 +37,7 @@ def serve(session: str, settings: DaemonSettings, scratch: Path) -> None:
         if service := settings.podman and PodmanService(settings.podman, sockets):
             closing.callback(service.close)
         cache = DirectoryCache(settings.cache_bytes)
-        rootfs, why_no_layers = _choose_rootfs(settings, cache, scratch)
+        rootfs, why_no_layers = choose_rootfs(settings, cache, on_lost)
         closing.callback((daemon := NodeDaemon(session, settings, rootfs, cache)).close)
         closing.callback(deadlines.hurry)
         closing.callback(signal.signal, signal.SIGTERM, signal.SIG_IGN)
@@ -50,25 +52,11 @@ def serve(session: str, settings: DaemonSettings, scratch: Path) -> None:
         sys.stdin.read()
 
 
-def _choose_rootfs(settings: DaemonSettings, cache: DirectoryCache, scratch: Path) -> tuple[RootFilesystem, str | None]:
-    """Return the root filesystem for `rootfs_mode`, and the reason why it cannot work on this node, if there is one."""
-    write_hosts_layer()
-    overlay, why_not = OverlayRootFilesystem(settings.rootless, cache), None
-    try:
-        overlay.check()
-    except OSError as error:
-        why_not = f"an overlay cannot be mounted in {scratch.parent} ({error.strerror})"
-    rootfs: RootFilesystem = overlay
-    if settings.rootfs_mode == "sandbox" or (why_not and settings.rootfs_mode == "auto"):
-        rootfs, why_not = CopiedRootFilesystem(settings.rootless, cache), None
-    return rootfs, why_not if shutil.which("tar") else "tar is not installed"
-
-
 if __name__ == "__main__":
     action, session, scratch = sys.argv[1:]
     settings = DaemonSettings.read(session)
     if not settings.podman:
-        user_namespace.enter()
+        user_namespace.enter(one_user=settings.one_user)
     if action == "serve":
         serve(session, settings, Path(scratch))
     else:

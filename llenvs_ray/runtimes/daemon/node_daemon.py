@@ -6,8 +6,7 @@ import threading
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +20,8 @@ from llenvs_ray.runtimes.daemon.settings import DaemonSettings
 from llenvs_ray.runtimes.daemon.supervisor import REMOVED, Launched, Supervisor
 from llenvs_ray.runtimes.deadlines import StalledError
 from llenvs_ray.runtimes.forkserver.client import ForkServer
-from llenvs_ray.runtimes.images.folders import image_folder, load_if_missing
+from llenvs_ray.runtimes.images.eviction import RemovableImages
+from llenvs_ray.runtimes.images.folders import image_folder
 from llenvs_ray.runtimes.rootfs.base import RootFilesystem
 from llenvs_ray.runtimes.rootfs.cache import DirectoryCache
 from llenvs_ray.runtimes.rootfs.root import CONTAINERS, ContainerRoot
@@ -54,6 +54,9 @@ class NodeDaemon:
         self.namespace_prefix = settings.podman("unshare") if settings.podman and settings.rootless else []
         """A prefix with which a command that the engine starts joins Podman's user namespace, if it has to."""
         self._rootfs, self.fork_server = rootfs, ForkServer(session)
+        self._removable = RemovableImages(
+            session, settings, lambda image_id: cache.discard(image_id) and cache.discard(f"loaded {image_id}")
+        )
         self._supervisors: dict[str, Supervisor[Any]] = {}
         self._supervisor_types: set[type[Supervisor[Any]]] = set()
         self._released: queue.SimpleQueue[tuple[str, Supervisor[Any] | None]] = queue.SimpleQueue()
@@ -66,16 +69,26 @@ class NodeDaemon:
 
     def image_folder(self, holder: str, image_id: str) -> Path:
         """Return a directory with the image's files, which stays until `holder` is released."""
-        return self.cache.hold(holder, image_id, partial(image_folder, self.settings, image_id))
+        self._removable.note_use(image_id)
+
+        def fill(folder: Path) -> tuple[Path, int]:
+            self._removable.load_if_missing(image_id)
+            return image_folder(self.settings, image_id, folder)
+
+        return self.cache.hold(holder, image_id, fill)
 
     def load_image(self, holder: str, image_id: str) -> None:
         """Make sure that Podman's store has the image, for a container that gets no root filesystem from the daemon."""
 
         def load(_: Path) -> tuple[None, int]:
-            load_if_missing(self.settings, image_id)
+            self._removable.load_if_missing(image_id)
             return None, 0
 
         self.cache.hold(holder, f"loaded {image_id}", load)
+
+    def allow_removal(self, image_id: str, size: int) -> None:
+        """Let an image leave Podman's store once the images that may do so exceed the cache's limit."""
+        self._removable.add(image_id, size)
 
     def create_root(self, name: str, spec: RootSpec) -> Path:
         """Make the root filesystem of the container `name`, and return its path."""
@@ -95,6 +108,10 @@ class NodeDaemon:
         capture = self._root(name).capture(blobs, pid, mapped)
         self._root(name)  # A root that was unmounted meanwhile gives a layer that lacks files, and no error.
         return capture
+
+    def files_size(self, name: str) -> int:
+        """Return the bytes of the container's own files, with those of its services and volumes."""
+        return sum(root.files_size() for each, root in self.roots.copy().items() if each.startswith(name))
 
     def remove_added_link(self, name: str, path: str) -> None:
         self._root(name).remove_added_link(path)
@@ -118,7 +135,7 @@ class NodeDaemon:
             if supervisor.is_stopped:  # A release gave up waiting for the root filesystem, so it missed it.
                 self._released.put((name, supervisor))
                 raise RuntimeCallError(REMOVED)
-            return supervisor.start()
+            return replace(supervisor.start(), inherited_bytes=self._root(name).inherited_bytes)
 
     @contextmanager
     def supervisor(self, name: str) -> Iterator[Supervisor[Any]]:

@@ -16,30 +16,33 @@ from llenvs_ray.core.errors import MachineError, RuntimeCallError
 from llenvs_ray.runtimes.daemon import sweep
 from llenvs_ray.runtimes.daemon.client import DaemonClient
 from llenvs_ray.runtimes.daemon.settings import DaemonSettings
-from llenvs_ray.runtimes.daemon.user_namespace import why_no_subordinate_ids
+from llenvs_ray.runtimes.daemon.user_namespace import known_restriction, lacks_subordinate_ids, why_no_subordinate_ids
 from llenvs_ray.runtimes.deadlines import SHORT_SECONDS, STALL_SECONDS, StalledError, watched
+from llenvs_ray.runtimes.linux import one_user
 from llenvs_ray.runtimes.podman.command import PodmanCommand
 from llenvs_ray.runtimes.programs import ENV, output_of, run
+from llenvs_ray.runtimes.scratch import scratch_parent
 from llenvs_ray.runtimes.sessions import LABEL, SOCKETS, is_abandoned, new_session
 
 _SCRATCH_SUFFIX = ".scratch"
 _LOCK_PAUSE = 0.05
-_SHARED_FILESYSTEMS = ("nfs", "lustre", "gpfs", "fhgfs", "ceph", "panfs", "cifs", "smb2", "fuseblk", "fuse")
 
 
 @contextmanager
 def open_session(settings: DaemonSettings) -> Iterator[DaemonClient]:
     """Start a node daemon, and yield a client for it. On exit, the daemon removes all that the session made."""
-    if os.geteuid() and (why := why_no_subordinate_ids(from_files_only=not settings.podman)):
-        raise MachineError(f"Containers cannot run without root here: {why}.")
+    if os.geteuid() and settings.podman and (why := why_no_subordinate_ids(from_files_only=False)):
+        raise MachineError(f"Podman cannot run without root here: {why}. Or use `environment_type: apptainer-hpc`.")
     remove_abandoned(settings.podman)
     session, settings = new_session(), replace(settings, rootless=bool(os.geteuid()))
-    sockets, scratch = SOCKETS / session, _scratch_parent() / (session + _SCRATCH_SUFFIX)
+    sockets, scratch = SOCKETS / session, scratch_parent() / (session + _SCRATCH_SUFFIX)
     try:
         scratch.mkdir(0o700, parents=True)
         sockets.mkdir(0o700)
         settings.write(session)
         (sockets / sweep.SUPERVISORS_FILE).touch()
+        if settings.one_user:
+            (sockets / one_user.MARKS).mkdir()
         (sockets / "scratch").symlink_to(scratch)
     except OSError as error:
         raise MachineError(
@@ -69,7 +72,8 @@ def open_session(settings: DaemonSettings) -> Iterator[DaemonClient]:
             raise MachineError(f"The runtime does not start. {error} Run `llenvs-ray doctor`.") from None
         if not greeting:
             log.seek(0)
-            raise MachineError(f"The runtime does not start: {log.read().strip()[-600:]}\nRun `llenvs-ray doctor`.")
+            advice = (settings.rootless and known_restriction()) or "Run `llenvs-ray doctor`."
+            raise MachineError(f"The runtime does not start: {log.read().strip()[-600:]}\n{advice}")
         yield DaemonClient(session, settings, json.loads(greeting))
 
 
@@ -84,8 +88,8 @@ def remove_abandoned(podman: PodmanCommand | None) -> list[str]:
         try:
             names = set(output_of(listing, 2 * SHORT_SECONDS).split())
         except RuntimeCallError as error:
-            raise MachineError(f"Podman does not work for this user: {error}") from None
-    for path in [*SOCKETS.glob("llenvs-ray-*"), *_scratch_parent().glob(f"llenvs-ray-*{_SCRATCH_SUFFIX}")]:
+            raise MachineError(f"Podman does not work for this user: {error} {known_restriction()}".strip()) from None
+    for path in [*SOCKETS.glob("llenvs-ray-*"), *scratch_parent().glob(f"llenvs-ray-*{_SCRATCH_SUFFIX}")]:
         with suppress(FileNotFoundError):
             if path.lstat().st_uid == os.geteuid():
                 names.add(path.name.removesuffix(_SCRATCH_SUFFIX))
@@ -111,7 +115,7 @@ def _remove(session: str, podman: PodmanCommand | None) -> None:
     for kind in sweep.supervisor_types(session):
         kind.kill_leftovers(session)
     link = SOCKETS / session / "scratch"
-    scratch = link.resolve() if link.exists() else _scratch_parent() / (session + _SCRATCH_SUFFIX)
+    scratch = link.resolve() if link.exists() else scratch_parent() / (session + _SCRATCH_SUFFIX)
     own_scratch = ""
     with ExitStack() as held, suppress(FileNotFoundError):
         if scratch.name == session + _SCRATCH_SUFFIX and scratch.lstat().st_uid == os.geteuid():
@@ -125,7 +129,7 @@ def _remove(session: str, podman: PodmanCommand | None) -> None:
             podman = DaemonSettings.read(session).podman
         except (FileNotFoundError, ValueError):
             (SOCKETS / session).mkdir(0o700, exist_ok=True)
-            DaemonSettings(podman).write(session)
+            DaemonSettings(podman, one_user=not podman and lacks_subordinate_ids()).write(session)
         run(_daemon_command(podman, "remove", session, own_scratch), 10 * SHORT_SECONDS)
 
 
@@ -141,20 +145,3 @@ def _lock(descriptor: int) -> bool:
 def _daemon_command(podman: PodmanCommand | None, *arguments: str) -> list[str]:
     command = [sys.executable, "-P", "-m", "llenvs_ray.runtimes.daemon", *arguments]
     return podman("unshare", *command) if podman and os.geteuid() else command
-
-
-def _scratch_parent() -> Path:
-    """Avoid /tmp, which is often held in memory, because layers can be large. Ignore a TMPDIR that nodes share."""
-    return Path(
-        os.environ.get("LLENVS_RAY_SCRATCH") or _unless_shared(os.environ.get("TMPDIR")) or "/var/tmp"
-    ).resolve()
-
-
-def _unless_shared(folder: str | None) -> str | None:
-    if not folder:
-        return None
-    try:
-        kind = run(["stat", "--file-system", "--format=%T", folder], STALL_SECONDS).stdout
-    except StalledError:  # Only a network filesystem stalls on `stat`.
-        return None
-    return None if kind.strip() in _SHARED_FILESYSTEMS else folder

@@ -25,9 +25,13 @@ class DaemonSettings:
     cache_bytes: int = 0
     rootless: bool = False
     """Whether the engine runs as an ordinary user. The daemon cannot tell, since it is root in its namespace."""
+    one_user: bool = False
+    """Whether that user has no subordinate ids, so that containers have no user but root (see `linux/one_user.py`)."""
 
     def write(self, session: str) -> None:
         content = {_STORED_KEYS.get(name, name): value for name, value in asdict(self).items()}
+        if not self.one_user:  # Version 0.1.0 refuses a key that it does not know.
+            del content["one_user"]
         (SOCKETS / session / "settings.json").write_text(json.dumps(content))
 
     @classmethod

@@ -33,6 +33,8 @@ class Launched:
     """The command to use in place of `terminal` for an interactive shell, if that needs another one."""
     writes_to_root: bool = True
     """Whether the container's writes reach its root filesystem on the node, where the daemon can read them."""
+    inherited_bytes: int = 0
+    """The size of the layers that it started from."""
 
 
 class Supervisor[Options](ABC):

@@ -11,6 +11,7 @@ import signal
 import socket
 import sys
 from contextlib import suppress
+from pathlib import Path
 
 # A child cannot import, so every module that defines a request is loaded here.
 import llenvs_ray.runtimes.criu.dumping
@@ -19,12 +20,14 @@ from llenvs_ray.core.errors import DumpRefusedError
 from llenvs_ray.runtimes.criu import rpc
 from llenvs_ray.runtimes.forkserver.link import GREETING, Failure, Link
 from llenvs_ray.runtimes.isolation.helper import shared_inotify
-from llenvs_ray.runtimes.linux import kernel
+from llenvs_ray.runtimes.linux import kernel, one_user
 
 
 def main(listener: socket.socket, session_folder: str) -> None:
     os.umask(0o22)
     kernel.leave_session_keyring()
+    if (marks := Path(session_folder, one_user.MARKS)).exists():
+        one_user.stand_in_for_other_users(marks)
     rpc.mount_feature_cache(session_folder)
     inotify = shared_inotify()
     for number in (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM):  # A caller may have ignored them.

@@ -109,8 +109,15 @@ class HarborRuntime:
     def scratch(self) -> Path:
         return self.short_folder
 
+    @property
+    def other_user_marks(self) -> None:
+        return None
+
     async def image(self, source: ImageSource) -> Image:
         return Image(source.identity)
+
+    async def retire(self, image: Image) -> None:
+        """Harbor looks after its own images."""
 
     def updating_image_store(self) -> Runtime:
         return self

@@ -16,6 +16,7 @@ from filelock import AsyncFileLock
 from llenvs_ray.core.errors import BuildError, MachineError, RuntimeCallError
 from llenvs_ray.core.files import publish, staged
 from llenvs_ray.runtimes.deadlines import LONG_SECONDS, in_thread, kill_tree
+from llenvs_ray.runtimes.images.eviction import pulled_file
 from llenvs_ray.runtimes.images.store import ImageRecord
 from llenvs_ray.runtimes.network_settings import NetworkSettings
 from llenvs_ray.runtimes.podman.api import NotFoundError, podman_api
@@ -82,6 +83,8 @@ class PodmanStore:
             try:
                 if not await self.find(name):
                     await self._make(source, name, network)
+                    if source.reference and (pulled := await self.find(name)):
+                        pulled_file(self.session, pulled["Id"]).touch()
             finally:
                 lock.unlink(missing_ok=True)
         if found := await self.find(name):

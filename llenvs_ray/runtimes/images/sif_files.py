@@ -1,13 +1,18 @@
 """Makes and unpacks SIF files. This runs in the daemon, as root of its namespace, so files keep their owners."""
 
 import json
+import os
 import re
+import tempfile
 from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from llenvs_ray.core.files import script_text
-from llenvs_ray.runtimes.programs import output_of
+from llenvs_ray.runtimes.deadlines import LONG_SECONDS
+from llenvs_ray.runtimes.images import owners
+from llenvs_ray.runtimes.linux.one_user import ignore_other_users
+from llenvs_ray.runtimes.programs import ENV, checked, output_of, run
 
 if TYPE_CHECKING:
     from llenvs_ray.runtimes.daemon.node_daemon import NodeDaemon
@@ -32,20 +37,30 @@ def convert_image(daemon: "NodeDaemon", image_id: str, target: Path) -> None:
     _build_sif(daemon.image_folder("", image_id), target)
 
 
-def pull_image(_: "NodeDaemon", address: str, target: Path) -> dict[str, Any]:
-    """Pull an image from a registry into a SIF file, and return its OCI configuration. This is a daemon request."""
-    _build_sif(address, target)
-    return _read_config(target)
+def pull_image(daemon: "NodeDaemon", address: str, target: Path) -> tuple[dict[str, Any], str | None]:
+    """Pull an image from a registry into a SIF file. This is a daemon request.
+
+    Return its OCI configuration, and a file that has lost its owner on the way, if one that matters has.
+    """
+    if not daemon.settings.one_user:
+        _build_sif(address, target)
+        return _read_config(target), None
+    with tempfile.TemporaryDirectory(dir=".") as cache:
+        variables = private_folders() | {"APPTAINER_CACHEDIR": os.path.abspath(cache)}
+        output_of(["apptainer", "build", *_compression(), str(target), address], **variables)
+        return _read_config(target), owners.first_of_another_user(owners.files_in_layers(Path(cache)))
 
 
 def _build_sif(source: Path | str, target: Path) -> None:
     """`source` is a directory, or the address of an image in a registry."""
     origin = source.absolute() if isinstance(source, Path) else source
-    quick = (
-        ["--mksquashfs-args=-comp lz4"] if apptainer_version() >= (1, 4) else []
-    )  # The default, gzip, is far slower.
-    build = ["apptainer", "build", "--disable-cache", *quick, str(target), str(origin)]
+    build = ["apptainer", "build", "--disable-cache", *_compression(), str(target), str(origin)]
     output_of(["bash", "-c", script_text(__package__, "as_root.sh"), "bash", *build], **private_folders())
+
+
+def _compression() -> list[str]:
+    """The default, gzip, is far slower."""
+    return ["--mksquashfs-args=-comp lz4"] if apptainer_version() >= (1, 4) else []
 
 
 def _read_config(sif: Path) -> dict[str, Any]:
@@ -56,11 +71,19 @@ def _read_config(sif: Path) -> dict[str, Any]:
     return {}
 
 
-def unpack_sif(sif: Path, folder: Path) -> tuple[Path, int]:
+def unpack_sif(sif: Path, folder: Path, *, one_user: bool) -> tuple[Path, int]:
     """Unpack a SIF file, because mounting it would need FUSE. Return its root directory and its rough size."""
     root = folder / "root"
-    output_of(["apptainer", "build", "--sandbox", str(root.absolute()), str(sif)], **private_folders())
+    command = ["apptainer", "build", "--sandbox", str(root.absolute()), str(sif)]
+    checked(
+        run(command, LONG_SECONDS, env=ENV | private_folders(), preexec_fn=ignore_other_users if one_user else None)
+    )
     if not (root / "sys").is_symlink():
         output_of(["rm", "-rf", f"{root}/sys"])
         (root / CPUS[1:]).mkdir(0o755, parents=True)
-    return root, 3 * sif.stat().st_size
+    return root, unpacked_size(sif)
+
+
+def unpacked_size(sif: Path) -> int:
+    """An estimate, from the usual rate of compression."""
+    return 3 * sif.stat().st_size

@@ -100,4 +100,5 @@ def image_from(found: ImageRecord, workdir: str = "/") -> Image:
             start_period=health.get("StartPeriod", 0) / 1e9,
             retries=health.get("Retries") or 3,
         ),
+        size=found.get("Size") or 0,
     )

@@ -8,6 +8,8 @@ from typing import Protocol
 from llenvs_ray.core.errors import RuntimeCallError, SnapshotError, StartError, TaskError
 from llenvs_ray.runtimes.base import Container, ContainerSpec, Origin
 from llenvs_ray.runtimes.daemon.client import DaemonClient
+from llenvs_ray.runtimes.launchers.user_network import installed_stack
+from llenvs_ray.runtimes.procfs import text_of
 
 
 class Launcher(Protocol):
@@ -35,11 +37,22 @@ class Launcher(Protocol):
 
 
 def check_network(spec: ContainerSpec) -> None:
-    if spec.network and not spec.host_network and not os.access("/dev/net/tun", os.R_OK | os.W_OK) and os.geteuid():
-        raise TaskError(
-            "The task wants a network, and without root it takes access to /dev/net/tun to give it one. Ask for that "
-            'access, set `share_host_network`, or set `network_mode = "no-network"` in task.toml.'
-        )
+    """Raise `TaskError` if this node cannot give the container the network that its task asks for."""
+    if spec.host_network or not (lack := _lack_for_network(is_connected=spec.network)):
+        return
+    task, wish = f"Task {spec.task.key.name}" if spec.task else "The task", "a network of its own"
+    other_ways = ' Or set `share_host_network`, or `network_mode = "no-network"` in task.toml.'
+    raise TaskError(f"{task} wants {wish if spec.network else 'to be cut off'}, {lack}.{other_ways * spec.network}")
+
+
+def _lack_for_network(*, is_connected: bool) -> str | None:
+    if text_of("/proc/sys/user/max_net_namespaces") == "0\n":
+        return "and the sysctl user.max_net_namespaces is 0 here. Ask an administrator to raise it"
+    if is_connected and os.geteuid() and not os.access("/dev/net/tun", os.R_OK | os.W_OK):
+        return "which without root takes access to /dev/net/tun. Ask an administrator for that"
+    if is_connected and not installed_stack():
+        return "which takes slirp4netns or pasta. Run `llenvs-ray setup slirp4netns`"
+    return None
 
 
 @asynccontextmanager

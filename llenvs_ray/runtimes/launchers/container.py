@@ -68,6 +68,13 @@ class DaemonContainer:
     def host_handle(self) -> HostHandle:
         return self.launched.host_handle
 
+    @property
+    def inherited_bytes(self) -> int:
+        return self.launched.inherited_bytes
+
+    async def files_size(self) -> int:
+        return await self.daemon.call(NodeDaemon.files_size, self.name)
+
     async def attach(self, argv: Sequence[str]) -> Pipe:
         if self._early and self._early[0] == tuple(argv):
             (_, pipe), self._early = self._early, None

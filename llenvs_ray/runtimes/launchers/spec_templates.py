@@ -6,16 +6,21 @@ filter and limits, with a root filesystem, a cgroup and a network of its own.
 """
 
 import json
+import re
 import shutil
 from pathlib import Path
 
 from llenvs_ray.runtimes.daemon.node_daemon import NodeDaemon
 from llenvs_ray.runtimes.deadlines import SHORT_SECONDS
+from llenvs_ray.runtimes.launchers.user_network import RESOLVER
 from llenvs_ray.runtimes.programs import output_of
+from llenvs_ray.runtimes.rootfs.opaque import WHITEOUT_PREFIX
 from llenvs_ray.runtimes.rootfs.root import CONTAINERS
 
 SPEC = "config.json"
 _COPY = ("cp", "-a", "--no-preserve=xattr,context")
+_PASTAS_RESOLVER = re.compile(r"169\.254\.[01]\.1\b")
+"""The address that Podman gives pasta's DNS forwarder. The native launcher gives it that of slirp4netns."""
 
 
 def save(_: NodeDaemon, name: str, template: Path, spec_file: Path, podman_id: str) -> None:
@@ -32,8 +37,12 @@ def save(_: NodeDaemon, name: str, template: Path, spec_file: Path, podman_id: s
         else:
             mount["source"] = f"binds/{number}"  # The path is relative to the template.
             output_of([*_COPY, source, str(draft / mount["source"])], SHORT_SECONDS)
+        if mount["destination"] == "/etc/resolv.conf":
+            (file := draft / mount["source"]).write_text(_PASTAS_RESOLVER.sub(RESOLVER, file.read_text()))
     (draft / SPEC).write_text(json.dumps(spec))
     output_of([*_COPY, str(CONTAINERS / name / "upper"), str(draft / "added")], SHORT_SECONDS)
+    for mark in list((draft / "added").rglob(f"{WHITEOUT_PREFIX}*")):
+        mark.unlink()
     draft.rename(template)
 
 

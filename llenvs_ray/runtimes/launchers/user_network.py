@@ -1,6 +1,7 @@
-"""Gives a container its own user-mode network stack, as Podman does.
+"""Gives a container its own user-mode network stack, as Podman does: slirp4netns, or else pasta.
 
-The container can then reach the outside, but neither other containers nor the host's loopback.
+The container can then reach the outside, but neither other containers nor the host's loopback. It has the same
+interface and addresses under both, so a dump from a node with one can be restored on a node with the other.
 """
 
 import os
@@ -9,30 +10,34 @@ from pathlib import Path
 
 from llenvs_ray.core.errors import RuntimeCallError
 from llenvs_ray.runtimes.deadlines import SHORT_SECONDS, watched
-from llenvs_ray.runtimes.programs import ENV
+from llenvs_ray.runtimes.programs import ENV, which
 
 RESOLVER = "10.0.2.3"
+_PASTA_OPTIONS = (
+    *("--foreground", "--quiet", "--runas=0", "--config-net", "--ipv4-only", "--ns-ifname=tap0", "--mtu=65520"),
+    *("--address=10.0.2.100", "--netmask=24", "--gateway=10.0.2.2", f"--dns-forward={RESOLVER}", "--no-map-gw"),
+    *(f"--{ports}=none" for ports in ("tcp-ports", "udp-ports", "tcp-ns", "udp-ns")),
+)
 
 
-def connect(namespace: Path, *options: str) -> subprocess.Popen[bytes]:
-    """Start slirp4netns for a network namespace. It runs until it is killed, or until the node daemon ends."""
+def installed_stack() -> str | None:
+    return next(filter(which, ("slirp4netns", "pasta")), None)
+
+
+def connect(namespace: Path, *slirp_options: str) -> subprocess.Popen[bytes]:
+    """Start a stack for a network namespace. It runs until it is killed, or until the node daemon ends."""
     ready_reader, ready_writer = os.pipe()
-    command = [
-        "slirp4netns",
-        "--configure",
-        "--disable-host-loopback",
-        f"--ready-fd={ready_writer}",
-        "--exit-fd=0",
-        *options,
-    ]
-    # That option unmounts all that slirp4netns sees, including the host's side of shared mounts.
-    if "--enable-sandbox" in options:
-        command = ["unshare", "--mount", *command]
-    command += ["--netns-type=path", str(namespace), "tap0"]
-    quiet = subprocess.DEVNULL
+    program, quiet = installed_stack() or "slirp4netns", subprocess.DEVNULL
+    if program == "pasta":  # It writes its process id once it is ready, and ends when the namespace's file is gone.
+        command = [program, *_PASTA_OPTIONS, f"--pid=/proc/self/fd/{ready_writer}", f"--netns={namespace}"]
+    else:
+        command = [program, "--configure", "--disable-host-loopback", f"--ready-fd={ready_writer}", "--exit-fd=0"]
+        command += [*slirp_options, "--netns-type=path", str(namespace), "tap0"]
+        if "--enable-sandbox" in slirp_options:  # That unmounts all it sees, even the host's side of shared mounts.
+            command = ["unshare", "--mount", *command]
     with open(ready_reader, "rb") as ready:
         with open(ready_writer, "wb"):
-            slirp = subprocess.Popen(
+            stack = subprocess.Popen(
                 command,
                 env=ENV,
                 stdin=subprocess.PIPE,
@@ -41,10 +46,10 @@ def connect(namespace: Path, *options: str) -> subprocess.Popen[bytes]:
                 pass_fds=[ready_writer],
                 process_group=0,
             )
-        with watched(slirp, "slirp4netns", SHORT_SECONDS):
+        with watched(stack, program, SHORT_SECONDS):
             is_ready = ready.read(1)
         if not is_ready:
-            slirp.kill()
-            slirp.communicate()
-            raise RuntimeCallError("slirp4netns did not start, so the container can have no network")
-    return slirp
+            stack.kill()
+            stack.communicate()
+            raise RuntimeCallError(f"{program} did not start, so the container can have no network")
+    return stack

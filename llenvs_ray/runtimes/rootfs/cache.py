@@ -107,6 +107,16 @@ class DirectoryCache:
                 item.holders -= holders
         self._evict()
 
+    def discard(self, key: str) -> bool:
+        """Remove the directory for `key`, if there is one. Return False if a container holds it, so that it stays."""
+        with self._lock:
+            if not (item := self._items.get(key)) or item.holders:
+                return not item
+            self._used -= item.filled[1] if item.filled else 0
+            del self._items[key]
+        _remove(item.folder)
+        return True
+
     def _reserve(self, size: int) -> Path | None:
         free = _free_bytes()
         with self._lock:

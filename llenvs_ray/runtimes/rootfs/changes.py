@@ -1,7 +1,7 @@
 """Finds what changed in a mounted overlay between two moments.
 
-The upper directory only says where to look. Content is always read through the mount, so a layer holds plain files, and
-none of the overlay attributes that differ between kernels and users.
+The upper directory only says where to look. A layer holds plain files, and none of the overlay attributes that differ
+between kernels and users.
 """
 
 import os
@@ -9,8 +9,10 @@ import stat
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from pathlib import PurePath
+from pathlib import Path, PurePath
 from typing import NamedTuple
+
+from llenvs_ray.runtimes.rootfs.opaque import OPAQUE_FILE, without_marks
 
 
 class UpperEntry(NamedTuple):
@@ -37,6 +39,8 @@ class FileChanges:
     """Directories that hide what earlier layers have at their path."""
     inodes: dict[str, int] = field(default_factory=dict)
     """The upper directory's inode for each written path. Without root, the mount hides which names are linked."""
+    sources: dict[str, Path] = field(default_factory=dict)
+    """The tree to read a written file from, if that is not the mount."""
 
 
 def overlay_xattr_prefix(rootless: bool) -> str:
@@ -60,12 +64,17 @@ def entries(
         except (FileNotFoundError, NotADirectoryError):  # A running process has removed or replaced it.
             continue
         try:
-            overlay_marks = tuple(
-                os.getxattr(descriptor, name) for name in sorted(os.listxattr(descriptor)) if name in marks
-            )
-            status = os.fstat(descriptor)
+            status, names = os.fstat(descriptor), os.listdir(descriptor)
+            hidden: Collection[str] = ()
+            if xattr_prefix:
+                found = (name for name in sorted(os.listxattr(descriptor)) if name in marks)
+                overlay_marks = tuple(os.getxattr(descriptor, name) for name in found)
+            else:
+                overlay_marks = (b"y",) * (OPAQUE_FILE in names)
+                names, hidden = without_marks(names)
             yield folder, UpperEntry(stat.S_IFDIR, status.st_ino, status.st_ctime_ns, status.st_mtime_ns, overlay_marks)
-            for name in os.listdir(descriptor):
+            yield from ((f"{folder}/{name}", WHITEOUT) for name in hidden)
+            for name in names:
                 try:
                     status = os.lstat(name, dir_fd=descriptor)
                 except FileNotFoundError:

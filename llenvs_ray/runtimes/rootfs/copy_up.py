@@ -11,12 +11,12 @@ import stat
 from bisect import bisect_left
 from collections import deque
 from collections.abc import Iterable, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from llenvs_ray.runtimes.rootfs.file_copies import TreeWriter, read_files
-from llenvs_ray.runtimes.rootfs.layers import UnpackedLayer
+from llenvs_ray.runtimes.rootfs.layers import UnpackedLayer, folder_times_kept
+from llenvs_ray.runtimes.rootfs.opaque import is_opaque
 
 MOST_ENTRIES, MOST_BYTES = 64, 4 * 2**20
 _LARGE_TREE_ENTRIES = 1000
@@ -37,7 +37,8 @@ def copy_up_open_files(mount: Path, stack: Sequence[UnpackedLayer], paths: Itera
             with file.open("rb") as content:
                 is_program = content.read(4) == b"\x7fELF"
             if not (is_program and file.stat().st_size > _LARGE_PROGRAM_BYTES):
-                _copy_up(file)
+                with folder_times_kept(root, [file]):
+                    _copy_up(file)
 
 
 @dataclass
@@ -53,12 +54,11 @@ class CopyUpPlan:
 
 
 def plan_shallow_files(
-    mount: Path, stack: Sequence[UnpackedLayer], image: Path, opaque_xattr: str | None
+    mount: Path, stack: Sequence[UnpackedLayer], image: Path, xattr_prefix: str, *, with_trees: bool
 ) -> CopyUpPlan:
     """Choose the inherited entries that are nearest to the top of the tree, until the budget is used.
 
-    `opaque_xattr` names the attribute that marks a layer's replaced directories. If it is given, directories that
-    commands made are chosen too.
+    `with_trees` also chooses the directories that commands made.
     """
     changed = set[str]().union(*(layer.file_digests for layer in stack)) - _INSTALLED
     ordered, pending, chosen, trees = sorted(changed), deque(["."]), set[str](), []
@@ -74,8 +74,9 @@ def plan_shallow_files(
                 entries, bytes_left = entries - 1, bytes_left - status.st_size
             elif stat.S_ISDIR(status.st_mode):
                 below = ordered[bisect_left(ordered, f"{path}/") : bisect_left(ordered, f"{path}0")]  # "0" follows "/".
-                count, is_new = 1 + len(below), _is_new_directory(path, stack, image, opaque_xattr)
-                tree = _sizes_in(mount, path) if opaque_xattr and is_new and count <= entries else None
+                count = 1 + len(below)
+                is_new = _is_new_directory(path, stack if with_trees else (), image, xattr_prefix)
+                tree = _sizes_in(mount, path) if with_trees and is_new and count <= entries else None
                 if tree and tree.keys() <= changed and sum(tree.values()) <= bytes_left:
                     trees.append(path)
                     chosen.update(tree)
@@ -105,13 +106,10 @@ def _copy_up(file: Path) -> None:
     os.close(os.open(file, os.O_WRONLY))
 
 
-def _is_new_directory(path: str, stack: Sequence[UnpackedLayer], image: Path, opaque_xattr: str | None) -> bool:
+def _is_new_directory(path: str, stack: Sequence[UnpackedLayer], image: Path, xattr_prefix: str) -> bool:
     """Return whether a command made this directory, as opposed to changing one that the image has."""
-    for layer in stack if opaque_xattr else ():
-        with suppress(OSError):
-            if path in layer.file_digests and os.getxattr(layer.root / path, opaque_xattr or ""):
-                return True
-    return not (image / path).is_dir()
+    is_replaced = any(path in layer.file_digests and is_opaque(layer.root / path, xattr_prefix) for layer in stack)
+    return is_replaced or not (image / path).is_dir()
 
 
 def _sizes_in(mount: Path, tree: str) -> dict[str, int]:

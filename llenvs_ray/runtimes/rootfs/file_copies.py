@@ -12,6 +12,8 @@ from contextlib import closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from llenvs_ray.runtimes.rootfs.opaque import make_opaque
+
 BLOCK_BYTES = 2**20
 """Stored digests depend on this size."""
 _MOST_OPEN_FOLDERS = 16
@@ -217,7 +219,7 @@ class TreeWriter:
 
     def make_opaque(self, path: str, xattr_prefix: str) -> None:
         self._attempt(self._require_folder, path)
-        self._attempt(os.setxattr, self._prefix + path, f"{xattr_prefix}opaque", b"y")
+        self._attempt(make_opaque, self._prefix + path, xattr_prefix)
 
     def finish(self) -> None:
         """Give the directories their attributes. Any earlier, new files would inherit those and change the times."""

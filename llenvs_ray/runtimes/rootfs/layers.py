@@ -10,7 +10,7 @@ import shutil
 import stat
 import tarfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import closing
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -20,6 +20,7 @@ from llenvs_ray.core.errors import SnapshotError
 from llenvs_ray.runtimes.rootfs import archives, contents
 from llenvs_ray.runtimes.rootfs.changes import FileChanges
 from llenvs_ray.runtimes.rootfs.file_copies import SourceFile, TreeWriter, read_files, statuses_of
+from llenvs_ray.runtimes.rootfs.opaque import make_opaque
 
 
 @dataclass(frozen=True)
@@ -64,10 +65,13 @@ def pack(
     sockets: dict[str, tuple[int, int, int]] = {}
     links: dict[str, tuple[int, list[str]]] = {}
 
+    def root_of(path: str) -> Path:
+        return changes.sources.get(path, root)
+
     def recorded(sources: Iterable[SourceFile]) -> Iterator[SourceFile]:
         for file in sources:
             path, status = file.path, file.status
-            get_digest = None if path in known_digests else contents.digest_while_read(root, file)
+            get_digest = None if path in known_digests else contents.digest_while_read(root_of(path), file)
             yield file
             modified = files[file.first_name][0] if file.first_name else status.st_mtime_ns
             files[path] = modified, get_digest() if get_digest else known_digests[path]
@@ -77,7 +81,7 @@ def pack(
                 links.setdefault(file.first_name, (status.st_size, [file.first_name]))[1].append(path)
 
     with (
-        closing(read_files(statuses or statuses_of(root, changes.written), lambda _: root, changes.inodes)) as read,
+        closing(read_files(statuses or statuses_of(root, changes.written), root_of, changes.inodes)) as read,
         closing(writer.copying(read) if writer else read) as copied,
     ):
         archive = archives.pack(recorded(copied), {}, blobs)
@@ -106,7 +110,7 @@ def unpack(name: str, blobs: BlobStore, folder: Path, xattr_prefix: str) -> Unpa
 
     for path in index["replaced"]:
         place(path).mkdir(exist_ok=True)
-        os.setxattr(place(path), f"{xattr_prefix}opaque", b"y")
+        make_opaque(place(path), xattr_prefix)
     for path in index["removed"]:
         os.mknod(place(path), stat.S_IFCHR, 0)
     return _fill(root, archive, index)
@@ -163,8 +167,16 @@ def relink(mount: Path, stack: Sequence[UnpackedLayer]) -> None:
     for paths in groups:
         files = [file for path in paths if (file := root / path).is_file() and file.resolve() == file]
         if len(files) > 1:
-            for file in files[1:]:
-                parent = file.parent.stat()
-                file.unlink()
-                os.link(files[0], file)
-                os.utime(file.parent, ns=(parent.st_atime_ns, parent.st_mtime_ns))
+            with folder_times_kept(root, files):
+                for file in files[1:]:
+                    file.unlink()
+                    os.link(files[0], file)
+
+
+@contextmanager
+def folder_times_kept(root: Path, files: Iterable[Path]) -> Iterator[None]:
+    """Undo the block's effect on the times of the files' directories. Under fuse-overlayfs, even a copy-up has one."""
+    before = {folder: folder.stat() for file in files for folder in file.parents if folder.is_relative_to(root)}
+    yield
+    for folder, status in before.items():
+        os.utime(folder, ns=(status.st_atime_ns, status.st_mtime_ns))

@@ -15,9 +15,10 @@ from llenvs_ray.core.lru import LruCache
 from llenvs_ray.runtimes import syscalls
 from llenvs_ray.runtimes.rootfs import copy_up, layers
 from llenvs_ray.runtimes.rootfs.cache import DirectoryCache
-from llenvs_ray.runtimes.rootfs.changes import overlay_xattr_prefix
 from llenvs_ray.runtimes.rootfs.inotify import Inotify
 from llenvs_ray.runtimes.rootfs.layer_cache import LayerCache
+from llenvs_ray.runtimes.rootfs.mounters import Mounter
+from llenvs_ray.runtimes.rootfs.opaque import make_opaque
 from llenvs_ray.runtimes.rootfs.root import CONTAINERS, HOSTS_LAYER, ContainerRoot
 from llenvs_ray.runtimes.rootfs.upper import UpperDirectory
 
@@ -27,20 +28,21 @@ _CACHED_PLANS = 1024
 class OverlayRootFilesystem:
     """All paths are relative to the daemon's working directory, because a mount's options must fit in one page."""
 
-    def __init__(self, rootless: bool, cache: DirectoryCache) -> None:
-        # With `xino`, all files are on one device. CRIU needs that to find a socket's or a mapping's file by its path.
-        self._options = ("userxattr" if rootless else "redirect_dir=on") + ",index=off,metacopy=off,xino=on"
-        self._xattr_prefix = overlay_xattr_prefix(rootless)
-        self._rootless, self._layers, self._inotify = rootless, LayerCache(cache, self._xattr_prefix), Inotify()
+    def __init__(self, mounter: Mounter, cache: DirectoryCache) -> None:
+        self._mounter, self._xattr_prefix = mounter, mounter.xattr_prefix
+        self._layers, self._inotify = LayerCache(cache, self._xattr_prefix), Inotify()
         self._plans, self._planning = LruCache[str, copy_up.CopyUpPlan](_CACHED_PLANS), threading.Lock()
 
     def check(self) -> None:
         """Raise `OSError` unless this kernel, user and filesystem can do all that layers need."""
-        (empty := Path("empty")).mkdir()
-        os.setxattr(empty, f"{self._xattr_prefix}opaque", b"y")
+        (empty := Path("empty")).mkdir(exist_ok=True)
+        make_opaque(empty, self._xattr_prefix)
         os.mknod(empty / "whiteout", stat.S_IFCHR, 0)
-        syscalls.unmount(self.create("check", empty, (), None).path)
-        shutil.rmtree(CONTAINERS / "check", ignore_errors=True)
+        try:
+            self.create("check", empty, (), None)
+        finally:
+            syscalls.unmount(CONTAINERS / "check/root")
+            shutil.rmtree(CONTAINERS / "check", ignore_errors=True)
 
     def create(self, name: str, image: Path, inherited: Sequence[str], blobs: BlobStore | None) -> ContainerRoot:
         # The kernel refuses a directory that is stacked twice. The newer of two equal layers hides all of the older.
@@ -56,7 +58,7 @@ class OverlayRootFilesystem:
             copy_up.make_upper(upper, plan, stack, self._xattr_prefix)
         else:
             _make_empty_upper(upper, image.stat())
-        syscalls.mount_overlay(mount, f"lowerdir={lower},upperdir={upper},workdir={work},volatile,{self._options}")
+        self._mounter.mount(mount, lower, (upper, work))
         watched = UpperDirectory(upper, mount, self._xattr_prefix, self._inotify)
         root = ContainerRoot(mount, watched, image, tuple(reversed(newest_first)), stack, self._layers.pack)
         if plan:
@@ -71,10 +73,10 @@ class OverlayRootFilesystem:
         """Planning looks at every inherited path, so it is done once for each stack, on a read-only mount of it."""
 
         def plan() -> copy_up.CopyUpPlan:
-            syscalls.mount_overlay(mount, f"lowerdir={lower},{self._options}")
+            self._mounter.mount(mount, lower)
             try:
-                opaque_xattr = f"{self._xattr_prefix}opaque" if self._rootless else None
-                return copy_up.plan_shallow_files(mount, stack, image, opaque_xattr)
+                with_trees = not self._mounter.renames_lower_folders
+                return copy_up.plan_shallow_files(mount, stack, image, self._xattr_prefix, with_trees=with_trees)
             finally:
                 syscalls.unmount(mount)
 

@@ -4,6 +4,7 @@ Both are read from outside the container, which keeps running.
 """
 
 import os
+import stat
 import threading
 import time
 from collections.abc import Callable, Iterable, Mapping
@@ -102,6 +103,25 @@ class ContainerRoot:
             self._update_digest(now)
             return Capture(self._stored, digest_files=self._files_digest(listing=False))
 
+    @property
+    def inherited_bytes(self) -> int:
+        return sum(layer.size for layer in self._stack)
+
+    def files_size(self) -> int:
+        """Return the bytes in the files that are not as the image has them. Holes do not count, and links once."""
+        size = 0.0
+        for path in set(self._upper.walk()).union(*(layer.file_digests for layer in self._stack)):
+            with suppress(OSError):  # The file was removed.
+                if stat.S_ISREG((own := os.lstat(f"{self.path}/{path}")).st_mode) and not self._is_images(path, own):
+                    size += min(own.st_size, own.st_blocks * 512) / max(own.st_nlink, 1)
+        return round(size)
+
+    def _is_images(self, path: str, own: os.stat_result) -> bool:
+        with suppress(OSError):
+            original = os.lstat(f"{self._image}/{path}")
+            return (original.st_size, original.st_mtime_ns) == (own.st_size, own.st_mtime_ns)
+        return False
+
     def _index(self, pid: int | None, also_mapped: Iterable[str] = ()) -> UpperIndex:
         """Index the upper directory. If nothing has changed since the last digest, return that digest's own index.
 
@@ -117,6 +137,8 @@ class ContainerRoot:
             self._digested = now
         candidates = {*(writers.mapped_files(pid) if pid else ()), *also_mapped}
         mapped = [path for path in candidates if now.get(path, WHITEOUT) != WHITEOUT]
+        for path in mapped if self._upper.behind_fuse else ():
+            _write_back(self.path / path)
         marked = {path: now[path]._replace(changed_ns=-1 - self._generation) for path in mapped}
         return now | marked if marked else now
 
@@ -130,12 +152,25 @@ class ContainerRoot:
             return
         stale = changes.written if self._captured is self._digested else self._written_since_digest(now)
         known = {path: self._tree.present[path] for path in changes.written - stale if path in self._tree.present}
+        if self._upper.behind_fuse:
+            changes.sources = {path: self._source_of(path, now) for path in changes.written}
         layer = self._pack(self.path, changes, known, blobs)
         if is_merged:
             self._stored, self._stored_bytes = (), 0
         self._stored += (layer.name,)
         self._stored_bytes += layer.size
         self._update_digest(now, stale, layer.file_digests)
+
+    def _source_of(self, path: str, now: UpperIndex) -> Path:
+        """Return the tree to read a path from. fuse-overlayfs is slow and shows no holes, so files bypass it."""
+        if not (upper := self._upper.behind_fuse):
+            return self.path
+        if path in now:
+            return upper if now[path].kind == stat.S_IFREG else self.path
+        with suppress(OSError):
+            if stat.S_ISREG(os.lstat(self.path / path).st_mode):
+                return next((layer.root for layer in self._stack if path in layer.file_digests), self.path)
+        return self.path
 
     def _written_since_digest(self, now: UpperIndex) -> set[str]:
         return set() if now is self._digested else compare(self._digested, now, self.path).written
@@ -151,7 +186,7 @@ class ContainerRoot:
             written |= layer.file_digests
         # /tmp always counts as written. The digests in stored fingerprints depend on that.
         for path in (stale or self._written_since_digest(now)) | {"./tmp"}:
-            written[path] = (fresh and fresh.get(path)) or contents.file_digest(f"{self.path}/{path}")
+            written[path] = (fresh and fresh.get(path)) or contents.file_digest(f"{self._source_of(path, now)}/{path}")
         self._tree.update(written)
         self._digested, self._sketch = now, self._tree.summary.encode()
         self._generation += 1
@@ -172,6 +207,12 @@ class ContainerRoot:
                     visible += os.lstat(f"{self.path}/{path}").st_blocks * 512 + _TAR_HEADER_BYTES
             self._merge_at_bytes = max(_MOST_WASTE * visible, _SMALL_BYTES)
         return self._stored_bytes > self._merge_at_bytes or len(self._stored) >= MAX_LAYERS
+
+
+def _write_back(file: Path) -> None:
+    """Have the kernel pass on to fuse-overlayfs what processes have written to a file through memory."""
+    with suppress(OSError), open(os.open(file, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "rb", 0) as opened:
+        os.fsync(opened)
 
 
 def _wait_for_next_tick(index: UpperIndex) -> None:

@@ -25,6 +25,11 @@ class UpperDirectory:
         self._open_files: writers.OpenFiles | None = None
         self._unwatched_walks_left = 0
 
+    @property
+    def behind_fuse(self) -> Path | None:
+        """The directory itself, if fuse-overlayfs serves the mount."""
+        return None if self._xattr_prefix else self._path
+
     def walk(self) -> changes.UpperIndex:
         return changes.index(self._path, self._xattr_prefix)
 

@@ -1,6 +1,7 @@
 """The engine's handle on a compose task's containers. They are one `Container`, which acts as the `main` service."""
 
 import secrets
+import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -61,6 +62,11 @@ class NativeProject(DaemonContainer):
     @property
     def host_handle(self) -> HostHandle:
         return self.launched.host_handle._replace(name=self.name)
+
+    @property
+    def inherited_bytes(self) -> int:
+        """The services' layers are not added up, so a copy is measured after its first step."""
+        return sys.maxsize if self._is_copy else 0
 
     async def digest_files(self, *, idle: bool, listing: bool = False) -> FilesDigest:
         """The digest is of the root filesystem of `main`. The volumes may have changed, so no two stamps are equal."""

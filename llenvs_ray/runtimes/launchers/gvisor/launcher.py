@@ -24,7 +24,7 @@ from llenvs_ray.runtimes.daemon.node_daemon import NodeDaemon, RootSpec
 from llenvs_ray.runtimes.daemon.supervisor import Launched, Supervisor
 from llenvs_ray.runtimes.deadlines import SHORT_SECONDS, seconds_for
 from llenvs_ray.runtimes.fifos import open_process_ends
-from llenvs_ray.runtimes.launchers import oci, slirp
+from llenvs_ray.runtimes.launchers import oci, user_network
 from llenvs_ray.runtimes.launchers.base import Launcher, check_network
 from llenvs_ray.runtimes.launchers.container import DaemonContainer
 from llenvs_ray.runtimes.launchers.defaults import CAPABILITIES, DEFAULT_PATH
@@ -71,8 +71,6 @@ def check_supported(spec: ContainerSpec) -> None:
     if spec.host_network:
         raise TaskError("gVisor cannot copy a sandbox on the host's network. Remove `share_host_network`.")
     check_network(spec)
-    if spec.network and not which("slirp4netns"):
-        raise TaskError("The task wants a network, and under gVisor it takes slirp4netns to give it one. Install that.")
 
 
 def isolated_in_gvisor(container: Container, shows_tests: bool) -> Container | None:
@@ -115,9 +113,9 @@ class GvisorSupervisor(Supervisor[GvisorOptions]):
         self._state.mkdir(parents=True)
         _replace_file(folder / "root/etc/hostname", f"{HOSTNAME}\n")
         if options.network:
-            _replace_file(folder / "root/etc/resolv.conf", f"nameserver {slirp.RESOLVER}\n")
+            _replace_file(folder / "root/etc/resolv.conf", f"nameserver {user_network.RESOLVER}\n")
             # Nothing uses this socket. Its path on the command line lets `_kill_sandboxes` find the process.
-            self._helpers.append(slirp.connect(folder / "net", f"--api-socket={self._state}/net"))
+            self._helpers.append(user_network.connect(folder / "net", f"--api-socket={self._state}/net"))
         (folder / "config.json").write_text(json.dumps(options.oci_spec))
         action, seconds = ["run"], SHORT_SECONDS
         if (memory := options.memory) and (blobs := options.blobs):

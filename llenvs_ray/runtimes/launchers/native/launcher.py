@@ -43,7 +43,7 @@ class NativeLauncher(Launcher):
         return not os.geteuid()  # CRIU suspends the filter while it works, which only the node's own root may do.
 
     async def warm_up(self, daemon: DaemonClient, spec: ContainerSpec) -> None:
-        if _can_start(daemon, spec):
+        if _can_start(daemon):
             await daemon.call(NodeDaemon.start_fork_server)
             await self.template(daemon, spec)
 
@@ -56,7 +56,7 @@ class NativeLauncher(Launcher):
         if not self.fallback:
             return await _launch(daemon, spec, origin, await self.template(daemon, spec))
         has_dump = bool(origin and origin[0].memory)
-        if _can_start(daemon, spec):
+        if _can_start(daemon):
             template = await self.template(daemon, spec)
             has_worked = template.with_suffix(".works")
             # A template that has never worked may depend on a setting of Podman's that an OCI spec does not hold.
@@ -70,14 +70,12 @@ class NativeLauncher(Launcher):
                 else:
                     has_worked.touch()
                     return container
-        if has_dump:
-            raise SnapshotError("it takes slirp4netns to restore the processes of a task with a network")
         return await self.fallback.start(daemon, spec, origin)
 
     async def _start_project(
         self, daemon: DaemonClient, spec: ContainerSpec, task: Task, origin: Origin | None
     ) -> Container:
-        if self.fallback and not _can_start(daemon, spec):
+        if self.fallback and not _can_start(daemon):
             return await self.fallback.start(daemon, spec, origin)
         # Podman makes no template for a program that it cannot find, and a service's may be in one of its mounts.
         specs = {
@@ -98,10 +96,8 @@ def _has_criu() -> bool:
     return bool(which("criu"))
 
 
-def _can_start(daemon: DaemonClient, spec: ContainerSpec) -> bool:
-    if daemon.why_no_layers:
-        return False
-    return not spec.network or spec.host_network or bool(which("slirp4netns"))
+def _can_start(daemon: DaemonClient) -> bool:
+    return not daemon.why_no_layers
 
 
 async def _launch(daemon: DaemonClient, spec: ContainerSpec, origin: Origin | None, template: Path) -> Container:

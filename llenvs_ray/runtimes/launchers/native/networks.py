@@ -20,7 +20,7 @@ from llenvs_ray.runtimes.daemon.node_daemon import NodeDaemon
 from llenvs_ray.runtimes.deadlines import SHORT_SECONDS
 from llenvs_ray.runtimes.forkserver.client import ForkedCall
 from llenvs_ray.runtimes.forkserver.link import Descriptor
-from llenvs_ray.runtimes.launchers import slirp
+from llenvs_ray.runtimes.launchers import user_network
 from llenvs_ray.runtimes.launchers.native.starting import make_network
 from llenvs_ray.runtimes.linux import kernel
 
@@ -33,13 +33,13 @@ _SLIRP_OPTIONS = ("--mtu=65520", "--enable-sandbox", "--enable-seccomp", "--enab
 class Network:
     namespaces: list[Descriptor] = field(default_factory=list)
     """The user namespace and then the network namespace, where the container has them."""
-    slirp: subprocess.Popen[bytes] | None = None
+    stack: subprocess.Popen[bytes] | None = None
     maker: ForkedCall[Any] | None = None
     """The process that made the namespaces. It waits in them, so that a container's start needs no fork of its own."""
 
     @property
     def is_intact(self) -> bool:
-        return not (self.maker and self.maker.has_ended) and not (self.slirp and self.slirp.poll() is not None)
+        return not (self.maker and self.maker.has_ended) and not (self.stack and self.stack.poll() is not None)
 
     def take_maker(self) -> ForkedCall[Any] | None:
         maker, self.maker = self.maker, None
@@ -48,9 +48,9 @@ class Network:
     def close(self) -> None:
         if maker := self.take_maker():
             maker.close()
-        if self.slirp:
-            self.slirp.kill()
-            self.slirp.communicate()
+        if self.stack:
+            self.stack.kill()
+            self.stack.communicate()
         while self.namespaces:
             os.close(self.namespaces.pop())
 
@@ -93,7 +93,9 @@ class NetworkPool:
                 for name in filter(wanted.get, wanted):
                     network.namespaces.append(Descriptor(os.open(f"/proc/{call.pid}/ns/{name}", os.O_RDONLY)))
             if kind == "private":
-                network.slirp = slirp.connect(Path(f"/proc/{os.getpid()}/fd/{network.namespaces[-1]}"), *_SLIRP_OPTIONS)
+                network.stack = user_network.connect(
+                    Path(f"/proc/{os.getpid()}/fd/{network.namespaces[-1]}"), *_SLIRP_OPTIONS
+                )
         except BaseException:
             network.close()
             raise

@@ -3,10 +3,10 @@
 from pathlib import Path
 from typing import Any
 
-from llenvs_ray.core.errors import TaskError
 from llenvs_ray.runtimes.base import ContainerSpec
+from llenvs_ray.runtimes.launchers.user_network import installed_stack
 from llenvs_ray.runtimes.podman.limits import resource_limits
-from llenvs_ray.runtimes.programs import ulimits, which
+from llenvs_ray.runtimes.programs import ulimits
 from llenvs_ray.runtimes.sessions import LABEL
 
 
@@ -41,6 +41,4 @@ def _network_mode(spec: ContainerSpec) -> str:
     if spec.host_network:
         return "host"
     # With a user-mode network stack each, containers cannot reach each other, and a copy has its original's address.
-    if not (stack := next(filter(which, ("slirp4netns", "pasta")), None)):
-        raise TaskError("The task wants a network, and it takes slirp4netns to give it one of its own.")
-    return stack
+    return installed_stack() or "slirp4netns"

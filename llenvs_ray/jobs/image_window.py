@@ -1,0 +1,68 @@
+"""Limits the images whose tasks take turns at one time, so that a node does not unpack an image again and again.
+
+An image is open from its first task's start until its last task's end. Another is opened when it fits into half of the
+nodes' caches along with the open ones, or when slots would otherwise stay empty.
+"""
+
+import asyncio
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+
+from llenvs_ray.core.ids import digest
+from llenvs_ray.core.records import TaskKey
+from llenvs_ray.runtimes.rootfs.cache import MAX_IDLE_MOUNTS
+from llenvs_ray.sandbox.prepared_task import PreparedTask
+from llenvs_ray.tasks.task import Task
+
+_SHARE_OF_CACHE = 0.5
+"""The rest is for snapshots, and for the images that are on their way in or out."""
+
+
+def grouped_by_image(tasks: Iterable[Task], seed: int) -> Iterator[list[Task]]:
+    """The order is shuffled, so that a run which stops early has covered a random sample of the images."""
+    groups: dict[str, list[Task]] = {}
+    for task in sorted(tasks, key=lambda task: digest(seed, task.key)):
+        groups.setdefault(task.image.identity, []).append(task)
+    return iter(groups.values())
+
+
+@dataclass
+class _OpenImage:
+    example: PreparedTask
+    size: float
+    unfinished: list[TaskKey] = field(default_factory=list)
+
+
+class ImageWindow:
+    def __init__(self, cache_bytes: int, n_nodes: Callable[[], int], is_short_of_work: Callable[[], bool]) -> None:
+        """`cache_bytes` is the limit of one node's cache."""
+        self._cache_bytes, self._n_nodes, self._is_short_of_work = cache_bytes, n_nodes, is_short_of_work
+        self._open: dict[str, _OpenImage] = {}
+        self._open_bytes, self._changed = 0.0, asyncio.Event()
+
+    async def open(self, example: PreparedTask, tasks: Iterable[TaskKey]) -> None:
+        """Wait until these tasks, which have the image of `example`, may start."""
+        image, size = example.image, max(example.image.size, self._cache_bytes / MAX_IDLE_MOUNTS)
+        while not (image.id in self._open or self._has_room_for(size)):
+            self._changed.clear()
+            await self._changed.wait()
+        if image.id not in self._open:
+            self._open[image.id] = _OpenImage(example, size)
+            self._open_bytes += size
+        self._open[image.id].unfinished += tasks
+
+    def close_finished(self, is_finished: Callable[[TaskKey], bool]) -> list[PreparedTask]:
+        """Call this whenever work has ended. It returns a task of each image that is not needed any more."""
+        closed = []
+        for image_id, image in list(self._open.items()):
+            while image.unfinished and is_finished(image.unfinished[-1]):
+                image.unfinished.pop()
+            if not image.unfinished:
+                closed.append(self._open.pop(image_id).example)
+                self._open_bytes -= image.size
+        self._changed.set()
+        return closed
+
+    def _has_room_for(self, size: float) -> bool:
+        fits = self._open_bytes + size <= _SHARE_OF_CACHE * self._cache_bytes * max(self._n_nodes(), 1)
+        return fits or not self._open or self._is_short_of_work()

@@ -1,0 +1,44 @@
+"""A rollout may keep as much in its files as its task's `storage_mb` allows, and fails once it has more."""
+
+import pytest
+from support.jobs import JobRun, scripted
+from support.restore_lab import do
+from support.tasks import write_task
+
+from llenvs_ray.env.policy import Decision
+
+pytestmark = pytest.mark.portable
+LIMIT = "storage_mb = 50"
+
+
+def write(megabytes, path):
+    return f"head -c {megabytes}M /dev/zero >{path}"
+
+
+async def is_stopped_by(episode, command):
+    turn = await episode.step(Decision(command))
+    return episode.stop_reason == "container_destroyed" and "the task's 50 MB of storage" in turn.observation
+
+
+async def test_only_the_bytes_that_a_container_still_has_count_and_its_copies_inherit_them(lab):
+    live = await lab.start(environment=LIMIT)
+    for command in (write(40, "/a"), "rm /a", write(40, "/b"), "ln /b /c; truncate -s 5G /hole"):
+        await do(live, command)
+        await lab.save(live, "snapshot_fs")
+    for each in (await lab.copy(live, "snapshot_fs"), live):
+        await do(each, write(5, "/d"))
+        assert await is_stopped_by(each, write(8, "/e"))
+
+
+@pytest.mark.parametrize("start", ["exec >/log", "exec >/log; rm /log"], ids=["named", "deleted"])
+async def test_a_command_that_keeps_writing_is_cut_short(lab, start):
+    live = await lab.start(environment=LIMIT)
+    assert await is_stopped_by(live, f"{start}; while :; do head -c 10M /dev/zero; sleep .1; done")
+    assert live.turns[-1].seconds < live.sandbox.prepared.params.exec_timeout
+
+
+def test_a_job_scores_the_rollout_that_passes_the_limit_and_not_its_neighbour(tmp_path):
+    tasks = [write_task(tmp_path / name, environment=f"storage_mb = {mb}") for name, mb in [("a", 50), ("b", 100)]]
+    (job := JobRun(tmp_path, tasks, scripted(write(70, "/big")))).run()
+    outcomes = {row["task_name"]: (row["reward"], row["stop_reason"]) for row in job.table("rollouts")}
+    assert outcomes == {"a": (0, "container_destroyed"), "b": (1, "submitted")} and job.leftovers() == []
