@@ -14,7 +14,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
-from llenvs_ray.runtimes.linux import notifications
+from llenvs_ray.runtimes.linux import kernel, notifications
 from llenvs_ray.runtimes.linux.notifications import ALLOW, JUMP_IF_EQUAL, LOAD_WORD, NOTIFY, RETURN
 
 _PATH_CALLS = {"x86_64": (257, 262), "aarch64": (56, 79), "riscv64": (56, 79), "ppc64le": (286, 291)}
@@ -87,7 +87,7 @@ class Interceptor:
 
 def _give_file(listener: int, notification: int, content: bytes) -> int:
     """Open a file with that content in the calling process, and return its descriptor there."""
-    with open(os.memfd_create("intercepted"), "w+b") as file:
+    with open(kernel.older_call("memfd_create", b"intercepted", 0), "w+b") as file:
         file.write(content)
         file.seek(0)
         request = bytearray(struct.pack("Q4I", notification, 0, file.fileno(), 0, 0))

@@ -10,7 +10,7 @@ import struct
 from collections.abc import Iterable
 
 CLONE_NEWTIME, CLONE_NEWCGROUP = 0x80, 0x2000000
-"""A Python that was built for old systems, as conda's is, lacks these and `os.pidfd_open`."""
+"""A Python that was built for old systems, as conda's is, lacks these, `os.pidfd_open` and `os.memfd_create`."""
 MOUNT_FLAGS = {"ro": 0x1, "nosuid": 0x2, "nodev": 0x4, "noexec": 0x8, "noatime": 0x10, "strictatime": 0x20}
 """The attributes of a new mount. The first four have the same values in mount(2) and statvfs(3)."""
 
@@ -21,6 +21,7 @@ _FSOPEN, _FSCONFIG, _FSMOUNT, _PIDFD_OPEN, _CLONE3 = 430, 431, 432, 434, 435
 _OLDER_CALLS = {
     "keyctl": {"x86_64": 250, "aarch64": 219, "riscv64": 219, "ppc64le": 271, "s390x": 280},
     "bpf": {"x86_64": 321, "aarch64": 280, "riscv64": 280, "ppc64le": 361, "s390x": 351},
+    "memfd_create": {"x86_64": 319, "aarch64": 279, "riscv64": 279, "ppc64le": 360, "s390x": 350},
     "seccomp": {"x86_64": 317, "aarch64": 277, "riscv64": 277, "ppc64le": 358, "s390x": 348},
 }
 _JOIN_SESSION_KEYRING, _SET_KEY_PERMISSIONS, _POSSESSOR_READS_AND_SEARCHES = 1, 5, 0x0B000000
@@ -235,7 +236,7 @@ def raise_ambient(capabilities: int) -> None:
 
 
 def older_call(name: str, *arguments: int | bytes | None) -> int:
-    """Make one of the calls whose numbers differ between architectures, and which libc does not wrap."""
+    """Make one of the calls whose numbers differ between architectures, and which an old libc does not wrap."""
     return _call("syscall", _OLDER_CALLS[name][os.uname().machine], *arguments)
 
 
