@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
-# Installs what the cluster tests run on. As root, that is Slurm and podman-hpc's helpers; for any other user, Apptainer.
+# Installs what the cluster tests run on. As root, that is Slurm, a registry and podman-hpc's helpers.
+# For any other user, it is Apptainer.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 source scripts/common.sh
@@ -17,8 +18,9 @@ build_mksquashfs() {
 }
 
 if ((EUID == 0)); then
-    { has slurmd && has squashfuse && has fuse-overlayfs && has curl; } ||
-        apt_install slurmctld slurmd slurm-client munge squashfuse fuse-overlayfs inotify-tools curl
+    { has slurmd && has squashfuse && has fuse-overlayfs && has curl && has docker-registry; } ||
+        apt_install slurmctld slurmd slurm-client munge squashfuse fuse-overlayfs inotify-tools curl \
+            docker-registry apache2-utils
     has mksquashfs.static || [[ -x .venv/bin/mksquashfs.static ]] || build_mksquashfs
 elif ! has apptainer && [[ ! -x .venv/apptainer/bin/apptainer ]]; then
     has micromamba || fail 'the cluster tests need Apptainer, or micromamba to install it from conda-forge'

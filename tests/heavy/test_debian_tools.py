@@ -27,12 +27,14 @@ def test_setup_installs_tools_that_doctor_proves(tmp_path):
     assert len(loaded[first:]) > 5 and all(path.startswith(str(tmp_path)) for path in loaded[first:])
 
 
-def test_the_other_architecture_has_both_tools_and_a_loader(tmp_path):
+def test_the_other_architecture_has_every_tool_and_its_loader(tmp_path):
     mirror = Mirror(os.environ.get("LLENVS_RAY_MIRROR") or DEFAULT_MIRROR)
     (other,) = set(ARCHITECTURES.values()) - {ARCHITECTURES[platform.machine()]}
     for tool in TOOLS.values():
+        (folder := tmp_path / tool.name).mkdir()
         for package in mirror.index(tool.suite, other).with_dependencies(tool.name):
-            deb.unpack(mirror.download(package), tool.path, tmp_path)
-    for program in (tmp_path / "criu", tmp_path / "runsc", *tmp_path.glob("ld-linux-*")):
-        assert program.read_bytes().startswith(b"\x7fELF")
-    assert len(list(tmp_path.glob("ld-linux-*"))) == 1 and b"ld-linux" not in (tmp_path / "runsc").read_bytes()[:4096]
+            deb.unpack(mirror.download(package), tool.path, folder)
+        programs = [folder / tool.name, *folder.glob("ld-linux-*")]
+        assert len(programs) == 1 + (not tool.is_static)
+        assert all(program.read_bytes().startswith(b"\x7fELF") for program in programs)
+    assert b"ld-linux" not in (tmp_path / "runsc/runsc").read_bytes()[:4096]

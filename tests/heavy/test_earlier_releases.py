@@ -15,6 +15,7 @@ from support.player import Player
 from support.tasks import passes_if, write_task
 
 from llenvs_ray import DatasetReader, State, harbor_restore, harbor_snapshot_restore
+from llenvs_ray.runtimes.programs import SEARCH_PATH
 
 RELEASE = "fb301eb"
 SERVER = "mkfifo /ask /answer; (n=$RANDOM$RANDOM; while read -r _ </ask; do echo $n >/answer; done) &>/dev/null &"
@@ -42,8 +43,8 @@ def checkout(tmp_path_factory):
 
 @pytest.fixture
 def release(checkout):
-    """Runs Python on the release's code."""
-    options = {"cwd": checkout, "env": os.environ | {"PYTHONPATH": str(checkout)}, "text": True}
+    """Runs Python on the release's code, which looks for CRIU and runsc on PATH."""
+    options = {"cwd": checkout, "env": os.environ | {"PYTHONPATH": str(checkout), "PATH": SEARCH_PATH}, "text": True}
     return lambda *arguments: subprocess.check_output([sys.executable, *arguments], **options)
 
 

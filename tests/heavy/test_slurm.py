@@ -19,7 +19,7 @@ sys.path.insert(0, sys.argv[1])
 from support.model_server import ModelServer, steps_taken
 time.sleep(2)
 server = ModelServer(8000, host="")
-server.respond = lambda request: "SUBMIT" if steps_taken(request) else "sleep 1; touch /done"
+server.respond = lambda request: "SUBMIT" if steps_taken(request) else "sleep 4; touch /done"
 time.sleep(900)
 """
 SITE = "export SLURM_EXPORT_ENV=NONE XDG_RUNTIME_DIR=/run/user/x ROCR_VISIBLE_DEVICES=0 http_proxy=http://127.0.0.1:9"

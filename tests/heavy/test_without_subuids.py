@@ -8,6 +8,9 @@ from support.jobs import JobRun, scripted
 from support.registry_server import serving
 from support.tasks import BASE, write_task
 
+from llenvs_ray.runtimes.images.podman_store import name_of
+from llenvs_ray.tasks.task import load_task
+
 pytestmark = [pytest.mark.user, pytest.mark.own_ray]
 HIDE_RANGE = """
 import pathlib
@@ -40,10 +43,9 @@ def test_a_second_user_is_real_or_refused_by_name(tmp_path, options):
 def test_an_image_with_another_users_files_is_refused_by_name_whether_prepared_or_pulled(tmp_path, options):
     prepared = write_task(tmp_path / "prepared", dockerfile="RUN install -d -o 1000 /data")
     JobRun(tmp_path, prepared, scripted(), one_user.APPTAINER).run(command="prepare", prefix=["env"])
-    podman("build", "--quiet", "--tag", name := "localhost/llenvs-ray-owned", prepared / "environment")
+    name = name_of(load_task(prepared).image)
     for image, archive in ((name, "owned.tar"), (BASE, "plain.tar")):
         podman("save", "--quiet", "--format=oci-archive", f"--output={tmp_path / archive}", image)
-    podman("rmi", name)
     with serving(tmp_path / "owned.tar") as owned, serving(tmp_path / "plain.tar") as plain:
         for task, registry in (("pulled", owned), ("plain", plain)):
             toml = write_task(tmp_path / task) / "task.toml"
