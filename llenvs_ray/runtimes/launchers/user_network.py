@@ -4,12 +4,16 @@ The container can then reach the outside, but neither other containers nor the h
 interface and addresses under both, so a dump from a node with one can be restored on a node with the other.
 """
 
+import json
 import os
 import subprocess
+from functools import partial
 from pathlib import Path
 
 from llenvs_ray.core.errors import RuntimeCallError
 from llenvs_ray.runtimes.deadlines import SHORT_SECONDS, watched
+from llenvs_ray.runtimes.linux import kernel
+from llenvs_ray.runtimes.linux.seccomp import compile_filter
 from llenvs_ray.runtimes.programs import ENV, which
 
 RESOLVER = "10.0.2.3"
@@ -18,6 +22,9 @@ _PASTA_OPTIONS = (
     *("--address=10.0.2.100", "--netmask=24", "--gateway=10.0.2.2", f"--dns-forward={RESOLVER}", "--no-map-gw"),
     *(f"--{ports}=none" for ports in ("tcp-ports", "udp-ports", "tcp-ns", "udp-ns")),
 )
+_NO_PIPES = json.dumps({"defaultAction": "ALLOW", "syscalls": [{"names": ["pipe2"], "action": "ERRNO"}]})
+"""pasta hoards large pipes for forwarded ports, of which it has none here. They would use up the kernel's allowance of
+pipe buffers for this user, without which CRIU cannot dump."""
 
 
 def installed_stack() -> str | None:
@@ -29,7 +36,7 @@ def connect(namespace: Path, *slirp_options: str) -> subprocess.Popen[bytes]:
     ready_reader, ready_writer = os.pipe()
     program, quiet = installed_stack() or "slirp4netns", subprocess.DEVNULL
     if program == "pasta":  # It writes its process id once it is ready, and ends when the namespace's file is gone.
-        command = [program, *_PASTA_OPTIONS, f"--pid=/proc/self/fd/{ready_writer}", f"--netns={namespace}"]
+        command = [program, *_PASTA_OPTIONS, "--pid=/dev/stdout", f"--netns={namespace}"]
     else:
         command = [program, "--configure", "--disable-host-loopback", f"--ready-fd={ready_writer}", "--exit-fd=0"]
         command += [*slirp_options, "--netns-type=path", str(namespace), "tap0"]
@@ -41,10 +48,11 @@ def connect(namespace: Path, *slirp_options: str) -> subprocess.Popen[bytes]:
                 command,
                 env=ENV,
                 stdin=subprocess.PIPE,
-                stdout=quiet,
+                stdout=ready_writer if program == "pasta" else quiet,
                 stderr=quiet,
                 pass_fds=[ready_writer],
                 process_group=0,
+                preexec_fn=partial(kernel.load_seccomp, compile_filter(_NO_PIPES)) if program == "pasta" else None,
             )
         with watched(stack, program, SHORT_SECONDS):
             is_ready = ready.read(1)
