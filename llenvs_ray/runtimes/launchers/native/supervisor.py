@@ -15,7 +15,7 @@ from llenvs_ray.core.blobs import BlobStore
 from llenvs_ray.core.errors import DumpRefusedError, RuntimeCallError, SnapshotError
 from llenvs_ray.runtimes import syscalls
 from llenvs_ray.runtimes.base import ENGINE_DIR, Capture, HostHandle, NamespaceTarget
-from llenvs_ray.runtimes.criu import unpacking
+from llenvs_ray.runtimes.criu import pipe_buffers, unpacking
 from llenvs_ray.runtimes.criu.dumper import Dumper, with_retries
 from llenvs_ray.runtimes.criu.restoring import RestoreRequest
 from llenvs_ray.runtimes.daemon.node_daemon import NodeDaemon
@@ -32,7 +32,9 @@ from llenvs_ray.runtimes.launchers.native.starting import Command, ContainerPlan
 from llenvs_ray.runtimes.linux import kernel
 from llenvs_ray.runtimes.linux.filesystems import Mount
 from llenvs_ray.runtimes.podman.limits import has_hit_limits
+from llenvs_ray.runtimes.procfs import number_in
 from llenvs_ray.runtimes.rootfs import archives
+from llenvs_ray.runtimes.rootfs.root import CONTAINERS
 
 
 class NativeSupervisor(Supervisor[NativeOptions]):
@@ -99,6 +101,7 @@ class NativeSupervisor(Supervisor[NativeOptions]):
         """
         if not self._has_own_pids:
             raise DumpRefusedError("a container without a PID namespace cannot be dumped")
+        self._make_room_for_criu()
         dump = self.folder / "dump" / "root"
         try:
             with self._dumper.stopped_after_dump(dump, when_stopped):
@@ -148,6 +151,10 @@ class NativeSupervisor(Supervisor[NativeOptions]):
     def _has_own_pids(self) -> bool:
         return bool(self._plan.namespaces & os.CLONE_NEWPID)
 
+    def _make_room_for_criu(self) -> None:
+        if self.daemon.settings.rootless:
+            pipe_buffers.make_room(number_in(file) for file in CONTAINERS.glob("*/pid"))
+
     def _take_network(self, kind: NetworkKind) -> Network:
         return network_pool(self.daemon).take(kind)
 
@@ -190,6 +197,7 @@ class NativeSupervisor(Supervisor[NativeOptions]):
             dump = self.daemon.cache.hold(self.name, memory, unpack, blobs.folder / memory)
             if self._plan.confinement.seccomp and not dump.has_filter:
                 raise SnapshotError("the dump's processes have no seccomp filter, and this container must have one")
+            self._make_room_for_criu()
             self._copy_up(dump.open_paths)
             barrier = self._resuming_barrier()
             first, what, seconds = (
