@@ -16,6 +16,7 @@ from pathlib import Path
 from llenvs_ray.actors import ray_internals
 from llenvs_ray.core.config import ClusterConfig
 from llenvs_ray.core.errors import JobError, MachineError
+from llenvs_ray.runtimes.deadlines import STALL_SECONDS
 from llenvs_ray.runtimes.programs import TOOLS_FOLDER
 
 OBJECT_STORE_BYTES = 256 * 2**20
@@ -39,7 +40,7 @@ NO_MEMORY_MONITOR = {"RAY_memory_monitor_refresh_ms": "0"}
 """When memory runs low, Ray would kill an actor with all its rollouts, and not the process that took the memory."""
 _TOKEN = secrets.token_hex(32)
 """Every embedded Ray of this process has the same token, because Ray reads it only once."""
-_HEAD_SECONDS, _CONNECT_SECONDS = 120, 5
+_HEAD_SECONDS, _CONNECT_SECONDS = 4 * STALL_SECONDS, 5
 _embedded_address: str | None = None
 """The address of the last Ray that this process started."""
 

@@ -21,11 +21,12 @@ from llenvs_ray.core.errors import JobError, MachineError
 from llenvs_ray.core.files import publish, staged
 from llenvs_ray.core.locks import sole_owner
 from llenvs_ray.runtimes import syscalls
+from llenvs_ray.runtimes.deadlines import STALL_SECONDS
 from llenvs_ray.runtimes.sessions import SOCKETS, new_session
 
 _STOP_SECONDS = 2
 """Long enough for a node to tell the head that it leaves. Ray would then wait half a minute for its own agents."""
-_HEAD_SECONDS = 60
+_HEAD_SECONDS = 4 * STALL_SECONDS
 _NOT_INHERITED = ("RAY_AUTH_TOKEN", "RAY_ADDRESS", "ROCR_VISIBLE_DEVICES", *cluster.LOOPBACK_ONLY)
 """Slurm sets ROCR_VISIBLE_DEVICES for AMD's GPUs, and Ray refuses to start with it."""
 _NO_IDLE_WORKERS = {"RAY_prestart_worker_first_driver": "0", "RAY_enable_worker_prestart": "0"}

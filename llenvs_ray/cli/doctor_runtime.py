@@ -18,8 +18,8 @@ from llenvs_ray.sandbox.sandbox import Sandbox
 from llenvs_ray.scheduler.preparation import TaskPreparer, may_move
 from llenvs_ray.tasks.task import Task
 
-_TASKS_TO_TRY = 3
-"""Of each kind. One task that is at fault says nothing about the node."""
+_TASKS_TO_TRY = 5
+"""Of each kind, on different images. One task that is at fault says nothing about the node."""
 _LIMITS = {"cpu": "CPU", "memory": "memory", "pids": "processes"}
 
 
@@ -51,7 +51,7 @@ class RuntimeExamination:
 
     async def _show_start(self, name: str, tasks: Sequence[Task]) -> PreparedTask | None:
         problem = None
-        for task in tasks[:_TASKS_TO_TRY]:
+        for task in list({task.image.identity: task for task in tasks}.values())[:_TASKS_TO_TRY]:
             try:
                 if isinstance(prepared := await self._preparer.prepare(task), RolloutError):
                     raise prepared

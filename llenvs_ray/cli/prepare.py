@@ -29,6 +29,7 @@ async def prepare_job(job: Job) -> bool:
             else:
                 ready, outcome = ready + 1, "ready" if runtime.builds_images else "is built by Harbor, as it starts"
                 images |= prepared.image_ids if runtime.builds_images else set()
+                await runtime.retire(task.image, prepared.image)
             typer.echo(printable(f"[{number}/{len(catalog.tasks)}] {task.key.name}: {outcome}"))
     for name, problem in problems.items():
         typer.echo(printable(f"{name}: {problem}"))

@@ -30,12 +30,15 @@ await_model() {
     done
 }
 
+# A node that passes leaves a file, which names the kinds of container that start on it.
 check_nodes() {
     # shellcheck disable=SC2016  # Each node expands these.
-    local script='"$@" 2>&1 | sed "s|^|$SLURMD_NODENAME: |"; ((PIPESTATUS[0])) || : >"$0/fit.$SLURMD_NODENAME"'
+    local script='report=$(timeout -k 30 1200 "$@" 2>&1) &&
+        sed -nE "/^(.*:)?(containers|network) +ok$/p" <<<"$report" >"$0/fit.$SLURMD_NODENAME"
+        sed "s|^|$SLURMD_NODENAME: |" <<<"$report"'
     local check=(bash -c "$script" "$cluster" "${engine[@]}" doctor --node "${job[@]}")
     "${check[@]}" &
-    ((others)) && "${on_the_others[@]}" "${check[@]}"
+    ((others)) && timeout -k 30 1300 "${on_the_others[@]}" "${check[@]}"
     wait
 }
 
@@ -98,8 +101,9 @@ unset ROCR_VISIBLE_DEVICES  # Slurm sets it for AMD's GPUs, and Ray then refuses
 nodes=($!)
 if ((others)); then
     # shellcheck disable=SC2016  # Each node expands these.
-    "${on_the_others[@]}" bash -c '[[ -e $0/fit.$SLURMD_NODENAME ]] && exec "$@"' "$cluster" \
-        "${engine[@]}" node "$cluster" &
+    if_fit='own=${0%/*}/fit.$SLURMD_NODENAME; [[ -e $own ]] && ! grep -qvxFf "$own" "$0" && exec "$@"
+        echo "$SLURMD_NODENAME is left out."'
+    "${on_the_others[@]}" bash -c "$if_fit" "$cluster/fit.$SLURMD_NODENAME" "${engine[@]}" node "$cluster" &
     nodes+=($!)
 fi
 until [[ -e $cluster/address ]]; do

@@ -130,7 +130,7 @@ class Episode:
         turn = await self._read(decision)
         waited, began = self.clock.elapsed, time.monotonic()
         turn, ending = await self._run(turn, decision, self.time_left - waited * self._params.charges_thinking)
-        seconds = time.monotonic() - began
+        seconds = max(time.monotonic() - began - self.sandbox.storage_check_seconds, 0)
         turn = replace(turn, memory=decision.memory, forced=decision.forced, wait_seconds=waited, seconds=seconds)
         self.turns.append(turn)
         time_left = self.time_left - self._cost(turn)

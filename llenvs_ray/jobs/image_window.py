@@ -12,6 +12,7 @@ from llenvs_ray.core.ids import digest
 from llenvs_ray.core.records import TaskKey
 from llenvs_ray.runtimes.rootfs.cache import MAX_IDLE_MOUNTS
 from llenvs_ray.sandbox.prepared_task import PreparedTask
+from llenvs_ray.tasks.services import MAIN
 from llenvs_ray.tasks.task import Task
 
 _SHARE_OF_CACHE = 0.5
@@ -66,3 +67,12 @@ class ImageWindow:
     def _has_room_for(self, size: float) -> bool:
         fits = self._open_bytes + size <= _SHARE_OF_CACHE * self._cache_bytes * max(self._n_nodes(), 1)
         return fits or not self._open or self._is_short_of_work()
+
+
+def shared_sources(tasks: Iterable[Task]) -> set[str]:
+    """Return the identities of the images of sidecars and verifiers. Any task may need them, so they stay."""
+    found = set()
+    for task in tasks:
+        found |= {each.image.identity for name, each in task.services.items() if each.image and name != MAIN}
+        found |= {each.image.identity for each in task.verifiers.values()} | shared_sources(task.verifiers.values())
+    return found

@@ -16,7 +16,7 @@ from llenvs_ray.env.request import Request
 from llenvs_ray.env.rollout import RolloutRequest
 from llenvs_ray.jobs.failing_tasks import FailingTasks
 from llenvs_ray.jobs.gvisor_fallback import GvisorFallback
-from llenvs_ray.jobs.image_window import ImageWindow, grouped_by_image
+from llenvs_ray.jobs.image_window import ImageWindow, grouped_by_image, shared_sources
 from llenvs_ray.jobs.images import StoredImages
 from llenvs_ray.jobs.output import JobOutput
 from llenvs_ray.jobs.progress import TICK_SECONDS, Observer, Progress, ProgressPublisher, RunState
@@ -92,7 +92,7 @@ class JobRunner:
             return
         self._check_tokens()
         self._pool.start()
-        groups = grouped_by_image(tasks, self._job.seed)
+        groups, shared = grouped_by_image(tasks, self._job.seed), shared_sources(tasks)
         fetchers = [self._open_images(groups) for _ in range(BUILDS_AT_ONCE)]
         preparing = asyncio.create_task(gather_or_cancel([*map(check_policy, self._job.policies), *fetchers]))
         preparing.add_done_callback(lambda _: self._batch.wake())
@@ -104,7 +104,8 @@ class JobRunner:
                 for task, reason in self._fallback.take_moves():
                     self._move(task, reason)
                 for unneeded in self._window.close_finished(self._is_finished):
-                    retiring.append(asyncio.create_task(unneeded.runtime.retire(unneeded.image)))
+                    if (source := unneeded.task.image).identity not in shared:
+                        retiring.append(asyncio.create_task(unneeded.runtime.retire(source, unneeded.image)))
                 if preparing.done():
                     preparing.result()
             await self._batch.wait(0)  # This raises if the very last callback failed.

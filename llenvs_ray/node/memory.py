@@ -35,10 +35,10 @@ class MemoryCgroup:
         peak = number_in(self._folder / "memory.max_usage_in_bytes")
         return peak >= _NEAR * self._own_limit or count_in(text_of(self._folder / "memory.events"), "oom ") > 0
 
-    def is_filled_by_files(self) -> bool:
-        """Whether files in a tmpfs take a real part of the container's own limit."""
-        in_tmpfs = count_in(text_of(self._folder / "memory.stat"), "shmem ") if self._folder else 0
-        return bool(self._own_limit and in_tmpfs > _REAL_PART * self._own_limit)
+    def is_filled_by(self, file_bytes: int) -> bool:
+        """Whether that many bytes in a tmpfs are charged to the container, and take a real part of its own limit."""
+        charged = count_in(text_of(self._folder / "memory.stat"), "shmem ") if self._folder else 0
+        return bool(self._own_limit and min(charged, file_bytes) > _REAL_PART * self._own_limit)
 
     def _count_kills(self) -> int:
         return count_in(text_of(self._counter), "oom_kill ")

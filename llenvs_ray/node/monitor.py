@@ -194,10 +194,16 @@ class NodeMonitor:
                 found = blame.for_memory_kill(
                     self._share("memory", rollout),
                     at_own_limit=group.has_hit_own_limit(),
-                    files_take_memory=is_in_memory(self.scratch.resolve().parent) and group.is_filled_by_files(),
+                    files_take_memory=group.is_filled_by(self._files_in_memory(rollout)),
                 )
                 if found != "policy":
                     rollout.shortage = rollout.shortage or ("memory", found)
+
+    def _files_in_memory(self, rollout: RolloutUsage) -> int:
+        with suppress(LlenvsError, TimeoutError):
+            if is_in_memory(self.scratch.resolve().parent):
+                return self._files_held("bytes", [rollout])[0][rollout]
+        return 0
 
     def _share(self, resource: NodeResource, rollout: RolloutUsage) -> ResourceShare:
         return self._histories[resource].shares.get(rollout, ResourceShare(0, 0, 0, 0))

@@ -5,6 +5,7 @@ what the container had left, which in most rollouts is never.
 """
 
 import asyncio
+import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
@@ -21,6 +22,8 @@ class StorageLimit:
     def __init__(self, runtime: Runtime, container: HasStorage, storage_mb: int) -> None:
         self._monitor, self._container, self._limit = monitor_of(runtime), container, storage_mb * 2**20
         self._measure_at = self._monitor.bytes_written() + (self._limit - container.inherited_bytes) / 2
+        self.seconds_after_block = 0.0
+        """How long the check after the last block took. Other rollouts' writes can cause it, so it is not charged."""
 
     @asynccontextmanager
     async def enforced(self) -> AsyncIterator[None]:
@@ -36,7 +39,9 @@ class StorageLimit:
             if not interruption.expired():
                 raise
             watcher.result()
+        began = time.monotonic()
         await self._check()
+        self.seconds_after_block = time.monotonic() - began
 
     async def _watch(self, interruption: asyncio.Timeout) -> None:
         try:

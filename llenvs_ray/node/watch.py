@@ -63,7 +63,7 @@ class NodeWatch:
         if seconds := await suspended_since(self._suspended):
             raise SuspendedError(f"The engine was suspended for {seconds:.0f} s, so time limits may have run out.")
         await self._monitor.catch_up(kills=kills and bool(self._usage.containers))
-        if program := self._wanted_other_user():
+        if (program := self._wanted_other_user()) is not None:
             raise OtherUserError(
                 f"Task {self._task_name} needs several users: `{program}` wanted one other than root. Ask for a range "
                 "in /etc/subuid and /etc/subgid, and for newuidmap."

@@ -262,8 +262,8 @@ class Runtime(Protocol):
     async def image(self, source: ImageSource) -> Image:
         """Find, pull or build an image. A source with the same content is only pulled or built once."""
 
-    async def retire(self, image: Image) -> None:
-        """Say that the image is not needed any more. If this session has pulled it, it may now be removed."""
+    async def retire(self, source: ImageSource, image: Image) -> None:
+        """Say that the source's image is not needed any more. If this session has fetched it, it may now be removed."""
 
     def updating_image_store(self) -> Runtime:
         """Return a handle whose `image` also brings the shared image store up to date."""

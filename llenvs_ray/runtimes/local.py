@@ -13,7 +13,7 @@ from llenvs_ray.runtimes.daemon.client import DaemonClient
 from llenvs_ray.runtimes.daemon.node_daemon import NodeDaemon
 from llenvs_ray.runtimes.daemon.session import open_session
 from llenvs_ray.runtimes.images.base import ImageProvider
-from llenvs_ray.runtimes.images.eviction import claim_file, pulled_file
+from llenvs_ray.runtimes.images.eviction import claim_file
 from llenvs_ray.runtimes.launchers.base import Launcher
 from llenvs_ray.runtimes.launchers.gvisor.launcher import GvisorLauncher
 from llenvs_ray.runtimes.linux import one_user
@@ -66,13 +66,12 @@ class LocalRuntime:
 
     async def image(self, source: ImageSource) -> Image:
         image = await self.images.get(source, update_store=self.updates_image_store)
-        claim_file(self.session, image.id, "engine").touch()
+        claim_file(self.session, image.id, source.identity).touch()
         return image
 
-    async def retire(self, image: Image) -> None:
-        claim_file(self.session, image.id, "engine").unlink(missing_ok=True)
-        if self.daemon.settings.image_format == "archive" and pulled_file(self.session, image.id).exists():
-            await self.daemon.call(NodeDaemon.allow_removal, image.id, image.size)
+    async def retire(self, source: ImageSource, image: Image) -> None:
+        claim_file(self.session, image.id, source.identity).unlink(missing_ok=True)
+        await self.images.allow_removal(image)
 
     def updating_image_store(self) -> Self:
         return replace(self, updates_image_store=True)

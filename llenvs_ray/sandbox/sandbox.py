@@ -76,6 +76,10 @@ class Sandbox:
         return self._storage.enforced() if self._storage else nullcontext()
 
     @property
+    def storage_check_seconds(self) -> float:
+        return self._storage.seconds_after_block if self._storage else 0
+
+    @property
     def scratch(self) -> Path:
         """A path on the host for a folder of this sandbox's files. Its user creates it, and `close` removes it."""
         self._scratch = self._scratch or self.prepared.runtime.scratch / f"own-{secrets.token_hex(8)}"

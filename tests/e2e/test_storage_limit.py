@@ -22,10 +22,11 @@ async def is_stopped_by(episode, command):
 
 async def test_only_the_bytes_that_a_container_still_has_count_and_its_copies_inherit_them(lab):
     live = await lab.start(environment=LIMIT)
-    for command in (write(40, "/a"), "rm /a", write(40, "/b"), "ln /b /c; truncate -s 5G /hole"):
+    for command in (write(40, "/a"), "rm /a", "mkdir /in", write(40, "/in/b"), "ln /in/b /in/c; truncate -s 5G /hole"):
         await do(live, command)
         await lab.save(live, "snapshot_fs")
     for each in (await lab.copy(live, "snapshot_fs"), live):
+        await do(each, "mv /in /out; ln -s out /in")
         await do(each, write(5, "/d"))
         assert await is_stopped_by(each, write(8, "/e"))
 

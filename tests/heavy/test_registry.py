@@ -106,7 +106,11 @@ def test_pulled_images_leave_the_store_by_the_limit_and_the_users_own_stay(tmp_p
     try:
         (job := JobRun(tmp_path, tmp_path / "tasks", scripted("sleep .3"), **sections)).run(prefix=["env"])
         left = set(podman("images", "--format={{.Repository}}").split()) & set(names)
+        moved = min(set(names) - left)  # Its tag now names another image, which its snapshots do not fit.
+        podman("push", "--quiet", names[0], moved)
+        job.run("branch.rollouts_per_state=5", prefix=["env"])
     finally:
-        podman("rmi", "--force", "--ignore", *names)
-    assert [row["value"] for row in job.table("values")] == [1] * 16
+        podman("rmi", "--force", "--ignore", *podman("images", "-q", f"--filter=reference={registry}/team/*").split())
+    assert [(row["value"], row["n"]) for row in job.table("values")] == [(1, 5)] * 16
+    assert {row["restore_method"] for row in job.table("rollouts", kind="branch")} == {"snapshot_fs"}
     assert left >= set(names[:2]) and len(left) <= 2 + 2

@@ -116,7 +116,7 @@ class HarborRuntime:
     async def image(self, source: ImageSource) -> Image:
         return Image(source.identity)
 
-    async def retire(self, image: Image) -> None:
+    async def retire(self, source: ImageSource, image: Image) -> None:
         """Harbor looks after its own images."""
 
     def updating_image_store(self) -> Runtime:

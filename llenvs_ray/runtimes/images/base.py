@@ -25,6 +25,9 @@ class ImageProvider(Protocol):
     async def find_by_id(self, image_id: str, archive: Path) -> Image | None:
         """Return the image from this node, the image store or the exported `archive`, or None if it is in none."""
 
+    async def allow_removal(self, image: Image) -> None:
+        """Let an image that this session has fetched leave the node, as long as `find_by_id` can fetch it again."""
+
     async def share(self, image_id: str) -> None:
         """Make sure that other nodes can start the image."""
 

@@ -8,7 +8,6 @@ import threading
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import Literal
 
 from llenvs_ray.runtimes.daemon.settings import DaemonSettings
 from llenvs_ray.runtimes.deadlines import SHORT_SECONDS, StalledError
@@ -20,12 +19,13 @@ STORE_SECONDS = 10 * SHORT_SECONDS
 """Podman locks its store while it writes an image, so even a quick command can have to wait."""
 
 
-def claim_file(session: str, image_id: str, claimant: Literal["engine", "daemon"]) -> Path:
+def claim_file(session: str, image_id: str, claimant: str) -> Path:
+    """`claimant` is `daemon`, or the identity of a source that the engine has resolved to the image."""
     return SOCKETS / session / f"{image_id}.{claimant}-claim"
 
 
 def pulled_file(session: str, image_id: str) -> Path:
-    """This file exists if the session has pulled the image."""
+    """This file exists if the session has pulled the image, or has loaded it into the driver's store."""
     return SOCKETS / session / f"{image_id}.pulled"
 
 

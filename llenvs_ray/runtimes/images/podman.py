@@ -1,11 +1,16 @@
 """Images from Podman's store on each node. The shared image store carries them between nodes, as archives."""
 
+from contextlib import suppress
 from pathlib import Path
 
-from llenvs_ray.core.errors import MachineError
+from llenvs_ray.core.errors import BuildError, MachineError
+from llenvs_ray.core.files import publish, staged
 from llenvs_ray.runtimes.base import Image
 from llenvs_ray.runtimes.daemon.client import DaemonClient
+from llenvs_ray.runtimes.daemon.node_daemon import NodeDaemon
 from llenvs_ray.runtimes.daemon.settings import DaemonSettings
+from llenvs_ray.runtimes.deadlines import LONG_SECONDS
+from llenvs_ray.runtimes.images.eviction import pulled_file
 from llenvs_ray.runtimes.images.podman_store import PodmanStore, name_of
 from llenvs_ray.runtimes.images.store import ImageRecord, ImageStore, image_from
 from llenvs_ray.runtimes.network_settings import NetworkSettings
@@ -47,7 +52,26 @@ class PodmanImages:
 
     async def find_by_id(self, image_id: str, archive: Path) -> Image | None:
         found = await self.local.load(image_id, archive if archive.exists() else self._store.file(image_id))
-        return image_from(found) if found else None
+        if not found and (origin := self._origin_file(image_id)).exists():
+            with suppress(BuildError):  # The registry no longer has it.
+                found = await self.local.ensure(ImageSource.named(origin.read_text(), LONG_SECONDS), self._network)
+        return image_from(found) if found and found["Id"] == image_id else None
+
+    async def allow_removal(self, image: Image) -> None:
+        """A tag can move, and snapshots fit only this image. So its digest is noted, unless the image store has it."""
+        if not (pulled_file(self.daemon.session, image.id).exists() and (found := await self.local.find(image.id))):
+            return
+        if not self._store.file(image.id).exists():
+            if not (digests := [each for each in found["RepoDigests"] if not each.startswith("localhost/")]):
+                return
+            async with self._store.locked(image.id):
+                with staged(self._store.folder) as file:
+                    file.write_text(digests[0])
+                    publish(file, self._origin_file(image.id))
+        await self.daemon.call(NodeDaemon.allow_removal, image.id, found["Size"])
+
+    def _origin_file(self, image_id: str) -> Path:
+        return self._store.folder / f"{image_id}.origin"
 
     async def share(self, image_id: str) -> None:
         if not (file := self._store.file(image_id)).exists():

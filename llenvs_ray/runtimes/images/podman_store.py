@@ -109,6 +109,7 @@ class PodmanStore:
                 variables = await in_thread(self.podman.unpacking_variables)
                 await in_thread(output_of, self.podman("load", f"--input={archive}"), **variables)
                 await in_thread(output_of, self.podman("tag", image_id, name or f"{TASK_IMAGES}:{image_id[:32]}"))
+                pulled_file(self.session, image_id).touch()
         return await self.find(image_id)
 
     async def _make(self, source: ImageSource, name: str, network: NetworkSettings) -> None:

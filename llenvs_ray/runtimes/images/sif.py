@@ -56,6 +56,9 @@ class SifImages:
     async def find_by_id(self, image_id: str, archive: Path) -> Image | None:
         return self._image(found) if (found := self._store.find(image_id)) else None
 
+    async def allow_removal(self, image: Image) -> None:
+        """A node keeps only the unpacked image, which is in its cache."""
+
     async def share(self, image_id: str) -> None:
         """Every SIF file is on shared storage already."""
 

@@ -47,6 +47,9 @@ class SquashedImages:
                 await self._squash(found)
         return image_from(found) if found else None
 
+    async def allow_removal(self, image: Image) -> None:
+        """A node only mounts the image."""
+
     async def share(self, image_id: str) -> None:
         """Every squashed image is on shared storage already."""
 

@@ -8,6 +8,8 @@ call, the container is not what it would be elsewhere, so a file named after it 
 import os
 import re
 import select
+import signal
+import socket
 from contextlib import suppress
 from pathlib import Path
 
@@ -35,15 +37,20 @@ def is_supported() -> bool:
 
 
 def stand_in_for_other_users(marks: Path) -> None:
-    """Put this process and its later children under the filter. Its helper ends when standard input closes."""
-    listener = notifications.load_filter(_program(NOTIFY))
+    """Put this process and its later children under the filter. Its helper ends with the last of them."""
+    ours, helpers = socket.socketpair()
     if os.fork():
-        os.close(listener)
+        with ours, helpers:
+            socket.send_fds(ours, [b"."], [listener := notifications.load_filter(_program(NOTIFY))])
+            os.close(listener)
         return
     try:
-        os.closerange(3, listener)
-        while 0 not in select.select([listener, 0], [], [])[0]:
-            with suppress(FileNotFoundError):
+        os.closerange(0, helpers.fileno())
+        os.closerange(helpers.fileno() + 1, os.sysconf("SC_OPEN_MAX"))
+        _, (listener,), _, _ = socket.recv_fds(helpers, 1, 1)
+        (poll := select.poll()).register(listener, select.POLLIN)
+        while not poll.poll()[0][1] & select.POLLHUP:
+            with suppress(OSError):  # The caller has been killed.
                 _mark_container((call := notifications.receive(listener)).pid, marks)
                 notifications.respond(listener, call, 0)
     finally:
@@ -80,5 +87,9 @@ def _mark_container(pid: int, marks: Path) -> None:
         programs.append(text_of(f"/proc/{pid}/comm").strip())
         pid = count_in(status, "PPid:")
     if container and _PACKAGE_MANAGERS.isdisjoint(programs):
-        with suppress(FileExistsError), (marks / container).open("x") as mark:
-            mark.write(programs[0])
+        try:
+            if not (marks / container).exists():
+                (marks / container).write_text(programs[0])
+        except OSError:  # The container must not go on unmarked. This way it counts as lost by the machine.
+            with suppress(OSError, ValueError):
+                os.kill(int(text_of(marks.parent / "scratch/containers" / container / "pid")), signal.SIGKILL)

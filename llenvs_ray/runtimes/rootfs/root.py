@@ -9,6 +9,7 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
 from llenvs_ray.core.blobs import BlobStore
@@ -109,8 +110,11 @@ class ContainerRoot:
 
     def files_size(self) -> int:
         """Return the bytes in the files that are not as the image has them. Holes do not count, and links once."""
-        size = 0.0
+        size, top = 0.0, os.path.realpath(self.path)
+        is_reached_without_links = cache(lambda folder: os.path.realpath(folder) == os.path.normpath(folder))
         for path in set(self._upper.walk()).union(*(layer.file_digests for layer in self._stack)):
+            if not is_reached_without_links(f"{top}/{os.path.dirname(path)}"):
+                continue
             with suppress(OSError):  # The file was removed.
                 if stat.S_ISREG((own := os.lstat(f"{self.path}/{path}")).st_mode) and not self._is_images(path, own):
                     size += min(own.st_size, own.st_blocks * 512) / max(own.st_nlink, 1)
