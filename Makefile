@@ -1,6 +1,6 @@
 BIN := .venv/bin
 
-.PHONY: demo test-unit test test-all lint bench setup
+.PHONY: demo test-unit test test-all test-sites lint bench setup
 
 demo: setup
 	$(BIN)/llenvs-ray run configs/demo.yaml
@@ -14,6 +14,9 @@ test: setup
 
 test-all: setup
 	@scripts/test.sh; status=$$?; scripts/test-all.sh && exit $$status
+
+test-sites: setup
+	@scripts/test-sites.sh
 
 lint: setup
 	$(BIN)/ruff check .

@@ -32,9 +32,7 @@ STARTS = [step for step in range(len(TRAJECTORY) + 1) for _ in range(ROLLOUTS_PE
 
 def measure(folder: Path) -> Iterator[Result]:
     task = write_task(folder / "task")
-    engine_seconds = seconds(engine, task, folder)
-    rows = pyarrow.dataset.dataset(folder / "out/rollouts").to_table()
-    assert rows["reward"].to_pylist() == [1.0] * (len(STARTS) + 1)
+    engine_seconds = time_engine(task, folder)
     baselines = {"replay": seconds(baseline, task, None)}
     if os.geteuid() == 0:
         baselines["checkpoint"] = seconds(baseline, task, folder)
@@ -42,6 +40,14 @@ def measure(folder: Path) -> Iterator[Result]:
         f"baseline by {how} {took:.1f} s" for how, took in baselines.items()
     )
     yield Result("The main job against plain Podman", detail, min(baselines.values()) / engine_seconds, 20)
+
+
+def time_engine(task: Path, folder: Path) -> float:
+    took = seconds(engine, task, folder)
+    rows = pyarrow.dataset.dataset(folder / "out/rollouts").to_table()
+    assert rows["reward"].to_pylist() == [1.0] * (len(STARTS) + 1)
+    assert set(rows["restore_method"].to_pylist()) == {None, "snapshot_fs"}
+    return took
 
 
 def engine(task: Path, folder: Path) -> None:

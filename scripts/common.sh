@@ -31,6 +31,12 @@ apt_install() {
 
 need() { has "$1" || apt_install "$1"; }
 
+# mmdebstrap runs an apt of its own, which needs this machine's proxy and date settings as well.
+debootstrap() {
+    apt-config dump 2>/dev/null | grep -E '^Acquire::(Check-|https?::)' >.tools/apt.conf || true
+    quietly mmdebstrap --aptopt=.tools/apt.conf "$@"
+}
+
 # trixie_apt FOLDER ARGUMENT...: downloads from Debian 13 into the folder, by an apt of its own, which needs no root.
 trixie_apt() {
     local work=$1 mirror keyring=/usr/share/keyrings/debian-archive-keyring.gpg

@@ -11,12 +11,6 @@ readonly UV_VERSION=0.13.15
 
 podman() { command podman --log-level=error "$@"; }
 
-# mmdebstrap runs an apt of its own, which needs this machine's proxy and date settings as well.
-debootstrap() {
-    apt-config dump 2>/dev/null | grep -E '^Acquire::(Check-|https?::)' >.tools/apt.conf || true
-    quietly mmdebstrap --aptopt=.tools/apt.conf "$@"
-}
-
 find_python() {
     local candidate
     for candidate in python3.12 python3.13 python3 "${PYENV_ROOT:-$HOME/.pyenv}"/versions/3.1[23]*/bin/python \
