@@ -77,7 +77,8 @@ def test_a_frozen_grading_keeps_the_tasks_service_and_leaves_no_process(play, tm
     serve = "python3 -m http.server 80 &>/dev/null & until curl -s localhost >/dev/null; do sleep .1; done"
     dockerfile = f"ENTRYPOINT {json.dumps(['bash', '-c', serve + '''; exec "$@" ''', '-'])}"
     test = "setsid sleep 987 & curl -sm 5 localhost >/dev/null && echo 0.5 >/logs/verifier/reward.txt"
-    player = play(write_task(tmp_path / "t", test, dockerfile=dockerfile, toml=CONTINUES))
+    is_up = 'healthcheck = {command = "curl -s localhost"}'
+    player = play(write_task(tmp_path / "t", test, dockerfile=dockerfile, toml=CONTINUES, environment=is_up))
     assert player.step("SUBMIT").info["process_reward"] == 0.5
     assert player("pgrep -cxf 'sleep 987'; pgrep -c python3") == "0\n1"
 

@@ -21,12 +21,10 @@ from llenvs_ray.runtimes.daemon.client import DaemonClient
 from llenvs_ray.runtimes.daemon.node_daemon import NodeDaemon
 from llenvs_ray.runtimes.forkserver.client import connect
 from llenvs_ray.runtimes.forkserver.link import Descriptor
+from llenvs_ray.runtimes.launchers import user_network
 from llenvs_ray.runtimes.launchers.container import DaemonContainer
-from llenvs_ray.runtimes.launchers.native import launcher as native_launcher
 from llenvs_ray.runtimes.launchers.native import starting as requests
-from llenvs_ray.runtimes.launchers.podman import create_request
 from llenvs_ray.runtimes.launchers.podman.container import PodmanContainer
-from llenvs_ray.runtimes.programs import which
 from llenvs_ray.sandbox.sandbox import Sandbox
 
 pytestmark = pytest.mark.portable
@@ -118,8 +116,7 @@ async def test_podman_starts_a_container_only_if_the_native_launcher_keeps_faili
 
 @pytest.mark.root
 async def test_a_network_that_siblings_would_share_is_refused(lab, monkeypatch):
-    for module in (native_launcher, create_request):
-        monkeypatch.setattr(module, "which", lambda name: None if name in ("slirp4netns", "pasta") else which(name))
+    monkeypatch.setattr(user_network, "which", lambda name: None)
     with pytest.raises(TaskError, match="takes slirp4netns"):
         await lab.start(**TASKS["network"])
 

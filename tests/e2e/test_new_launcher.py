@@ -34,7 +34,7 @@ async def test_a_registered_launcher_gets_images_snapshots_and_clean_up(tmp_path
     blobs = BlobStore(tmp_path)
     with open_runtime(EnvParams(environment_type="chroot")) as runtime:
         assert (runtime.why_no_layers, runtime.why_no_memory) == (None, "chroot takes no dumps")
-        spec = ContainerSpec(await runtime.image(ImageSource(BASE_IMAGE, BASE_IMAGE)), ("sleep", "999"))
+        spec = ContainerSpec(await runtime.image(ImageSource.named(BASE_IMAGE, 60)), ("sleep", "999"))
         original = await runtime.start(spec)
         assert await first_output(original, "echo kept >/f; echo done") == b"done\n"
         copy = await runtime.start(spec, (await original.capture(blobs, memory=False, idle=True), blobs))
