@@ -84,9 +84,10 @@ def test_one_user_installs_packages(tmp_path):
     one_user.check_packages_install_and_states_have_snapshots(tmp_path, prefix=["env"])
 
 
-def test_one_user_keeps_a_server_and_a_network_under_gvisor(tmp_path, params):
-    task = online_task(tmp_path / "t", f"{ASK} | cmp - /kept && grep tap0 /proc/net/dev")
-    job = JobRun(tmp_path, task, scripted(f"{SERVER}\n{ASK} >/kept"), params, branch=one_user.BRANCH)
+def test_one_user_keeps_a_process_and_a_network_under_gvisor(tmp_path, params):
+    task = online_task(tmp_path / "t", "[ -e /proc/$(</pid) ] && grep tap0 /proc/net/dev")
+    policy = scripted("sleep 9999 &>/dev/null & echo $! >/pid")  # Python would take minutes under an emulated gVisor.
+    job = JobRun(tmp_path, task, policy, params, branch=one_user.BRANCH | {"rollouts_per_state": 1})
     found = doctor_says(job)
     assert found["restore"] == "files by snapshot_fs, and running processes by gVisor"
     assert "/etc/subuid" in found["users"] and found["network"] == "ok"

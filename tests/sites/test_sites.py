@@ -8,14 +8,15 @@ from support.sites import REFUSE_FLOCK
 
 pytestmark = pytest.mark.timeout(3600)
 FILES = [
-    "test_episode.py::test_an_episode_from_reset_to_reward",
-    "test_restores.py::test_files_and_deletions_last_over_generations",
+    "test_episode.py::test_an_episode_from_reset_to_reward[tmux_session]",
+    "test_restores.py::test_files_and_deletions_last_over_generations[snapshot_fs]",
     "test_grading.py::test_the_policy_cannot_write_its_own_reward_or_reach_the_host",
 ]
 CORE = [
     *FILES,
-    "test_restores.py::test_every_copy_answers_with_the_number_in_memory",
-    "test_restores.py::test_a_copy_keeps_owners_modes_links_holes_and_times",
+    "test_restores.py::test_files_and_deletions_last_over_generations[snapshot_exact]",
+    "test_restores.py::test_every_copy_answers_with_the_number_in_memory[tmux_session]",
+    "test_restores.py::test_a_copy_keeps_owners_modes_links_holes_and_times[snapshot_exact]",
     "test_isolation.py::test_restored_processes_have_the_containers_root_and_rights_and_nothing_of_the_nodes",
 ]
 JOB = "test_a_task_with_a_network_and_a_server_gets_its_values"
@@ -27,7 +28,7 @@ SECOND_ADDRESS = "ip link add dummy0 type veth && ip address add 10.9.0.1/32 dev
 def run_tests(guest, runtime, own, contract=(), session="", options=""):
     """`session` has shell commands that set up the user's session."""
     tests = [f"tests/sites/in_guest.py::{name}" for name in own] + [f"tests/contract/{name}" for name in contract]
-    assert " passed" in guest.run(f"{session}\n{PYTEST} --runtime {runtime} {options} {' '.join(tests)}")
+    assert " passed" in guest.run(f"{session}\n{PYTEST} --runtime {runtime} {options} {shlex.join(tests)}")
 
 
 @pytest.mark.parametrize(("suite", "podman", "stack"), [("bookworm", "4.", "slirp4netns"), ("trixie", "5.", "pasta")])
@@ -56,7 +57,7 @@ def test_apptainer_alone():
     with booted("bookworm") as guest:
         guest.as_root(": >/etc/subuid; : >/etc/subgid; cd /usr/bin; rm podman crun slirp4netns newuidmap newgidmap")
         site = {"session": "export LLENVS_RAY_TOOLS=~/tools", "options": "--image-store ~/images"}
-        own = ["test_one_user_installs_packages", "test_one_user_keeps_a_server_and_a_network_under_gvisor"]
+        own = ["test_one_user_installs_packages", "test_one_user_keeps_a_process_and_a_network_under_gvisor"]
         run_tests(guest, "apptainer-hpc", own, FILES, **site)
         guest.as_root("echo 0 >/proc/sys/user/max_net_namespaces")
         own = ["test_without_network_namespaces_a_task_is_refused_by_name_or_shares_the_hosts"]
