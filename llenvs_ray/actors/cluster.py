@@ -56,7 +56,7 @@ def connect(config: ClusterConfig, scratch: Path, give_up: threading.Event | Non
         address = await_head(config.folder, give_up)
         os.environ.pop("RAY_AUTH_TOKEN", None)
         os.environ.update(RAY_AUTH_MODE="token", RAY_AUTH_TOKEN_PATH=str(config.folder / TOKEN))
-        _join(address)
+        _join(address, _HEAD_SECONDS, give_up)
     elif config.address:
         if {"RAY_AUTH_TOKEN", "RAY_AUTH_TOKEN_PATH"} & os.environ.keys():
             os.environ.setdefault("RAY_AUTH_MODE", "token")
@@ -143,16 +143,25 @@ def why_unreachable(address: str) -> str | None:
     return None
 
 
-def _join(address: str) -> None:
+def _join(address: str, patience: float = 0, give_up: threading.Event | None = None) -> None:
+    """A head answers before its own node is up, for which Ray waits only briefly. So try for `patience` seconds."""
     if is_loopback(address):
         _stay_on_loopback()
     import ray
 
-    try:
-        ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
-    except Exception as error:  # Ray has no one class for this.
-        advice = "This machine must be one of its nodes, with the same Ray, Python and token."
-        raise JobError(f"Cannot join the Ray cluster at {address}: {str(error).strip()}\n{advice}") from error
+    deadline = time.monotonic() + patience
+    while True:
+        try:
+            ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
+            return
+        except Exception as error:  # Ray has no one class for this.
+            is_early = type(error) is ConnectionError and isinstance(error.__cause__, RuntimeError)
+            if is_early and time.monotonic() < deadline and not (give_up and give_up.is_set()):
+                time.sleep(0.2)
+                continue
+            said = f"{str(error).strip()} {error.__cause__ or ''}".strip()
+            advice = "This machine must be one of its nodes, with the same Ray, Python and token."
+            raise JobError(f"Cannot join the Ray cluster at {address}: {said}\n{advice}") from error
 
 
 def _start(scratch: Path) -> None:

@@ -4,11 +4,13 @@ import inspect
 import re
 from pathlib import Path
 
+import pytest
 import ray
 from ray._private import node, ray_constants, services
 
 import llenvs_ray
-from llenvs_ray.actors import ray_internals
+from llenvs_ray.actors import cluster, ray_internals
+from llenvs_ray.core.errors import JobError
 
 
 def test_the_replaced_functions_exist_are_still_called_and_are_put_back():
@@ -38,3 +40,19 @@ def test_no_other_module_uses_private_names_of_ray_and_none_uses_mocks():
         "ray_internals.py"
     ]
     assert [name for name, text in sources.items() if re.search(r"\bunittest\b", text)] == []
+
+
+def test_joining_waits_for_a_head_whose_own_node_is_not_up_yet(monkeypatch):
+    calls = []
+
+    def init(address, **_):
+        calls.append(address)
+        if len(calls) != 3:
+            raise ConnectionError("Failed to connect") from RuntimeError("No node info found")
+
+    monkeypatch.setattr("ray.init", init)
+    monkeypatch.setattr(cluster, "_stay_on_loopback", lambda: None)
+    cluster._join("127.0.0.1:1", patience=30)
+    assert len(calls) == 3
+    with pytest.raises(JobError, match="No node info found"):
+        cluster._join("127.0.0.1:1")
