@@ -58,7 +58,8 @@ def booted(suite, *options):
         command += ["-display", "none", "-serial", f"file:{guest.console}", "-device", "virtio-rng-pci"]
         command += ["-nic", f"user,model=virtio-net-pci,restrict=on,hostfwd=tcp:127.0.0.1:{port}-:22"]
         command += ["-kernel", f"{DISKS}/{suite}.kernel", "-initrd", f"{DISKS}/{suite}.initrd"]
-        command += ["-append", "root=/dev/vda rw console=ttyS0 mitigations=off"]
+        # A kernel that patches its own code can crash under the emulator. The guest then ends, and does not hang.
+        command += ["-no-reboot", "-append", "root=/dev/vda rw console=ttyS0 mitigations=off panic=-1"]
         command += options
         for disk in (suite, "home"):
             command += ["-drive", f"file={DISKS}/{disk}.ext4,format=raw,if=virtio,snapshot=on"]
