@@ -61,14 +61,14 @@ def with_setup_advice(problem: str | None, program: str) -> str | None:
 
 def _show_snapshot(kind: str, runtime: Runtime, method: str) -> bool:
     """Take a snapshot by `method` on an open runtime and restore it. Print the result, and return whether it worked."""
-    problem = asyncio.run(_why_no_copy(kind, runtime, memory=method == "snapshot_exact"))
+    problem = asyncio.run(_why_no_copy_of_host_image(kind, runtime, memory=method == "snapshot_exact"))
     return show(method if kind == "podman" else f"{kind}:{method}", problem, WITHOUT[method])
 
 
 def _show_gvisor() -> bool:
     try:
         with open_runtime(EnvParams(environment_type="gvisor")) as runtime:
-            problem = asyncio.run(_why_no_copy("gvisor", runtime, memory=True))
+            problem = asyncio.run(_why_no_copy_of_host_image("gvisor", runtime, memory=True))
     except LlenvsError as error:
         problem = _reason("gvisor", error)
     return show("gvisor", problem, WITHOUT["gvisor"])
@@ -122,7 +122,7 @@ async def _container_checks(runtime: Runtime) -> AsyncIterator[tuple[str, str | 
         yield "limits", f"cgroups do not enforce {', '.join(sorted(unenforced()))}" if unenforced() else None
 
 
-async def _why_no_copy(kind: str, runtime: Runtime, *, memory: bool) -> str | None:
+async def _why_no_copy_of_host_image(kind: str, runtime: Runtime, *, memory: bool) -> str | None:
     if not (problem := runtime.why_no_memory if memory else runtime.why_no_layers):
         try:
             image = await host_image(runtime)

@@ -15,6 +15,7 @@ from llenvs_ray.cli.doctor_models import NotStartedError, policies_to_try, why_u
 from llenvs_ray.cli.doctor_runtime import RuntimeExamination
 from llenvs_ray.core.config import Job
 from llenvs_ray.core.errors import LlenvsError
+from llenvs_ray.core.files import nearest_existing
 from llenvs_ray.jobs.setup import runnable_tasks
 from llenvs_ray.runtimes.registry import open_runtime
 from llenvs_ray.scheduler.ray_pool import node_config_for
@@ -35,7 +36,9 @@ def examine_job(job: Job, required: str | None, *, as_node: bool = False) -> boo
             passed.append(show(key, asyncio.run(why_unusable(job, policy, is_started=as_node))))
         except NotStartedError:
             typer.echo(f"{key:<15} not tried: no server answers yet, and `slurm.model_server` starts one with the job.")
-    node_config = node_config_for(job.environment, catalog.tasks, job.snapshots.cache_bytes, [_existing(job.output)])
+    node_config = node_config_for(
+        job.environment, catalog.tasks, job.snapshots.cache_bytes, [nearest_existing(job.output)]
+    )
     with ExitStack() as stack:
         for kind, params in node_config.params.items():
             try:
@@ -57,12 +60,8 @@ def examine_job(job: Job, required: str | None, *, as_node: bool = False) -> boo
     return all(passed)
 
 
-def _existing(path: Path) -> Path:
-    return next(each for each in (path, *path.parents) if os.path.exists(each))
-
-
 def _why_unwritable(path: Path) -> str | None:
-    if not (folder := _existing(path)).is_dir():
+    if not (folder := nearest_existing(path)).is_dir():
         return f"{folder} is no folder"
     if not os.access(folder, os.W_OK):
         return f"{folder} is read-only"

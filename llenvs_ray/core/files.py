@@ -75,3 +75,8 @@ def fsync(path: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+def nearest_existing(path: Path) -> Path:
+    """Return the path if it exists, and otherwise the closest folder above it that does."""
+    return next(each for each in (path, *path.parents) if os.path.exists(each))

@@ -39,7 +39,7 @@ class ImageWindow:
         """`cache_bytes` is the limit of one node's cache."""
         self._cache_bytes, self._n_nodes, self._is_short_of_work = cache_bytes, n_nodes, is_short_of_work
         self._open: dict[str, _OpenImage] = {}
-        self._open_bytes, self._changed = 0.0, asyncio.Event()
+        self._changed = asyncio.Event()
 
     async def open(self, example: PreparedTask, tasks: Iterable[TaskKey]) -> None:
         """Wait until these tasks, which have the image of `example`, may start."""
@@ -47,10 +47,7 @@ class ImageWindow:
         while not (image.id in self._open or self._has_room_for(size)):
             self._changed.clear()
             await self._changed.wait()
-        if image.id not in self._open:
-            self._open[image.id] = _OpenImage(example, size)
-            self._open_bytes += size
-        self._open[image.id].unfinished += tasks
+        self._open.setdefault(image.id, _OpenImage(example, size)).unfinished += tasks
 
     def close_finished(self, is_finished: Callable[[TaskKey], bool]) -> list[PreparedTask]:
         """Call this whenever work has ended. It returns a task of each image that is not needed any more."""
@@ -60,12 +57,12 @@ class ImageWindow:
                 image.unfinished.pop()
             if not image.unfinished:
                 closed.append(self._open.pop(image_id).example)
-                self._open_bytes -= image.size
         self._changed.set()
         return closed
 
     def _has_room_for(self, size: float) -> bool:
-        fits = self._open_bytes + size <= _SHARE_OF_CACHE * self._cache_bytes * max(self._n_nodes(), 1)
+        size += sum(image.size for image in self._open.values())
+        fits = size <= _SHARE_OF_CACHE * self._cache_bytes * max(self._n_nodes(), 1)
         return fits or not self._open or self._is_short_of_work()
 
 

@@ -10,6 +10,7 @@ import time
 from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cache, partial
 from pathlib import Path
 
 from llenvs_ray.core import blame
@@ -21,7 +22,7 @@ from llenvs_ray.runtimes import procfs
 from llenvs_ray.runtimes.base import Container, Runtime
 from llenvs_ray.runtimes.scratch import is_in_memory
 
-_FASTEST_USE: dict[NodeResource, float] = {"bytes": 2e9, "inodes": 1e5, "memory": 4e9}
+FASTEST_USE: dict[NodeResource, float] = {"bytes": 2e9, "inodes": 1e5, "memory": 4e9}
 """The most that a program can plausibly take in a second, which sets how often to poll."""
 _PAUSE_SECONDS = (0.02, 0.25)
 _MEASURING_SECONDS, _IDLE_SECONDS = 60, 5
@@ -125,7 +126,7 @@ class NodeMonitor:
             for resource in short:
                 self._assign_disk_blame(resource, rollouts)
             self._is_assigning_blame = False
-        pause = min(level.free / _FASTEST_USE[resource] for resource, level in levels.items())
+        pause = min(level.free / FASTEST_USE[resource] for resource, level in levels.items())
         return min(max(pause, _PAUSE_SECONDS[0]), _PAUSE_SECONDS[1]) if self.scratch.exists() else None
 
     def _levels(self) -> dict[NodeResource, ResourceLevel]:
@@ -189,21 +190,22 @@ class NodeMonitor:
                 rollout.shortage = rollout.shortage or (resource, found)
 
     def _assign_kill_blame(self, rollouts: list[RolloutUsage]) -> None:
+        files_in_memory = cache(partial(self._files_in_memory, rollouts))
         for rollout in rollouts:
             for group in filter(MemoryCgroup.has_new_kills, list(rollout.containers.values())):
                 found = blame.for_memory_kill(
                     self._share("memory", rollout),
                     at_own_limit=group.has_hit_own_limit(),
-                    files_take_memory=group.is_filled_by(self._files_in_memory(rollout)),
+                    files_take_memory=group.is_filled_by(files_in_memory().get(rollout, 0)),
                 )
                 if found != "policy":
                     rollout.shortage = rollout.shortage or ("memory", found)
 
-    def _files_in_memory(self, rollout: RolloutUsage) -> int:
+    def _files_in_memory(self, rollouts: list[RolloutUsage]) -> dict[RolloutUsage, int]:
         with suppress(LlenvsError, TimeoutError):
             if is_in_memory(self.scratch.resolve().parent):
-                return self._files_held("bytes", [rollout])[0][rollout]
-        return 0
+                return self._files_held("bytes", rollouts)[0]
+        return {}
 
     def _share(self, resource: NodeResource, rollout: RolloutUsage) -> ResourceShare:
         return self._histories[resource].shares.get(rollout, ResourceShare(0, 0, 0, 0))

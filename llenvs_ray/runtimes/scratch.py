@@ -5,6 +5,7 @@ from functools import cache
 from pathlib import Path
 
 from llenvs_ray.core.allocation import Resources, allocated_resources
+from llenvs_ray.core.files import nearest_existing
 from llenvs_ray.runtimes.deadlines import STALL_SECONDS, StalledError
 from llenvs_ray.runtimes.programs import run
 
@@ -21,7 +22,7 @@ def scratch_parent() -> Path:
 
 
 def is_in_memory(folder: Path) -> bool:
-    return _filesystem_of(str(next(filter(os.path.exists, (folder, *folder.parents))))) in ("tmpfs", "ramfs")
+    return _filesystem_of(str(nearest_existing(folder))) in ("tmpfs", "ramfs")
 
 
 def cache_limit(wanted_bytes: int) -> int:

@@ -6,6 +6,7 @@ from support.restore_lab import do
 from support.tasks import write_task
 
 from llenvs_ray.env.policy import Decision
+from llenvs_ray.node.monitor import NodeMonitor
 
 pytestmark = pytest.mark.portable
 LIMIT = "storage_mb = 50"
@@ -20,7 +21,12 @@ async def is_stopped_by(episode, command):
     return episode.stop_reason == "container_destroyed" and "the task's 50 MB of storage" in turn.observation
 
 
-async def test_only_the_bytes_that_a_container_still_has_count_and_its_copies_inherit_them(lab):
+@pytest.mark.parametrize("others_delete", [False, True])
+async def test_only_the_bytes_that_a_container_still_has_count_and_its_copies_inherit_them(
+    lab, monkeypatch, others_delete
+):
+    if others_delete:
+        monkeypatch.setattr(NodeMonitor, "bytes_written", lambda _: 0)
     live = await lab.start(environment=LIMIT)
     for command in (write(40, "/a"), "rm /a", "mkdir /in", write(40, "/in/b"), "ln /in/b /in/c; truncate -s 5G /hole"):
         await do(live, command)

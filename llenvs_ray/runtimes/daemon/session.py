@@ -18,7 +18,6 @@ from llenvs_ray.runtimes.daemon.client import DaemonClient
 from llenvs_ray.runtimes.daemon.settings import DaemonSettings
 from llenvs_ray.runtimes.daemon.user_namespace import known_restriction, lacks_subordinate_ids, why_no_subordinate_ids
 from llenvs_ray.runtimes.deadlines import SHORT_SECONDS, STALL_SECONDS, StalledError, watched
-from llenvs_ray.runtimes.linux import one_user
 from llenvs_ray.runtimes.podman.command import PodmanCommand
 from llenvs_ray.runtimes.programs import ENV, output_of, run
 from llenvs_ray.runtimes.scratch import scratch_parent
@@ -41,8 +40,6 @@ def open_session(settings: DaemonSettings) -> Iterator[DaemonClient]:
         sockets.mkdir(0o700)
         settings.write(session)
         (sockets / sweep.SUPERVISORS_FILE).touch()
-        if settings.one_user:
-            (sockets / one_user.MARKS).mkdir()
         (sockets / "scratch").symlink_to(scratch)
     except OSError as error:
         raise MachineError(

@@ -5,6 +5,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Literal, Self
 
+from llenvs_ray.runtimes.linux.one_user import MARKS
 from llenvs_ray.runtimes.podman.command import PodmanCommand
 from llenvs_ray.runtimes.sessions import SOCKETS
 
@@ -30,8 +31,8 @@ class DaemonSettings:
 
     def write(self, session: str) -> None:
         content = {_STORED_KEYS.get(name, name): value for name, value in asdict(self).items()}
-        if not self.one_user:  # Version 0.1.0 refuses a key that it does not know.
-            del content["one_user"]
+        if content.pop("one_user"):
+            (SOCKETS / session / MARKS).mkdir(exist_ok=True)
         (SOCKETS / session / "settings.json").write_text(json.dumps(content))
 
     @classmethod
@@ -39,6 +40,7 @@ class DaemonSettings:
         content = json.loads((SOCKETS / session / "settings.json").read_bytes())
         for name, key in _STORED_KEYS.items():
             content[name] = content.pop(key)
+        content["one_user"] = (SOCKETS / session / MARKS).exists()
         return cls(**content | {"podman": content["podman"] and PodmanCommand(**content["podman"])})
 
     def image_file(self, image_id: str) -> Path:
