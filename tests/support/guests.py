@@ -54,11 +54,12 @@ def booted(suite, *options):
     port = unused_port()
     with tempfile.TemporaryDirectory(dir="/var/tmp") as folder:
         guest = Guest(port, folder)
-        command = ["qemu-system-x86_64", "-accel", "tcg,thread=multi", "-cpu", "Westmere", "-smp", "2", "-m", "6144"]
+        # Debian 13's kernel can crash if it patches its own code while another emulated CPU runs.
+        accelerator = f"tcg,thread={'single' if suite == 'trixie' else 'multi'}"
+        command = ["qemu-system-x86_64", "-accel", accelerator, "-cpu", "Westmere", "-smp", "2", "-m", "6144"]
         command += ["-display", "none", "-serial", f"file:{guest.console}", "-device", "virtio-rng-pci"]
         command += ["-nic", f"user,model=virtio-net-pci,restrict=on,hostfwd=tcp:127.0.0.1:{port}-:22"]
         command += ["-kernel", f"{DISKS}/{suite}.kernel", "-initrd", f"{DISKS}/{suite}.initrd"]
-        # A kernel that patches its own code can crash under the emulator. The guest then ends, and does not hang.
         command += ["-no-reboot", "-append", "root=/dev/vda rw console=ttyS0 mitigations=off panic=-1"]
         command += options
         for disk in (suite, "home"):
