@@ -35,7 +35,7 @@ from llenvs_ray.policies.registry import check_policy
 from llenvs_ray.runtimes.base import CACHE_BYTES
 from llenvs_ray.runtimes.registry import is_own
 from llenvs_ray.sandbox.prepared_task import PreparedTask
-from llenvs_ray.scheduler.pool import RolloutPool
+from llenvs_ray.scheduler.pool import WorkerPool
 from llenvs_ray.scheduler.preparation import TaskPreparer
 from llenvs_ray.tasks.task import Task
 
@@ -183,7 +183,7 @@ class TrajectoryRunner:
 
     async def _play(
         self,
-        pool: RolloutPool,
+        pool: WorkerPool,
         preparer: TaskPreparer,
         max_containers: int | None,
         specs: Sequence[RolloutSpec],

@@ -16,7 +16,7 @@ from llenvs_ray.core.errors import JobError
 from llenvs_ray.core.params import EnvironmentConfig, EnvParams
 from llenvs_ray.core.policy_config import PolicyConfig
 from llenvs_ray.runtimes.base import CACHE_BYTES
-from llenvs_ray.scheduler.pool import RolloutPool
+from llenvs_ray.scheduler.pool import WorkerPool
 from llenvs_ray.scheduler.preparation import TaskPreparer
 from llenvs_ray.scheduler.ray_pool import node_config_for, ray_pool, worker_env_for
 from llenvs_ray.tasks.task import Task
@@ -27,10 +27,10 @@ class RunnerPool:
         self, environment: EnvironmentConfig, tasks: Collection[Task], policy: PolicyConfig, config: ClusterConfig
     ) -> None:
         self._environment, self._tasks, self._policy, self._config = environment, tasks, policy, config
-        self._open: tuple[RolloutPool, TaskPreparer, WorkerEnv] | None = None
+        self._open: tuple[WorkerPool, TaskPreparer, WorkerEnv] | None = None
         self._exit_stack = ExitStack()
 
-    def get(self) -> tuple[RolloutPool, TaskPreparer]:
+    def get(self) -> tuple[WorkerPool, TaskPreparer]:
         """Return the open pool. It is replaced if it has failed, or its workers have outdated variables."""
         worker_env = worker_env_for(self._environment, self._tasks, [self._policy])
         if self._open and (
@@ -44,7 +44,7 @@ class RunnerPool:
         self._open = None
         self._exit_stack.close()
 
-    def _start(self, worker_env: WorkerEnv) -> tuple[RolloutPool, TaskPreparer]:
+    def _start(self, worker_env: WorkerEnv) -> tuple[WorkerPool, TaskPreparer]:
         params, root = self._environment.params, self._environment.params.snapshot_artifact_root
         paths = [folder for folder in ([store_at(root).blobs.folder] if root else []) if folder.exists()]
         node_config = node_config_for(self._environment, self._tasks, CACHE_BYTES, paths)

@@ -27,7 +27,7 @@ from llenvs_ray.jobs.output import JobOutput
 from llenvs_ray.jobs.progress import TICK_SECONDS, Observer, Progress, ProgressPublisher, RunState
 from llenvs_ray.jobs.source import why_out_of_budget
 from llenvs_ray.runtimes.base import Runtime
-from llenvs_ray.scheduler.pool import RolloutPool
+from llenvs_ray.scheduler.pool import WorkerPool
 from llenvs_ray.scheduler.preparation import TaskPreparer
 from llenvs_ray.tasks.task import Task
 
@@ -67,7 +67,7 @@ class MissingImports:
 
 async def replay_imports(
     job: Job,
-    pool: RolloutPool,
+    pool: WorkerPool,
     runtimes: Mapping[str, Runtime],
     tasks: Sequence[Task],
     output: JobOutput,
@@ -91,7 +91,7 @@ class _Replayer:
     def __init__(
         self,
         job: Job,
-        pool: RolloutPool,
+        pool: WorkerPool,
         runtimes: Mapping[str, Runtime],
         tasks: Sequence[Task],
         output: JobOutput,

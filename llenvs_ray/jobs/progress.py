@@ -10,7 +10,7 @@ from llenvs_ray.core.allocation import node_name
 from llenvs_ray.core.rollouts import Rollout
 from llenvs_ray.dataset.folder import STATUS, DatasetFolder
 from llenvs_ray.sandbox.prepared_task import PreparedTask
-from llenvs_ray.scheduler.pool import RolloutPool
+from llenvs_ray.scheduler.pool import WorkerPool
 from llenvs_ray.scheduler.preparation import TaskPreparer
 from llenvs_ray.scheduler.sizing import Requirements
 
@@ -72,7 +72,7 @@ class Throughput:
 class ProgressPublisher:
     """Adds the pool's load to a run's counts, and gives the result to the observer and to `status.json`."""
 
-    def __init__(self, folder: DatasetFolder, observer: Observer, pool: RolloutPool, preparer: TaskPreparer) -> None:
+    def __init__(self, folder: DatasetFolder, observer: Observer, pool: WorkerPool, preparer: TaskPreparer) -> None:
         self._folder, self._observer, self._pool, self._preparer = folder, observer, pool, preparer
         self._requirements: list[Requirements] = []
         self._throughput, self.n_finished = Throughput(), 0

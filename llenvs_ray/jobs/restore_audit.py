@@ -17,7 +17,7 @@ from llenvs_ray.jobs.runner import JobRunner
 from llenvs_ray.jobs.stored_states import StoredTrajectory, stored_trajectories
 from llenvs_ray.restore.audit import StateAudit, audit
 from llenvs_ray.runtimes.base import Runtime
-from llenvs_ray.scheduler.pool import RolloutPool
+from llenvs_ray.scheduler.pool import WorkerPool
 from llenvs_ray.scheduler.preparation import TaskPreparer
 from llenvs_ray.tasks.catalog import Catalog
 
@@ -70,7 +70,7 @@ def moves_of(job: Job) -> dict[TaskKey, Move]:
 
 
 async def collect_once(
-    job: Job, catalog: Catalog, pool: RolloutPool, runtimes: Mapping[str, Runtime], folder: Path, observer: Observer
+    job: Job, catalog: Catalog, pool: WorkerPool, runtimes: Mapping[str, Runtime], folder: Path, observer: Observer
 ) -> Job:
     """Have the job's policy play each task once into `folder`, without snapshots, and return the job that did so."""
     params = job.environment.params.model_copy(update={"state_capture_mode": "replay"})
@@ -86,7 +86,7 @@ async def collect_once(
 
 
 async def audit_restores(
-    job: Job, catalog: Catalog, pool: RolloutPool, runtimes: Mapping[str, Runtime], trials: int
+    job: Job, catalog: Catalog, pool: WorkerPool, runtimes: Mapping[str, Runtime], trials: int
 ) -> list[TrajectoryAudit]:
     """Audit every trajectory in the job's output. A task that has none gets an entry that says why."""
     folder, preparer = DatasetFolder(job.output), TaskPreparer(runtimes, job.environment, moves_of(job))

@@ -13,7 +13,7 @@ from llenvs_ray.jobs.runner import JobRunner
 from llenvs_ray.jobs.screening import tasks_to_set_aside
 from llenvs_ray.jobs.setup import job_pool, open_runtimes, runnable_tasks
 from llenvs_ray.runtimes.base import Runtime
-from llenvs_ray.scheduler.pool import RolloutPool
+from llenvs_ray.scheduler.pool import WorkerPool
 from llenvs_ray.tasks.catalog import Catalog
 
 
@@ -41,7 +41,7 @@ async def run_job(job: Job, observer: Observer, retry: Collection[str] | None = 
 async def _play(
     job: Job,
     catalog: Catalog,
-    pool: RolloutPool,
+    pool: WorkerPool,
     runtimes: Mapping[str, Runtime],
     output: JobOutput,
     observer: Observer,

@@ -30,7 +30,7 @@ from llenvs_ray.runtimes.scratch import cache_limit
 from llenvs_ray.sampling.job_sampler import JobSampler, PlannedRollout
 from llenvs_ray.sandbox.prepared_task import PreparedTask
 from llenvs_ray.scheduler.batch import Callbacks
-from llenvs_ray.scheduler.pool import RolloutPool
+from llenvs_ray.scheduler.pool import WorkerPool
 from llenvs_ray.scheduler.preparation import BUILDS_AT_ONCE, TaskPreparer
 from llenvs_ray.tasks.catalog import Catalog
 from llenvs_ray.tasks.task import Task
@@ -41,7 +41,7 @@ class JobRunner:
         self,
         job: Job,
         catalog: Catalog,
-        pool: RolloutPool,
+        pool: WorkerPool,
         runtimes: Mapping[str, Runtime],
         output: JobOutput,
         observer: Observer,

@@ -18,7 +18,7 @@ from llenvs_ray.env.rollout import RolloutRequest, RolloutSettings
 from llenvs_ray.jobs.output import JobOutput
 from llenvs_ray.runtimes.base import Runtime
 from llenvs_ray.runtimes.registry import is_own
-from llenvs_ray.scheduler.pool import RolloutPool
+from llenvs_ray.scheduler.pool import WorkerPool
 from llenvs_ray.scheduler.preparation import TaskPreparer
 from llenvs_ray.tasks.task import Task
 
@@ -43,7 +43,7 @@ class Screening:
 
 async def tasks_to_set_aside(
     job: Job,
-    pool: RolloutPool,
+    pool: WorkerPool,
     runtimes: Mapping[str, Runtime],
     tasks: Sequence[Task],
     output: JobOutput,
@@ -77,7 +77,7 @@ async def tasks_to_set_aside(
 
 async def screen(
     job: Job,
-    pool: RolloutPool,
+    pool: WorkerPool,
     runtimes: Mapping[str, Runtime],
     tasks: Sequence[Task],
     moved: Container[TaskKey],
@@ -109,7 +109,7 @@ async def screen(
     return results
 
 
-async def _play(pool: RolloutPool, preparer: TaskPreparer, task: Task, settings: RolloutSettings) -> Rollout:
+async def _play(pool: WorkerPool, preparer: TaskPreparer, task: Task, settings: RolloutSettings) -> Rollout:
     spec = RolloutSpec(digest("screen", task.key, settings.policy.type), task.key, settings.policy.policy_id, 0)
     pool.start()
     if isinstance(prepared := await preparer.prepare(task), RolloutError):

@@ -9,7 +9,7 @@ from llenvs_ray.core.errors import JobError
 from llenvs_ray.runtimes.base import Runtime
 from llenvs_ray.runtimes.registry import is_own, open_runtime
 from llenvs_ray.sandbox.additions import setup_script
-from llenvs_ray.scheduler.pool import RolloutPool
+from llenvs_ray.scheduler.pool import WorkerPool
 from llenvs_ray.scheduler.ray_pool import node_config_for, ray_pool, worker_env_for
 from llenvs_ray.tasks.catalog import Catalog, load_catalog
 
@@ -41,7 +41,7 @@ def job_pool(
     runtimes: Mapping[str, Runtime],
     shared_paths: Sequence[Path],
     notify: Callable[[str], None],
-) -> RolloutPool:
+) -> WorkerPool:
     """Return a pool on the job's cluster, whose nodes must all see `shared_paths`."""
     node_config = node_config_for(job.environment, catalog.tasks, job.snapshots.cache_bytes, shared_paths)
     worker_env = worker_env_for(job.environment, catalog.tasks, job.policies)

@@ -54,7 +54,7 @@ class Workers(Protocol):
     async def stop(self) -> None: ...
 
 
-class RolloutPool:
+class WorkerPool:
     def __init__(
         self,
         workers: Workers,

@@ -11,7 +11,7 @@ from llenvs_ray.core.config import ClusterConfig
 from llenvs_ray.core.params import EnvironmentConfig
 from llenvs_ray.core.policy_config import ModelConfig, PolicyConfig
 from llenvs_ray.runtimes.base import Runtime
-from llenvs_ray.scheduler.pool import RolloutPool
+from llenvs_ray.scheduler.pool import WorkerPool
 from llenvs_ray.tasks.task import Task
 
 
@@ -22,13 +22,13 @@ def ray_pool(
     worker_env: WorkerEnv,
     policies: Collection[PolicyConfig],
     notify: Callable[[str], None],
-) -> RolloutPool:
+) -> WorkerPool:
     """Ray starts with the pool's first request. `runtimes` are this node's, by `environment_type`."""
     # Workers divide a model's concurrency among themselves, and each needs at least one request.
     limits = [policy.max_concurrency for policy in policies if isinstance(policy, ModelConfig)]
     workers = RayWorkers(cluster, runtimes, node_config, worker_env)
     max_workers = min(filter(None, limits), default=None)
-    return RolloutPool(workers, notify, max_containers=cluster.max_containers, max_workers=max_workers)
+    return WorkerPool(workers, notify, max_containers=cluster.max_containers, max_workers=max_workers)
 
 
 def node_config_for(

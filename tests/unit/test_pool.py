@@ -18,7 +18,7 @@ from llenvs_ray.actors.events import (
 )
 from llenvs_ray.core.errors import ActorLostError, JobError, MachineError
 from llenvs_ray.scheduler.batch import Callbacks
-from llenvs_ray.scheduler.pool import RolloutPool
+from llenvs_ray.scheduler.pool import WorkerPool
 
 LOST = AttemptLost, ActorLostError("It died.")
 
@@ -34,7 +34,7 @@ def workers():
 
 
 def pool_on(workers, slots=2, notify=print):
-    return RolloutPool(workers, notify, max_containers=slots)
+    return WorkerPool(workers, notify, max_containers=slots)
 
 
 def submit(pool, prepared, *names, **fields):
