@@ -71,8 +71,9 @@ def serve(
         env |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN_PATH": str(folder / cluster.TOKEN), "RAY_TMPDIR": str(home)}
         env |= cluster.private_home(home) | _NO_IDLE_WORKERS | cluster.NO_USAGE_REPORTS | cluster.NO_MEMORY_MONITOR
         log = stack.enter_context((home / "log").open("w+", errors="replace"))
-        module = "llenvs_ray.actors.ray_start" if cluster.is_loopback(address) else "ray.scripts.scripts"
-        command = [sys.executable, "-P", "-m", module, "start", "--block", f"--temp-dir={home}/ray"]
+        changes = ",".join(["loopback"] * cluster.is_loopback(address) + ["lean"] * (not metrics_port))
+        command = [sys.executable, "-P", "-m", "llenvs_ray.actors.ray_start", changes]
+        command += ["start", "--block", f"--temp-dir={home}/ray"]
         ray = subprocess.Popen(
             [*command, *options],
             env=env,

@@ -19,7 +19,10 @@ _RAYLET_VARIABLES = {"RAY_enable_pipe_based_agent_to_parent_health_check": "1"}
 
 @contextmanager
 def without_cluster_services() -> Iterator[None]:
-    """Have `ray.init()` leave out the five processes that only a cluster needs. They take most of its start-up time."""
+    """Have a node leave out the processes for dashboards, metrics and runtime environments.
+
+    They take most of its start-up time, and a raylet gives up if its agents take over 15 s to import their modules.
+    """
     from ray._private import node, ray_constants, services, utils
 
     start_process = services.start_ray_process
@@ -31,7 +34,7 @@ def without_cluster_services() -> Iterator[None]:
         return start_process(command, kind, **options)
 
     with ExitStack() as stack:
-        for method in ("start_monitor", "start_api_server", "start_log_monitor"):
+        for method in ("start_monitor", "start_api_server", "start_log_monitor", "start_ray_client_server"):
             _replace(stack, node.Node, method, lambda *arguments, **options: None)
         _replace(stack, services, "start_ray_process", start_without_agents)
         _replace(stack, utils, "get_dashboard_dependency_error", ImportError)  # The original makes slow imports.
@@ -45,13 +48,14 @@ def stay_on_loopback() -> None:
     _replace(ExitStack(), ray_constants, "ENABLE_RAY_CLUSTER", False)
 
 
-def run_cli_on_loopback() -> None:
-    """Run the `ray` command with 127.0.0.1 as the node's address."""
+def run_cli(*, on_loopback: bool) -> None:
+    """Run the `ray` command. `on_loopback` makes 127.0.0.1 the node's address."""
     from ray._private import services
     from ray.scripts.scripts import main
 
     with ExitStack() as stack:
-        _replace(stack, services, "get_node_ip_address", lambda address=None: "127.0.0.1")
+        if on_loopback:
+            _replace(stack, services, "get_node_ip_address", lambda address=None: "127.0.0.1")
         main()  # type: ignore[no-untyped-call]
 
 

@@ -20,7 +20,7 @@ def test_the_replaced_functions_exist_are_still_called_and_are_put_back():
     assert (services.start_ray_process, node.Node.start_monitor) == before
     assert list(inspect.signature(services.start_ray_process).parameters)[:2] == ["command", "process_type"]
     assert "env_updates" in inspect.signature(services.start_ray_process).parameters
-    for method in ("start_monitor", "start_api_server", "start_log_monitor"):
+    for method in ("start_monitor", "start_api_server", "start_log_monitor", "start_ray_client_server"):
         assert f"self.{method}(" in inspect.getsource(node.Node)
     assert "get_dashboard_dependency_error()" in inspect.getsource(services)
     assert "ENABLE_RAY_CLUSTER" in inspect.getsource(services) and isinstance(ray_constants.ENABLE_RAY_CLUSTER, bool)
