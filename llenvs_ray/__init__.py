@@ -7,6 +7,7 @@ if TYPE_CHECKING:
     from llenvs_ray.api.adapter import HarborAdapter
     from llenvs_ray.api.environment import harbor_restore, harbor_snapshot_restore
     from llenvs_ray.api.harbor_run import GvisorEnvironment, PodmanEnvironment
+    from llenvs_ray.api.pool import RolloutPool
     from llenvs_ray.api.reader import DatasetReader
     from llenvs_ray.api.runner import TrajectoryRunner
     from llenvs_ray.api.state import Action, HarborHidden, HarborSnapshotRef, State
@@ -27,6 +28,7 @@ __all__ = [
     "LlenvsError",
     "PodmanEnvironment",
     "RewardType",
+    "RolloutPool",
     "Signal",
     "State",
     "TagBasedExtractor",
@@ -42,6 +44,7 @@ _HOMES = {
     "api.adapter": ("HarborAdapter",),
     "api.environment": ("harbor_restore", "harbor_snapshot_restore"),
     "api.harbor_run": ("GvisorEnvironment", "PodmanEnvironment"),
+    "api.pool": ("RolloutPool",),
     "api.reader": ("DatasetReader",),
     "api.runner": ("TrajectoryRunner",),
     "api.validation": ("validate_replay_consistency",),

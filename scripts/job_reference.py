@@ -41,6 +41,7 @@ _SECTIONS = {
     "SnapshotsConfig": ("`snapshots`", ""),
     "ClusterConfig": ("`cluster`", "See also [many nodes](clusters.md#many-nodes)."),
     "SlurmConfig": ("`slurm`", "See also [Slurm](clusters.md#slurm)."),
+    "ServiceConfig": ("`service`", "See also [Training](training.md)."),
     "ScriptedCall": ("Tool call", ""),
 }
 """The heading and the introductory remark of each model's section, in the order of the page."""

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from llenvs_ray.core.allocation import Resources
 from llenvs_ray.core.errors import LlenvsError, RolloutError
 from llenvs_ray.core.states import SavedState
+from llenvs_ray.env.caller import Prompt
 from llenvs_ray.env.request import AttemptResult, Request
 
 
@@ -30,6 +31,14 @@ class TokensUsed:
     ticket: int
     tokens: int | None
     """None where the model server did not count them."""
+
+
+@dataclass
+class CallerAsked:
+    """The attempt waits for the caller's answer."""
+
+    ticket: int
+    prompt: Prompt
 
 
 @dataclass
@@ -90,5 +99,5 @@ class ClusterFailed:
 
 
 type AttemptEnded = AttemptFinished | AttemptLost | AttemptCancelled | RequestFailed
-type Event = StateSaved | TokensUsed | AttemptEnded | Notice | NodeJoined | NodeLeft | ClusterFailed
+type Event = StateSaved | TokensUsed | CallerAsked | AttemptEnded | Notice | NodeJoined | NodeLeft | ClusterFailed
 type Emit = Callable[[Sequence[Event]], None]

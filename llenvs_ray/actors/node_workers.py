@@ -23,6 +23,8 @@ from llenvs_ray.actors.nodes import RayNode
 from llenvs_ray.actors.transport import Packer, SharedPickles, pickle_user_code
 from llenvs_ray.actors.worker import Worker
 from llenvs_ray.core.errors import ActorLostError, LlenvsError, MachineError
+from llenvs_ray.env.caller import Answer
+from llenvs_ray.env.weights import Weights
 from llenvs_ray.runtimes.base import Runtime
 from llenvs_ray.sandbox.prepared_task import PreparedTask
 
@@ -60,6 +62,7 @@ class NodeWorkers:
     share_images: Callable[[PreparedTask], list[asyncio.Task[None]]] | None
     """Returns the exports of a task's images that the node must wait for. None for the driver's own node."""
     emit: Emit
+    weights: Weights
     first_rank: int = 0
     n_workers_in_cluster: int = 1
     handles: list[WorkerHandle] = field(default_factory=list)
@@ -93,6 +96,16 @@ class NodeWorkers:
                 handle.has_cancelled = True
                 handle.to_cancel.append(ticket)
                 handle.has_mail.set()
+
+    def answer(self, ticket: int, step: int, answer: Answer) -> None:
+        for handle in self.handles:
+            if ticket in handle.running:
+                handle.actor.answer.remote(ticket, step, pickle.dumps(answer))
+
+    async def set_weights(self, weights: Weights) -> None:
+        """A worker that dies meanwhile asks no model, and its successor gets the weights with its first work."""
+        self.weights = weights
+        await asyncio.gather(*(h.actor.set_weights.remote(weights) for h in self.handles), return_exceptions=True)
 
     @property
     def unfinished(self) -> set[int]:
@@ -172,7 +185,8 @@ class NodeWorkers:
             pieces, failures = handle.packer.pack(assignments)
             self._pass_on(handle, failures)
             try:
-                await handle.actor.submit.remote((self.first_rank + index, self.n_workers_in_cluster), cancel, *pieces)
+                rank = self.first_rank + index, self.n_workers_in_cluster
+                await handle.actor.submit.remote(rank, self.weights, cancel, *pieces)
             except (ray.exceptions.RayActorError, ray.exceptions.ActorUnschedulableError):
                 await kill(handle.actor)  # If it was only out of reach, its attempts would otherwise never end.
                 return

@@ -22,6 +22,8 @@ from llenvs_ray.core.allocation import Resources
 from llenvs_ray.core.config import ClusterConfig
 from llenvs_ray.core.errors import LlenvsError, MachineError, NodeLostError
 from llenvs_ray.core.lru import LruCache
+from llenvs_ray.env.caller import Answer
+from llenvs_ray.env.weights import Weights
 from llenvs_ray.runtimes.base import Runtime
 from llenvs_ray.sandbox.prepared_task import PreparedTask
 
@@ -46,7 +48,7 @@ class RayWorkers:
         self._metrics: Metrics | None = None
         self._nodes: list[RayNode] = []
         self._has_head, self._is_stopping = True, threading.Event()
-        self._pickles = SharedPickles()
+        self._pickles, self._weights = SharedPickles(), Weights()
         self._by_node: dict[str, NodeWorkers] = {}
         self._sharing = LruCache[str, asyncio.Task[None]](_REMEMBERED_IMAGES)
 
@@ -82,6 +84,14 @@ class RayWorkers:
     def cancel(self, node_id: str, ticket: int) -> None:
         if workers := self._by_node.get(node_id):
             workers.cancel(ticket)
+
+    def answer(self, node_id: str, ticket: int, step: int, answer: Answer) -> None:
+        if workers := self._by_node.get(node_id):
+            workers.answer(ticket, step, answer)
+
+    async def set_weights(self, weights: Weights) -> None:
+        self._weights = weights
+        await asyncio.gather(*(workers.set_weights(weights) for workers in self._by_node.values()))
 
     def rescale(self) -> None:
         """Add the workers that `worker_count` now asks for."""
@@ -180,7 +190,9 @@ class RayWorkers:
         if isinstance(runtimes, str):
             raise MachineError(runtimes)
         reap, share_images = (manager.reap.remote, self._share_images) if manager else (self._reap, None)
-        workers = NodeWorkers(node, self._worker_env, runtimes, self._pickles, reap, share_images, self._emit)
+        workers = NodeWorkers(
+            node, self._worker_env, runtimes, self._pickles, reap, share_images, self._emit, self._weights
+        )
         self._by_node[node.id] = workers
         workers.grow_to(self._worker_count(node.resources, [each.resources for each in self._nodes]))
         self._rank_workers()

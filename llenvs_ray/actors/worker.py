@@ -13,6 +13,7 @@ from llenvs_ray.actors.events import (
     Assignment,
     AttemptCancelled,
     AttemptFinished,
+    CallerAsked,
     Event,
     Notice,
     RequestFailed,
@@ -23,7 +24,9 @@ from llenvs_ray.actors.node_manager import WorkerEnv
 from llenvs_ray.actors.transport import Unpacker
 from llenvs_ray.core.errors import LlenvsError, MachineError
 from llenvs_ray.core.garbage import collect_garbage_rarely
+from llenvs_ray.env.caller import Answer, Prompt
 from llenvs_ray.env.request import AttemptContext, AttemptResult
+from llenvs_ray.env.weights import Weights, WeightsGate
 from llenvs_ray.policies.registry import PolicyCache
 
 _RETRY_PAUSE_SECONDS = 1.0
@@ -45,10 +48,14 @@ class Worker:
         self._events: asyncio.Queue[Event] = asyncio.Queue()
         self._running: dict[int, asyncio.Task[AttemptResult[object]]] = {}
         self._cancelled: set[int] = set()
+        self._gate = WeightsGate()
+        self._awaited: dict[tuple[int, int], asyncio.Future[Answer]] = {}
+        """The answers that attempts wait for, by ticket and step."""
 
-    async def submit(self, rank: tuple[int, int], cancel: Sequence[int], *pieces: bytes) -> None:
+    async def submit(self, rank: tuple[int, int], weights: Weights, cancel: Sequence[int], *pieces: bytes) -> None:
         """Start the attempts in a packed message, and cancel others. `rank` is this worker's number and the total."""
         self._policies.set_rank(*rank)
+        self._gate.update(weights)
         for unpacked in self._unpacker.unpack(pieces):
             if isinstance(unpacked, RequestFailed):
                 self._events.put_nowait(unpacked)
@@ -56,6 +63,16 @@ class Worker:
                 self._running[unpacked.ticket] = task = asyncio.create_task(self._run(unpacked))
                 task.add_done_callback(partial(self._report_end, unpacked.ticket))
         self._cancel(cancel)
+
+    async def answer(self, ticket: int, step: int, pickled: bytes) -> None:
+        """An answer that comes after the policy's time is up is dropped."""
+        if (awaited := self._awaited.get((ticket, step))) and not awaited.done():
+            awaited.set_result(pickle.loads(pickled))
+
+    async def set_weights(self, weights: Weights) -> None:
+        """For a pause, return once no policy is choosing an action."""
+        self._gate.update(weights)
+        await self._gate.until_idle()
 
     async def poll(self) -> bytes:
         """Wait for an event, and return all that there are, in order. Python pickles them far faster than Ray does."""
@@ -80,8 +97,18 @@ class Worker:
             on_state=lambda state: report(StateSaved(ticket, replace(state, parent=None))),
             on_tokens=lambda tokens: report(TokensUsed(ticket, tokens)),
             notify=lambda message: report(Notice(message)),
+            gate=self._gate,
+            ask_caller=partial(self._ask_caller, ticket),
         )
         return await request.run(context)
+
+    async def _ask_caller(self, ticket: int, prompt: Prompt) -> Answer:
+        self._awaited[ticket, prompt.step] = awaited = asyncio.Future[Answer]()
+        self._events.put_nowait(CallerAsked(ticket, prompt))
+        try:
+            return await awaited
+        finally:
+            del self._awaited[ticket, prompt.step]
 
     def _report_end(self, ticket: int, task: asyncio.Task[AttemptResult[object]]) -> None:
         del self._running[ticket]

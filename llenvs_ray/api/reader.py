@@ -19,9 +19,5 @@ class DatasetReader:
     def conversation(self, rollout_id: str) -> list[dict[str, Any]]:
         """A finished rollout with its prefix, as OpenAI chat messages. A new context follows the one it replaced."""
         for history in self._reader.histories({rollout_id}):
-            return [
-                message
-                for each in history.exchanges
-                for message in (*(() if each.is_sliding_window else each.new_prompt), each.reply, *each.observations)
-            ]
+            return history.messages
         raise JobError(f"{self._reader.path} has no finished rollout {rollout_id!r}.")

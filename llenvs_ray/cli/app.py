@@ -108,6 +108,22 @@ def run(
 
 
 @app.command()
+def serve(
+    job: JobFile,
+    overrides: Overrides = None,
+    host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=0, max=65535, help="The port. The default is a free one.")] = 0,
+) -> None:
+    """Play rollouts for trainers that ask over HTTP, until stopped.
+
+    The address and the token go into OUTPUT/service.json. Exits with 130 when stopped.
+    """
+    from llenvs_ray.cli.serve import serve_and_show
+
+    raise typer.Exit(serve_and_show(_load(job, overrides), host, port))
+
+
+@app.command()
 def prepare(job: JobFile, overrides: Overrides = None) -> None:
     """Download a job's tasks and build their images. They go into shared storage. Exits with 1 if a task fails."""
     import asyncio
@@ -213,11 +229,12 @@ def slurm(
     nodes: Annotated[int, typer.Option(min=1, help="How many nodes to ask for.")] = 1,
     cpus: Annotated[int | None, typer.Option(min=1, help="CPUs per node. The default is whole nodes.")] = None,
     submit: Annotated[bool, typer.Option("--submit", help="Submit the script with sbatch.")] = False,
+    serve: Annotated[bool, typer.Option("--serve", help="Run the job's service, for trainers to call.")] = False,
 ) -> None:
     """Print an sbatch script that runs a job across an allocation."""
     from llenvs_ray.cli import slurm
 
-    script = slurm.script_for(loaded := _load(job, overrides), job, overrides or (), nodes, time, cpus)
+    script = slurm.script_for(loaded := _load(job, overrides), job, overrides or (), nodes, time, cpus, serve=serve)
     if nodes > 1 and not loaded.slurm.model_server and (urls := slurm.loopback_urls(loaded)):
         advice = "Set `slurm.model_server`, or give an address that all nodes can reach."
         typer.echo(f"Warning: each node will look for a model of its own at {urls[0]}. {advice}", err=True)

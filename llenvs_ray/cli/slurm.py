@@ -23,7 +23,9 @@ _SIGNAL_LEAD_SECONDS = 60
 _RESERVED_OPTIONS = ("--nodes", "--time", "--signal", "--ntasks", "--ntasks-per-node", "--no-requeue", "--wrap")
 
 
-def script_for(job: Job, file: Path, overrides: Sequence[str], nodes: int, time: str, cpus: int | None) -> str:
+def script_for(
+    job: Job, file: Path, overrides: Sequence[str], nodes: int, time: str, cpus: int | None, *, serve: bool = False
+) -> str:
     """Return the batch script: the `#SBATCH` options, then the job's variables and setup commands, then `slurm.sh`."""
     slurm = job.slurm
     if _parse_time(time) <= slurm.stop_sec + _SIGNAL_LEAD_SECONDS:
@@ -44,6 +46,7 @@ def script_for(job: Job, file: Path, overrides: Sequence[str], nodes: int, time:
     urls, head_overrides = _model_urls(job) if slurm.model_server else ([], [])
     variables = {
         "engine": _bash_array([sys.executable, "-P", "-m", "llenvs_ray"]),
+        "command": _bash_array(["serve", "--host=@HEAD@" if nodes > 1 else "--host=0.0.0.0"] if serve else ["run"]),
         "job": _bash_array([str(file.resolve()), *overrides]),
         "output": shlex.quote(str(job.output)),
         "max_requeues": slurm.max_requeues,

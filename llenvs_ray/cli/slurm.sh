@@ -110,5 +110,5 @@ until [[ -e $cluster/address ]]; do
     kill -0 "${nodes[0]}" 2>/dev/null || finish 1
     sleep 1
 done
-run_step "${engine[@]}" run "${job[@]}" "cluster.folder='${cluster//\'/\'\'}'"
+run_step "${engine[@]}" "${command[@]//@HEAD@/$head}" "${job[@]}" "cluster.folder='${cluster//\'/\'\'}'"
 finish $?

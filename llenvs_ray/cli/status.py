@@ -53,10 +53,14 @@ def status_text(output: Path, as_json: bool) -> str:
         "finished": f"Finished {duration(age)} ago.",
     }
     total = f"about {progress.expected:,}" if progress.expected > progress.known else f"{progress.known:,}"
-    lines = [headlines[state], f"Rollouts:  {stored:,} of {total} ({stored / max(progress.expected, 1):.0%})"]
+    share = f"of {total} ({stored / max(progress.expected, 1):.0%})"
+    if progress.is_service:
+        share = f"stored, {progress.known - progress.stored:,} unfinished" + ", paused" * progress.is_paused
+    lines = [headlines[state], f"Rollouts:  {stored:,} {share}"]
     lines += [f"Now {building_text(building)}."] if building else []
     if state == "running":
         lines.append(f"Rate:      {progress.per_second * 60:,.1f} a minute")
+    if state == "running" and not progress.is_service:
         lines.append(f"Time left: {'not known yet' if seconds_left is None else f'about {duration(seconds_left)}'}")
     by_cause = ", ".join(f"{cause} {count:,}" for cause, count in Counter(errors).most_common())
     lines.append(f"Errors:    {by_cause or 'none'}")

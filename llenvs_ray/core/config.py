@@ -9,7 +9,15 @@ from pydantic import AfterValidator, Field, StrictBool, StrictInt, model_validat
 from llenvs_ray.core.branching import MAX_ROLLOUTS, BranchConfig
 from llenvs_ray.core.params import EnvironmentConfig
 from llenvs_ray.core.policy_config import PolicyConfig
-from llenvs_ray.core.sections import NonNegativeFloat, NonNegativeInt, OneOrMore, PositiveInt, ResolvedPath, Section
+from llenvs_ray.core.sections import (
+    NonNegativeFloat,
+    NonNegativeInt,
+    OneOrMore,
+    PositiveInt,
+    ResolvedPath,
+    Seconds,
+    Section,
+)
 from llenvs_ray.core.states import RestoreChoice
 
 
@@ -90,6 +98,20 @@ class SlurmConfig(Section):
     """How many times the job may requeue itself."""
 
 
+class ServiceConfig(Section):
+    lease_sec: Seconds = 86400
+    """For how many seconds after its last use a state can be started from."""
+    max_states: PositiveInt = 50_000
+    """The most states that are kept. Above that, or above `snapshots.quota_gb` (here 50 by default), those that were
+    used longest ago expire before their lease is over."""
+    max_group: PositiveInt = 1024
+    """The most rollouts that one request can ask for."""
+    max_queue: PositiveInt = 4096
+    """The most rollouts that can be waiting or running. A request that would pass this has to wait."""
+    idle_sec: Seconds = 3600
+    """After how many seconds without the caller's reply, or in one pause, a rollout is cancelled."""
+
+
 class Job(Section):
     output: ResolvedPath
     """The folder to write the dataset to. It must be new, empty, or hold an earlier run of this job, which is then
@@ -112,6 +134,8 @@ class Job(Section):
     """Where the containers run, and how many run at once."""
     slurm: SlurmConfig = SlurmConfig()
     """Settings for the batch script that `llenvs-ray slurm` writes."""
+    service: ServiceConfig = ServiceConfig()
+    """The limits of `llenvs-ray serve` and of a `RolloutPool`."""
     keep_artifacts: Literal["collect", "all", "none"] = "collect"
     """Which rollouts have their artifacts (files copied out of the container) stored: the collected trajectories, all
     rollouts, or none."""

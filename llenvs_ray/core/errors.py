@@ -124,6 +124,12 @@ class OtherUserError(RolloutError):
     code = "needs_other_user"
 
 
+class CancelledRolloutError(RolloutError):
+    """Its caller cancelled it or went away. A caller may do that because of how the rollout was going."""
+
+    code = "cancelled"
+
+
 class SetAsideError(RolloutError):
     """The rollout was not played, because the other rollouts of its task keep failing."""
 

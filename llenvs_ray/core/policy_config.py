@@ -42,8 +42,17 @@ class _Policy(Section):
 
         Default values are left out, so that adding a key to the model changes no existing id.
         """
+        return self.policy_id_at(self.default_revision)
+
+    @property
+    def default_revision(self) -> str | None:
+        return getattr(self, "revision", None)
+
+    def policy_id_at(self, revision: str | None) -> str:
+        """Return the `policy_id` that this policy has with those weights."""
         fields = type(self).model_fields
         non_default = {key: value for key, value in self.identity.items() if value != fields[key].default}
+        non_default |= {} if revision is None else {"revision": revision}
         return f"{non_default['type']}-{digest(non_default)[:12]}"
 
     @property
@@ -93,11 +102,12 @@ class ModelConfig(_Policy):
     base_url: OneOrMore[Url] = []
     """The URL of an OpenAI-compatible server, such as `http://localhost:8000/v1`, or the URLs of several servers that
     serve the same model."""
-    api: Literal["chat", "litellm", "responses"] = "chat"
+    api: Literal["chat", "tokens", "litellm", "responses"] = "chat"
     """How requests are sent. `chat` calls the chat completions API directly. `litellm` reaches any provider through the
-    litellm library. `responses` calls the Responses API through litellm."""
+    litellm library. `responses` calls the Responses API through litellm. `tokens` sends token ids to llama.cpp or vLLM,
+    so that no reply is ever tokenised again."""
     revision: str | None = None
-    """Your own label for the weights behind `model`. Its only effect is to change `policy_id`."""
+    """Your own label for the weights behind `model`. It changes `policy_id`, and is stored with each step."""
     temperature: NonNegativeFloat | None = 1
     """The sampling temperature. It is sent with every request, so the server's own default does not apply. With null,
     it is not sent."""
@@ -127,21 +137,26 @@ class ModelConfig(_Policy):
     """How many seconds to keep waiting while no server answers."""
 
     @property
+    def is_direct(self) -> bool:
+        """Whether requests go straight to `base_url`, and not through litellm."""
+        return self.api in ("chat", "tokens")
+
+    @property
     def key_variable(self) -> str | None:
         """The environment variable that holds the API key, or None if litellm is to find the key itself."""
-        return self.api_key_env or ("OPENAI_API_KEY" if self.api == "chat" else None)
+        return self.api_key_env or ("OPENAI_API_KEY" if self.is_direct else None)
 
     @property
     def variables(self) -> set[str]:
         prefix = f"{self.model.partition('/')[0].partition('_')[0].upper()}_"
-        provider_variables = {name for name in os.environ if name.startswith(prefix)} if self.api != "chat" else set()
+        provider_variables = {name for name in os.environ if name.startswith(prefix)} if not self.is_direct else set()
         return provider_variables | ({self.key_variable} if self.key_variable else set())
 
     @model_validator(mode="after")
     def _check_request_settings(self) -> Self:
-        if self.api == "chat" and not self.base_url:
+        if self.is_direct and not self.base_url:
             raise ValueError("needs a `base_url`, or `api: litellm` for a provider that litellm knows")
-        if self.api != "chat" and "/" not in self.model:
+        if not self.is_direct and "/" not in self.model:
             raise ValueError(f"with `api: {self.api}`, write `model` as provider/name, such as openai/{self.model}")
         if reserved := sorted(_RESERVED_REQUEST_FIELDS & self.extra_body.keys()):
             raise ValueError(f"`extra_body` cannot hold `{reserved[0]}`, which the engine or another key sets")
@@ -149,13 +164,31 @@ class ModelConfig(_Policy):
         return self
 
 
-class OpenAIConfig(ModelConfig):
-    type: Literal["openai"]
-    """Asks a model for one command in each reply or, in tool mode, for native tool calls."""
+class ChatConfig(_Policy):
+    """The keys that shape a conversation of one command, or one round of tool calls, in each reply."""
+
     system_prompt: str | None = None
     """A system prompt to use instead of the built-in one."""
     history: NonNegativeInt | None = None
     """How many of the most recent turns the model sees after the instruction. By default, it sees all of them."""
+
+
+class OpenAIConfig(ChatConfig, ModelConfig):
+    type: Literal["openai"]
+    """Asks a model for one command in each reply or, in tool mode, for native tool calls."""
+
+    def why_incompatible(self, params: EnvParams) -> str | None:
+        return "`api: tokens` reads no tool calls; use `chat`" if self.api == "tokens" and params.tool_mode else None
+
+
+class CallerConfig(ChatConfig):
+    type: Literal["caller"]
+    """For a pool or a service whose callers are themselves the model. It builds prompts and reads replies like
+    `openai`."""
+    model: str | None = None
+    """Your own name for the model. Its only effect is to change `policy_id`."""
+    revision: str | None = None
+    """Your own label for the weights, until a caller gives another."""
 
 
 class TerminusConfig(ModelConfig):
@@ -173,6 +206,8 @@ class TerminusConfig(ModelConfig):
     """Summarise once fewer than this many tokens of the context are free."""
 
     def why_incompatible(self, params: EnvParams) -> str | None:
+        if self.api == "tokens":
+            return "`api: tokens` is only for the policy `openai`"
         return None if params.mode == "tmux_session" else "`terminus-2` needs `text_exec_mode: tmux_session`"
 
     @model_validator(mode="after")
@@ -231,7 +266,7 @@ class HarborAgentConfig(_Policy):
 
 
 PolicyConfig = Annotated[
-    ScriptedConfig | OracleConfig | OpenAIConfig | TerminusConfig | PythonConfig | HarborAgentConfig,
+    ScriptedConfig | OracleConfig | OpenAIConfig | CallerConfig | TerminusConfig | PythonConfig | HarborAgentConfig,
     Field(discriminator="type"),
 ]
 

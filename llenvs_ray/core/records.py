@@ -155,6 +155,8 @@ class Turn:
     """The job gave this action, and the policy did not choose it."""
     imported: bool = False
     """Another program played this turn. Its exit code is unknown, and `observation` is all that its policy saw."""
+    revision: str | None = None
+    """The label of the weights that chose the action."""
 
     @property
     def restarts(self) -> bool:

@@ -34,6 +34,9 @@ USAGE, STATUS, SCREENING = "usage.json", "status.json", "screening.json"
 IMPORTS, REPLAYS = "imports.json", "replays.json"
 """`IMPORTS` names the ATIF files of an import. `REPLAYS` lists the imports that a `branch.from` job has left out."""
 MOVES = "moves.json"
+LEASES, WEIGHTS = "leases.json", "weights.json"
+POOL_FILES = "pool-*"
+"""The files of a table that a pool wrote. A job's are named `part-*`, and a job neither reads nor changes a pool's."""
 _STAGING = ".staging"
 _PUT_BACK = "Put back a good copy, or choose another `output`."
 
@@ -57,6 +60,7 @@ class DatasetFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.snapshots, self.artifacts = path / "snapshots", path / "artifacts"
+        self.leased_snapshots = path / "leased-snapshots"
         self._is_held: Callable[[], bool] | None = None
 
     @contextmanager
@@ -98,8 +102,8 @@ class DatasetFolder:
                 if file.name not in committed:
                     file.unlink()
 
-    def write_batch(self, table: str, rows: Rows, steps: Rows) -> None:
-        name = f"part-{time.strftime('%Y%m%dT%H%M%S', time.gmtime())}-{uuid.uuid4().hex[:12]}.parquet"
+    def write_batch(self, table: str, rows: Rows, steps: Rows, name: str | None = None) -> None:
+        name = name or f"part-{time.strftime('%Y%m%dT%H%M%S', time.gmtime())}-{uuid.uuid4().hex[:12]}.parquet"
         if steps:
             self.write("steps", name, steps)
         if rows:
@@ -212,6 +216,10 @@ class DatasetFolder:
         if table == "steps":
             return self._steps_of("states", "rollouts", pattern="*" if derived else "part-*")
         return self._files(table, "*" if derived else "part-*")
+
+    def pool_files(self, table: str) -> list[Path]:
+        """Return the files that a pool wrote, oldest first."""
+        return self._files(table, POOL_FILES)
 
     def read_checkpoints(self) -> dict[StateKey, Checkpoint]:
         """Return the checkpoint of every stored state, parents first. This reads no steps.

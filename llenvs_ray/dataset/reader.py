@@ -1,5 +1,6 @@
 """Reads a finished or unfinished dataset, without changing it and without holding all its steps in memory."""
 
+import json
 import marshal
 import sqlite3
 from collections import defaultdict
@@ -12,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from llenvs_ray.core.errors import JobError, MachineError
 from llenvs_ray.core.records import TaskKey, Turn
@@ -39,6 +41,15 @@ class History:
     @cached_property
     def exchanges(self) -> list[Exchange]:
         return list(exchanges(self.prompt_format, self.instruction, self.turns))
+
+    @property
+    def messages(self) -> list[Json]:
+        """The whole conversation. A new context follows the one that it replaced."""
+        return [
+            message
+            for each in self.exchanges
+            for message in (*(() if each.is_sliding_window else each.new_prompt), each.reply, *each.observations)
+        ]
 
     def chose(self, step: int) -> bool:
         """Whether the policy chose this step's action in this rollout, so that it is neither inherited nor forced."""
@@ -100,7 +111,11 @@ class Reader:
         read.
         """
         columns = None if token_ids else [name for name in SCHEMAS["steps"].names if name not in _NO_TOKENS]
-        needed = only and {*only, *(row["parent_rollout_id"] for row in self.rows("rollouts", None, only))}
+        forks, needed = self._forks(), None if only is None else set(only)
+        for parent in () if only is None else {row["parent_rollout_id"] for row in self.rows("rollouts", None, only)}:
+            while needed is not None and parent:
+                needed.add(parent)
+                parent = forks.get(parent)
         try:
             with closing(sqlite3.connect("")) as spool:
                 spool.execute("create table steps (id, step, turn, size, primary key (id, step) on conflict replace)")
@@ -114,17 +129,33 @@ class Reader:
                     return list(starmap(_from_spool_row, spool.execute(query, (rollout_id, end))))
 
                 for row in self.rows("rollouts", None, only):
-                    start, end = row["first_step"], row["first_step"] + row["n_steps"]
-                    prefix = turns_of(row["parent_rollout_id"], start) if start else []
-                    yield self._history(row, prefix + turns_of(row["rollout_id"], end))
+                    turns, parent = (
+                        turns_of(row["rollout_id"], row["first_step"] + row["n_steps"]),
+                        row["parent_rollout_id"],
+                    )
+                    missing = row["first_step"]
+                    while missing and parent:
+                        turns = (earlier := turns_of(parent, missing)) + turns
+                        missing, parent = missing - len(earlier), forks.get(parent)
+                    yield self._history(row, turns)
         except sqlite3.OperationalError as error:
             raise MachineError(f"Cannot write a temporary file: {error}. Set TMPDIR to a larger disk.") from None
+
+    def _forks(self) -> dict[str, str]:
+        """For each branch that saved states, return the rollout from which it started."""
+        forks: dict[str, str] = {}
+        for file in self._files["states"]:
+            for batch in batches(file, ("rollout_id", "parent_rollout_id")):
+                firsts = batch.filter(pc.not_equal(batch["rollout_id"], batch["parent_rollout_id"]))
+                forks.update(zip(*firsts.to_pydict().values(), strict=True))
+        return forks
 
     def _history(self, row: Row, turns: list[Turn]) -> History:
         if len(turns) != row["first_step"] + row["n_steps"]:
             raise JobError(f"{self.path / 'steps'} lacks steps of rollout {row['rollout_id']}. Put back a good copy.")
         instruction = self.manifest.instructions.get(TaskKey(row["task_name"], row["task_checksum"]), "")
-        return History(row, turns, instruction, self.manifest.prompt_formats[row["kind"]])
+        own_format = row["prompt_format"] and PromptFormat(**json.loads(row["prompt_format"]))
+        return History(row, turns, instruction, own_format or self.manifest.prompt_formats[row["kind"]])
 
 
 def _to_spool_row(row: Row) -> tuple[str, int, bytes, int]:

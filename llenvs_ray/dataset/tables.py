@@ -61,6 +61,7 @@ SCHEMAS = {
         rollout_id=_TEXT,
         step=_INT,
         parent_state_id=_TEXT,
+        parent_rollout_id=_TEXT,
         snapshot_id=_TEXT,
         snapshot_step=_INT,
         **_RESTORE,
@@ -107,6 +108,11 @@ SCHEMAS = {
         start_seconds=_REAL,
         grade_seconds=_REAL,
         blame=_TEXT,
+        group_id=_TEXT,
+        revision=_TEXT,
+        mixed_revisions=_BOOL,
+        policy=_TEXT,
+        prompt_format=_TEXT,
     ),
     "steps": _schema(
         rollout_id=_TEXT,
@@ -130,9 +136,18 @@ SCHEMAS = {
         side_calls=_TEXT,
         forced=_BOOL,
         imported=_BOOL,
+        revision=_TEXT,
     ),
     "values": _schema(
-        **_PLACE, **_COUNTS, value=_REAL, **_INTERVAL, value_low=_REAL, value_high=_REAL, **_STOPPING, **_DOUBTS
+        **_PLACE,
+        **_COUNTS,
+        value=_REAL,
+        **_INTERVAL,
+        value_low=_REAL,
+        value_high=_REAL,
+        **_STOPPING,
+        **_DOUBTS,
+        revision=_TEXT,
     ),
     "q_values": _schema(
         **_PLACE,
@@ -148,6 +163,7 @@ SCHEMAS = {
         better_than=_TEXTS,
         **_STOPPING,
         **_DOUBTS,
+        revision=_TEXT,
     ),
     "advantages": _schema(
         **_PLACE,
@@ -206,8 +222,9 @@ def stored_bytes(table: str, rows: list[Row]) -> int:
 
 def state_row(state: SavedState) -> Row:
     row = state_columns(state.key) | checkpoint_columns(state.checkpoint)
-    parent_state_id = state.parent.key.state_id if state.parent else None
-    return row | _check_columns(state.turn.check if state.turn else None) | {"parent_state_id": parent_state_id}
+    if parent := state.parent:
+        row |= {"parent_state_id": parent.key.state_id, "parent_rollout_id": parent.key.rollout_id}
+    return row | _check_columns(state.turn.check if state.turn else None)
 
 
 def checkpoint_columns(checkpoint: Checkpoint) -> Row:

@@ -18,8 +18,11 @@ _FLUSH_CHARS = 64 * 2**20
 
 
 class DatasetWriter:
-    def __init__(self, folder: DatasetFolder, changed_estimates: Callable[[], ChangedEstimates]) -> None:
-        """`changed_estimates` gives the rows of the derived tables. It is only called when all rows are stored."""
+    def __init__(self, folder: DatasetFolder, changed_estimates: Callable[[], ChangedEstimates] | None) -> None:
+        """`changed_estimates` gives the rows of the derived tables. It is only called when all rows are stored.
+
+        Without it, the derived tables stay as they are.
+        """
         self._folder, self._changed_estimates = folder, changed_estimates
         self.tokens = self._stored_tokens = int(folder.read_json(USAGE).get("total_tokens", 0))
         """The tokens of all runs so far, with those of attempts that left no rows."""
@@ -63,6 +66,8 @@ class DatasetWriter:
 
     def write_derived(self) -> None:
         self._is_derived_due = False
+        if not self._changed_estimates:
+            return
         for table, rows in self._derived.update(self._changed_estimates()).items():
             if table not in self._written_derived or not rows.equals(self._written_derived[table]):
                 self._folder.write(table, f"{table}.parquet", rows)

@@ -5,7 +5,7 @@ import math
 import time
 from collections.abc import Awaitable, Callable, Container
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Any, Self
 
 from llenvs_ray.core.errors import (
     ContainerDestroyedError,
@@ -131,7 +131,8 @@ class Episode:
         waited, began = self.clock.elapsed, time.monotonic()
         turn, ending = await self._run(turn, decision, self.time_left - waited * self._params.charges_thinking)
         seconds = max(time.monotonic() - began - self.sandbox.storage_check_seconds, 0)
-        turn = replace(turn, memory=decision.memory, forced=decision.forced, wait_seconds=waited, seconds=seconds)
+        decided: dict[str, Any] = {"memory": decision.memory, "forced": decision.forced, "revision": decision.revision}
+        turn = replace(turn, wait_seconds=waited, seconds=seconds, **decided)
         self.turns.append(turn)
         time_left = self.time_left - self._cost(turn)
         if not ending and (time_left <= 0 or len(self.turns) >= self._params.max_steps):

@@ -10,6 +10,7 @@ from typing import Protocol
 
 from llenvs_ray.core.params import EnvParams
 from llenvs_ray.core.records import ModelCall, StopReason, Turn
+from llenvs_ray.env.caller import AskCaller
 from llenvs_ray.env.clock import Clock
 from llenvs_ray.sandbox.actions.tool_calls import calls_to_text
 from llenvs_ray.sandbox.sandbox import Sandbox
@@ -33,6 +34,7 @@ class Decision:
     memory: str | None = None
     agent: AgentRun | None = None
     forced: bool = False
+    revision: str | None = None
 
     @staticmethod
     def repeating(turn: Turn) -> "Decision":
@@ -63,6 +65,7 @@ class PolicyInput:
     """Shows the user a message."""
     report_tokens: Callable[[int | None], None] = lambda _: None
     """Takes the tokens of a request, or None where the server did not count them."""
+    ask_caller: AskCaller | None = None
 
 
 class Policy(Protocol):

@@ -3,12 +3,14 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import ClassVar, NamedTuple
+from typing import ClassVar, Literal, NamedTuple
 
 from llenvs_ray.core.errors import RolloutError
 from llenvs_ray.core.policy_config import PolicyConfig
 from llenvs_ray.core.states import SavedState
+from llenvs_ray.env.caller import AskCaller
 from llenvs_ray.env.policy import Policy
+from llenvs_ray.env.weights import WeightsGate
 from llenvs_ray.sandbox.prepared_task import PreparedTask
 
 
@@ -22,6 +24,8 @@ class AttemptContext(NamedTuple):
     on_state: Callable[[SavedState], None]
     on_tokens: Callable[[int | None], None]
     notify: Callable[[str], None]
+    gate: WeightsGate
+    ask_caller: AskCaller
 
 
 class AttemptResult[R](NamedTuple):
@@ -41,8 +45,8 @@ class Request[R](ABC):
     """The state to start from. None is the task's beginning."""
     priority: tuple[int, int, str] = (0, 0, "")
     """Among the requests of one batch and task, the lowest runs first."""
-    resumes: bool = False
-    """Whether a further attempt goes on from the last state that was saved. Otherwise it starts over."""
+    resumes: Literal["never", "from_last_state", "from_last_snapshot"] = "never"
+    """Where a further attempt begins, if not at `start`. Only a faithful snapshot counts."""
     on_own_node: bool = False
     """Whether it must run on the caller's node, because it needs files that only that node has."""
 
@@ -50,6 +54,21 @@ class Request[R](ABC):
     def containers(self) -> int:
         """The most containers that an attempt has at once."""
         return self.prepared.peak_containers
+
+    @property
+    def cpu_share(self) -> float:
+        """How much it computes, compared with a usual rollout."""
+        return 1
+
+    def next_start(self, last_state: SavedState | None) -> SavedState | None:
+        """Return where to begin again after an attempt that got as far as `last_state`."""
+        if self.resumes == "never":
+            return self.start
+        while self.resumes == "from_last_snapshot" and last_state and last_state is not self.start:
+            if last_state.checkpoint.is_snapshot and last_state.checkpoint.restore.faithful:
+                break
+            last_state = last_state.parent
+        return last_state
 
     @abstractmethod
     async def run(self, context: AttemptContext) -> AttemptResult[R]:

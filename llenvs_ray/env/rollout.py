@@ -16,6 +16,7 @@ from llenvs_ray.env.episode import Episode, SaveOptions
 from llenvs_ray.env.policy import Decision, PolicyInput, no_action
 from llenvs_ray.env.request import AttemptContext, AttemptResult, Request
 from llenvs_ray.env.signals import rollout_signals
+from llenvs_ray.env.weights import Revision
 from llenvs_ray.node.disk import await_room
 from llenvs_ray.node.watch import NodeWatch
 from llenvs_ray.restore.restoring import known_unfaithful, unfaithful_error
@@ -57,6 +58,13 @@ class RolloutRequest(Request[Rollout]):
     """The first action, where the policy does not choose it."""
     recorded: tuple[Decision, ...] = ()
     """For the replay of an imported trajectory, its actions from step 0. The policy goes on after them."""
+    revision: Revision | None = None
+    """None stands for the policy's own."""
+
+    @property
+    def cpu_share(self) -> float:
+        """A caller may keep a whole batch of episodes open, and step them together."""
+        return 1 / 8 if self.settings.policy.type == "caller" else 1
 
     async def run(self, context: AttemptContext) -> AttemptResult[Rollout]:
         return await _Attempt(self, context).run()
@@ -173,10 +181,15 @@ class _Attempt:
             artifacts=self._artifacts_folder,
             notify=self._context.notify,
             report_tokens=self._context.on_tokens,
+            ask_caller=self._context.ask_caller,
         )
-        async with episode.clock.until(episode.thinking_time + _ALARM_MARGIN_SECONDS):
-            return await self._policy.act(policy_input)
-        return no_action(policy_input, "", "[No action came in time.]")
+        gate, clock, policy = self._context.gate, episode.clock, self._settings.policy
+        async with (gate.waiting_for_caller if policy.type == "caller" else gate.sampling)(clock):
+            revision = request.revision.under(gate.weights) if request.revision else policy.default_revision
+            async with clock.until(episode.thinking_time + _ALARM_MARGIN_SECONDS):
+                decision = await self._policy.act(policy_input)
+                return decision if decision.revision or not revision else replace(decision, revision=revision)
+        return replace(no_action(policy_input, "", "[No action came in time.]"), revision=revision)
 
     async def _graded(self, episode: Episode) -> Rollout:
         stop_reason, grade, attempt = episode.stop_reason, episode.outcome, self._context.attempt

@@ -43,10 +43,11 @@ def columns(selection: Selection) -> dict[str, Any]:
 
 def rows(selection: Selection) -> Iterator[Row]:
     reader, encode = selection.reader, selection.chat.encode
-    if not (branch := reader.manifest.job.branch) or branch.actions == ActionsConfig():
+    has_actions = (branch := reader.manifest.job.branch) and branch.actions != ActionsConfig()
+    if not (has_actions or any(reader.rows("q_values", ("arm",)))):
         raise JobError(f"{reader.path} has no Q-values to make pairs of. Run a job with `branch.actions`.")
     pairs: dict[str, list[_Pair]] = defaultdict(list)
-    for _, arms in groupby(selection.estimates("q_values"), key=lambda row: row["state_id"]):
+    for _, arms in groupby(selection.estimates("q_values"), key=lambda row: (row["state_id"], row["policy_id"])):
         for chosen_id, pair in _pairs_of_state(selection, {row["arm"]: row for row in arms}):
             pairs[chosen_id].append(pair)
     all_pairs = [pair for found in pairs.values() for pair in found]

@@ -25,26 +25,30 @@ def rows(selection: Selection) -> Iterator[Row]:
 
     A step that led to a state without a label is merged with the next step. The last step is labelled by the reward.
     """
-    reader, values, exclusions = selection.reader, defaultdict[str, dict[int, float]](dict), dict[str, str]()
+    reader, exclusions = selection.reader, dict[tuple[str, str], str]()
+    values = defaultdict[tuple[str, str], dict[int, float]](dict)
     for row in selection.estimates("values"):
         if row["value"] is None:
             continue
         worst, best = ends_of(row)
         is_ambiguous = worst <= selection.threshold < best
         if not selection.skip_if("labels that errors of unclear blame could flip" if is_ambiguous else None):
-            values[row["rollout_id"]][row["step"]] = row["value"]
-            exclusions |= {row["rollout_id"]: reason} if (reason := selection.reason_to_skip_estimate(row)) else {}
+            values[key := (row["rollout_id"], row["policy_id"])][row["step"]] = row["value"]
+            exclusions |= {key: reason} if (reason := selection.reason_to_skip_estimate(row)) else {}
+    # A pool can have values of several policies for one rollout's states. Those of the one with the most are used.
+    policy_of = dict(sorted(values, key=lambda key: len(values[key])))
     collected = {
         row["rollout_id"] for row in reader.rows("rollouts", ("rollout_id", "kind")) if row["kind"] == "collect"
     }
-    for history in selection.histories(collected, token_ids=False):
+    for history in selection.histories(collected | policy_of.keys(), token_ids=False):
         row = history.row
-        scores = values[row["rollout_id"]] | ({} if row["reward"] is None else {len(history.turns): row["reward"]})
+        key = row["rollout_id"], policy_of.get(row["rollout_id"], "")
+        scores = values[key] | ({} if row["reward"] is None else {len(history.turns): row["reward"]})
         labelled_steps = sorted(step for step in scores if 0 < step <= len(history.turns))
         problem = None if labelled_steps else "without a value or a reward"
         if history.prompt_format.agent == "harbor":
             problem = HARBOR_AGENT_REASON
-        if selection.skip_if(exclusions.get(row["rollout_id"], problem)):
+        if selection.skip_if(exclusions.get(key, problem)):
             continue
         texts = list(map(_step_text, history.turns))
         yield origin_of(row) | {

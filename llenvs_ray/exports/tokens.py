@@ -18,26 +18,33 @@ _NO_IDS = "without token ids"
 def columns(selection: Selection) -> dict[str, Any]:
     ids = {name: pa.list_(pa.int64()) for name in ("prompt_ids", "response_ids", "response_mask")}
     scores = {"response_logprobs": pa.list_(pa.float64()), "reward_score": pa.float64()}
-    return ids | scores | {"num_turns": pa.int64(), **ORIGIN_COLUMNS, "state_id": pa.string()}
+    return ids | scores | {"num_turns": pa.int64(), **ORIGIN_COLUMNS, "state_id": pa.string(), "revision": pa.string()}
 
 
 def rows(selection: Selection) -> Iterator[Row]:
     has_rows = False
     for history in selection.histories():
-        row = history.row
-        chosen_turns = [turn for step, turn in enumerate(history.turns) if history.chose(step) and turn.calls]
-        # A server returns no ids for a reply that it could not parse. Such a call is skipped, because dropping the
-        # whole rollout would hide a failure of the policy.
-        calls = [turn.calls[-1] for turn in chosen_turns if turn.calls[-1].finish_reason != UNPARSABLE]
-        has_ids = all(None not in (call.prompt_token_ids, call.completion_token_ids) for call in calls)
-        if not selection.skip_if(None if calls and has_ids else _NO_IDS):
-            has_rows, outcome = True, origin_of(row) | {"reward_score": row["reward"], "state_id": row["state_id"]}
-            yield from (sample | outcome for sample in _samples(history))
+        if not selection.skip_if(None if (samples := samples_of(history)) else _NO_IDS):
+            has_rows = True
+            yield from samples
     if selection.skipped[_NO_IDS] and not has_rows:
         raise JobError(
             f"No rollout in {selection.reader.path} has token ids. They come from a model server that returns them, "
             "such as vLLM or SGLang; `token_ids: true` in the policy requires them. The format `sft` needs none."
         )
+
+
+def samples_of(history: History) -> list[Row]:
+    """Return a rollout's rows, or none unless all of its policy's replies have token ids."""
+    chosen_turns = [turn for step, turn in enumerate(history.turns) if history.chose(step) and turn.calls]
+    # A server returns no ids for a reply that it could not parse. Such a call is skipped, because dropping the
+    # whole rollout would hide a failure of the policy.
+    calls = [turn.calls[-1] for turn in chosen_turns if turn.calls[-1].finish_reason != UNPARSABLE]
+    if not calls or any(None in (call.prompt_token_ids, call.completion_token_ids) for call in calls):
+        return []
+    row = history.row
+    outcome = {"reward_score": row["reward"], "state_id": row["state_id"], "revision": chosen_turns[0].revision}
+    return [sample | origin_of(row) | outcome for sample in _samples(history)]
 
 
 def _samples(history: History) -> Iterator[Row]:

@@ -15,6 +15,7 @@ from llenvs_ray.core.errors import OtherUserError, TaskError, UnfaithfulRestoreE
 from llenvs_ray.core.records import TaskKey
 from llenvs_ray.core.rollouts import Rollout
 from llenvs_ray.core.states import SavedState
+from llenvs_ray.dataset.folder import DatasetFolder
 from llenvs_ray.jobs.source import SourceDataset
 from llenvs_ray.restore.restoring import known_unfaithful
 from llenvs_ray.restore.self_test import why_no_snapshot
@@ -110,6 +111,8 @@ class GvisorFallback:
     async def _why_no_move(self, prepared: PreparedTask) -> str | None:
         if self._job.source and not (self._source and self._source.has_only_imports(prepared.task.key)):
             return "Its trajectories are those of `branch.from`, so this job cannot start it over. Collect it again."
+        if DatasetFolder(self._job.output).pool_files("states"):
+            return "A pool has played on this dataset, so the task cannot start over. Use a new `output`."
         moved = prepared.moved_to_gvisor()
         try:
             check_supported(moved.container_spec(entrypoint=True))

@@ -14,6 +14,7 @@ from llenvs_ray.core.rows import Row
 from llenvs_ray.core.states import Checkpoint, SavedState, StateKey
 from llenvs_ray.dataset import manifest, parquet, tables
 from llenvs_ray.dataset.folder import MOVES, DatasetFolder, Move
+from llenvs_ray.dataset.journal import has_journal
 from llenvs_ray.dataset.writer import DatasetWriter
 from llenvs_ray.jobs.source import SourceDataset, check_copies
 from llenvs_ray.policies.conversation import PromptFormat
@@ -22,7 +23,7 @@ from llenvs_ray.sampling.branch_sampler import BranchSampler
 from llenvs_ray.scheduler.preparation import may_move
 from llenvs_ray.tasks.catalog import Catalog
 
-_OUTCOME_COLUMNS = (
+OUTCOME_COLUMNS = (
     *("rollout_id", "task_name", "task_checksum", "parent_rollout_id", "state_id", "arm", "rollout_index"),
     *("first_step", "n_steps", "first_action", "reward", "stop_reason", "error", "error_message", "blame"),
     *("restore_method", "restore_faithful", "restore_reason"),
@@ -40,9 +41,12 @@ class JobOutput:
         folder: DatasetFolder,
         source: SourceDataset | None,
         retry: Collection[str] | None,
+        *,
+        for_pool: bool = False,
     ) -> None:
+        """`for_pool` says that the job's own branches will not be played, so that their values are not begun."""
         self.folder, self.source, self._job = folder, source, job
-        self.writer = DatasetWriter(folder, lambda: self.branches.changed_estimates())
+        self.writer = DatasetWriter(folder, None if for_pool else lambda: self.branches.changed_estimates())
         self.store = SnapshotStore(folder.snapshots, job.snapshots.quota_bytes)
         self.read_trajectories, self.read_first_turns = folder.read_trajectories, folder.read_first_turns
         stored = manifest.read_manifest(folder.path) if folder.has_manifest else None
@@ -133,7 +137,7 @@ class JobOutput:
         self.played_tasks = {state.task for state in self.checkpoints}
         for state in self.checkpoints:
             self.branches.add_state(state)
-        for row in self.folder.read("rollouts", _OUTCOME_COLUMNS):
+        for row in self.folder.read("rollouts", OUTCOME_COLUMNS):
             self._count(row)
             if not row["state_id"]:
                 self.finished_collections.add(row["rollout_id"])
@@ -154,8 +158,8 @@ class JobOutput:
         if unfaithful in self.errors and self._job.branch and self._job.branch.count_unfaithful:
             # These rollouts were refused before the job asked to count them.
             retry = [*(retry or ()), unfaithful] if retry is None or retry else retry
-        elif unfaithful in self.errors and retry is not None:
-            # Such a collection would only be refused again at its last state, so it starts over.
+        elif unfaithful in self.errors and retry is not None and not folder.pool_files("rollouts"):
+            # Such a collection would only be refused again at its last state. It starts over, unless a pool uses it.
             for row in list(folder.read("rollouts", ("rollout_id", "kind", "error"), only=self.finished_collections)):
                 if row["error"] == unfaithful and _is_retried(self._job, retry, row):
                     folder.retract_trajectory(row["rollout_id"])
@@ -166,10 +170,17 @@ class JobOutput:
         self.writer.write_derived()
 
     def _check_continues(self, catalog: Catalog, stored: manifest.Manifest) -> None:
+        pool_rows = parquet.rows(self.folder.pool_files("rollouts"), ("task_name", "task_checksum"))
+        pool_tasks = {TaskKey(*row.values()) for row in pool_rows}
         try:
-            manifest.check_can_resume(self._job, catalog, stored, self.played_tasks)
+            manifest.check_can_resume(self._job, catalog, stored, self.played_tasks | pool_tasks)
         except JobError:
-            if self.n_rollouts or any(state.step for state in self.checkpoints):
+            if (
+                self.n_rollouts
+                or pool_tasks
+                or has_journal(self.folder)
+                or any(state.step for state in self.checkpoints)
+            ):
                 raise
             # No action was ever taken, as when the model's name was wrong, so the corrected job may start over.
             self.folder.discard("states")
@@ -185,14 +196,16 @@ def _is_retried(job: Job, codes: Collection[str], row: Row) -> bool:
 
 
 @contextmanager
-def open_output(job: Job, catalog: Catalog, retry: Collection[str] | None = None) -> Iterator[JobOutput]:
+def open_output(
+    job: Job, catalog: Catalog, retry: Collection[str] | None = None, *, for_pool: bool = False
+) -> Iterator[JobOutput]:
     """Create or resume the job's dataset. However the block ends, what was added is stored."""
     folder = DatasetFolder(job.output)
     # The output stands by itself, so a job can be resumed after its source is gone.
     needs_source = job.source and (job.source.exists() or not folder.has_manifest)
-    source = SourceDataset(job, catalog, job.source) if job.source and needs_source else None
+    source = SourceDataset(job, catalog, job.source, for_pool=for_pool) if job.source and needs_source else None
     with folder.locked():
-        output = JobOutput(job, catalog, folder, source, retry)
+        output = JobOutput(job, catalog, folder, source, retry, for_pool=for_pool)
         try:
             yield output
         finally:

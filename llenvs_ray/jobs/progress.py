@@ -38,6 +38,9 @@ class Progress:
     """Why a task or an imported trajectory is not played, by its name."""
     building: list[str] = field(default_factory=list)
     """The tasks whose images are being built or pulled."""
+    is_service: bool = False
+    """Whether callers ask for the rollouts, so that there is no planned end."""
+    is_paused: bool = False
 
     @property
     def seconds_left(self) -> float | None:

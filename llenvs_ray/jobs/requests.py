@@ -40,7 +40,7 @@ class RequestFactory:
             prepared=prepared,
             start=planned.start,
             priority=planned.priority,
-            resumes=not is_branch,
+            resumes="never" if is_branch else "from_last_state",
             spec=planned.spec,
             settings=self._for_branches if is_branch else self._for_collections,
             forced=self._first_action(prepared, planned),

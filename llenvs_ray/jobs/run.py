@@ -4,6 +4,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import replace
 
 from llenvs_ray.core.config import Job
+from llenvs_ray.core.errors import JobError
 from llenvs_ray.dataset.manifest import with_stored_limits
 from llenvs_ray.jobs.import_replay import replay_imports
 from llenvs_ray.jobs.output import JobOutput, open_output
@@ -22,6 +23,8 @@ async def run_job(job: Job, observer: Observer, retry: Collection[str] | None = 
 
     With `retry`, the error rows with those codes are played again. If it is empty, all error rows are.
     """
+    if any(policy.type == "caller" for policy in job.policies):
+        raise JobError("The policy `caller` has no model of its own. Use `llenvs-ray serve`, or another policy.")
     if (resumed := with_stored_limits(job)) is not job:
         job = resumed
         observer.note(f"Keeping the stored job's limits on time and steps ({job.environment.params.max_steps}).")

@@ -4,8 +4,9 @@ import json
 import os
 import shutil
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from itertools import chain
 from pathlib import Path
 
 from llenvs_ray.core.config import Job
@@ -15,7 +16,7 @@ from llenvs_ray.core.records import TaskKey, Turn, task_step_at
 from llenvs_ray.core.rows import Row
 from llenvs_ray.core.states import Checkpoint, StateKey
 from llenvs_ray.dataset import manifest, parquet, tables
-from llenvs_ray.dataset.folder import IMPORTS, DatasetFolder
+from llenvs_ray.dataset.folder import IMPORTS, LEASES, DatasetFolder
 from llenvs_ray.dataset.rekeying import rekeyed_process_reward, rekeyed_rollout
 from llenvs_ray.env.budget import seconds_charged, time_left_after, whole_budget
 from llenvs_ray.jobs import images
@@ -30,12 +31,13 @@ _TRUNCATIONS = ("max_steps", "trajectory_timeout", "context_overflow")
 
 
 class SourceDataset:
-    def __init__(self, job: Job, catalog: Catalog, path: Path) -> None:
+    def __init__(self, job: Job, catalog: Catalog, path: Path, *, for_pool: bool = False) -> None:
         """Open the source for reading. Raises `JobError` if this job could not go on from its states."""
         self._job, self._folder, self._key = job, DatasetFolder(path), job.environment.reward_key
         if not self._folder.has_manifest:
             raise JobError(f"`branch.from` is {path}, which holds no dataset. Name an earlier job's `output`.")
         self.manifest = manifest.read_manifest(path)
+        self._pool_states = self._folder.pool_files("states") if for_pool else []
         self._tasks = {task.key: task for task in catalog.tasks}
         # A running job stores a trajectory's end after its states, so the files of ends are listed first.
         self.moves, end_files = self._folder.read_moves(), self._folder.committed("rollouts")
@@ -80,6 +82,7 @@ class SourceDataset:
         target.write_batch("states", copied, steps["states"])
         ends = [rekeyed_rollout(row, self._key) for name, row in self._ends.items() if name in ended]
         target.write_batch("rollouts", ends, steps["rollouts"])
+        self._copy_pool_states(target)
 
     def imports(self, done: Collection[str]) -> Iterator[ImportedTrajectory]:
         """Yield the imported trajectories whose ids are not in `done`."""
@@ -100,7 +103,7 @@ class SourceDataset:
         names, fitting = {key.name for key in self._tasks}, {states[0].task.name for states in self._states.values()}
         if edited := sorted({state.task.name for state in stored} & names - fitting):
             return f"task {', '.join(edited[:10])} was edited after its states were saved. Undo that, or exclude it"
-        if not self._states:
+        if not (self._states or self._pool_states):
             return "it has no state of any of this job's tasks"
         if earlier.environment.params.mode != params.mode:
             return f"it was played in {earlier.environment.params.mode}, and this job is in {params.mode}"
@@ -156,15 +159,26 @@ class SourceDataset:
                 files.update(self._folder.snapshots / name for name in store.blobs_of(snapshot_id))
         used = {each.fingerprint.image_id for each in checkpoints if each.fingerprint}
         files.update(self._folder.path / images.FOLDER / f"{image_id}.tar" for image_id in used)
-        with target.writing():
-            for file in filter(Path.exists, files):
-                (folder := target.path / file.parent.name).mkdir(exist_ok=True)
-                with staged(folder) as copy:
-                    try:
-                        os.link(file, copy)
-                    except OSError:  # Another filesystem, or another user's file.
-                        shutil.copyfile(file, copy)
-                    publish(copy, folder / file.name)
+        _copy_files(filter(Path.exists, files), target)
+
+    def _copy_pool_states(self, target: DatasetFolder) -> None:
+        """A pool takes over the states of an earlier one when it first starts, and leases them like its own."""
+        if self._pool_states and not (target.path / LEASES).exists():
+            steps = (self._folder.path / "steps" / file.name for file in self._pool_states)
+            files = chain(self._folder.leased_snapshots.glob("?*.*"), steps, self._pool_states)
+            _copy_files(filter(Path.exists, files), target)
+
+
+def _copy_files(files: Iterable[Path], target: DatasetFolder) -> None:
+    with target.writing():
+        for file in files:
+            (folder := target.path / file.parent.name).mkdir(exist_ok=True)
+            with staged(folder) as copy:
+                try:
+                    os.link(file, copy)
+                except OSError:  # Another filesystem, or another user's file.
+                    shutil.copyfile(file, copy)
+                publish(copy, folder / file.name)
 
 
 def check_copies(

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from llenvs_ray.core.params import EnvParams
-from llenvs_ray.core.policy_config import OpenAIConfig, PolicyConfig, TerminusConfig
+from llenvs_ray.core.policy_config import CallerConfig, OpenAIConfig, PolicyConfig, TerminusConfig
 from llenvs_ray.core.records import Turn
 from llenvs_ray.env.history import messages_of
 from llenvs_ray.policies import openai
@@ -37,7 +37,7 @@ class PromptFormat:
     def of(policy: PolicyConfig, params: EnvParams) -> "PromptFormat":
         """Return the prompt format that a policy uses in an environment with these parameters."""
         tools = openai.function_tools() if params.tool_mode else None
-        if isinstance(policy, OpenAIConfig):
+        if isinstance(policy, OpenAIConfig | CallerConfig):
             return PromptFormat(
                 policy.type, policy.model, openai.system_prompt(policy, params), policy.history, tools=tools
             )

@@ -6,15 +6,15 @@ from dataclasses import replace
 from functools import partial
 
 from llenvs_ray.core.params import MAX_STEPS, EnvParams
-from llenvs_ray.core.policy_config import OpenAIConfig
+from llenvs_ray.core.policy_config import ChatConfig, OpenAIConfig
 from llenvs_ray.core.records import Turn
 from llenvs_ray.env.history import conversation_at, messages_of
 from llenvs_ray.env.policy import Decision, PolicyInput, no_action
 from llenvs_ray.policies.fences import extract_command, may_start_bash
 from llenvs_ray.policies.model.client import ModelClient
 from llenvs_ray.policies.model.echoed_fields import add_to_memory, with_echoed_fields
-from llenvs_ray.policies.model.replies import REJECTION_NOTICES, ModelReply, mark_context_rewritten
-from llenvs_ray.policies.model.transport import Json
+from llenvs_ray.policies.model.replies import REJECTION_NOTICES, ModelReply, context_token_ids, mark_context_rewritten
+from llenvs_ray.policies.model.transport import Continuation, Json
 from llenvs_ray.sandbox.actions.extraction import Extraction
 from llenvs_ray.sandbox.actions.tool_calls import calls_to_text, tool_definitions
 
@@ -32,17 +32,39 @@ _SHELL_HINTS = {
 
 class OpenAIPolicy:
     def __init__(self, config: OpenAIConfig, client: ModelClient) -> None:
-        self._config, self._client, self._tools = config, client, function_tools()
+        self._config, self._client = config, client
 
     async def act(self, policy_input: PolicyInput) -> Decision:
+        chat = ChatTurn(self._config, policy_input)
+        continuation = chat.continuation() if self._config.api == "tokens" else None
+        reply = await self._client.complete(policy_input, chat.messages, tools=chat.tools, continuation=continuation)
+        return await chat.decision(reply)
+
+
+class ChatTurn:
+    """Builds the prompt for one step, and reads the reply to it."""
+
+    def __init__(self, config: ChatConfig, policy_input: PolicyInput) -> None:
         instruction, start = conversation_at(policy_input.task, policy_input.turns)
-        turns, history = policy_input.turns[start:], self._config.history
-        messages = prompt_messages(system_prompt(self._config, policy_input.params), instruction, turns, history)
-        tools = self._tools if policy_input.params.tool_mode else ()
-        reply = await self._client.complete(policy_input, messages, tools=tools)
-        is_new_context = count_hidden_turns(turns, history) or (start and not turns)
-        call = mark_context_rewritten(reply.call) if is_new_context else reply.call
-        decision = await _decision_from(policy_input, reply)
+        self._input, self._turns = policy_input, policy_input.turns[start:]
+        system = system_prompt(config, policy_input.params)
+        self.messages = prompt_messages(system, instruction, self._turns, config.history)
+        self.tools = function_tools() if policy_input.params.tool_mode else []
+        self._is_new_context = bool(count_hidden_turns(self._turns, config.history) or (start and not self._turns))
+
+    def continuation(self) -> Continuation | None:
+        """Return the ids up to the conversation's last reply that has them, and how many messages follow that reply."""
+        n_messages = 0
+        for turn in () if self._is_new_context else reversed(self._turns):
+            n_messages += len(turn_messages(turn))
+            if turn.calls and (call := turn.calls[-1]).prompt_token_ids is not None:
+                is_whole = call.completion_token_ids is not None
+                return Continuation(context_token_ids(self._input.turns), n_messages - 1) if is_whole else None
+        return None
+
+    async def decision(self, reply: ModelReply) -> Decision:
+        call = mark_context_rewritten(reply.call) if self._is_new_context else reply.call
+        decision = await _decision_from(self._input, reply)
         return replace(decision, calls=(call,), memory=add_to_memory(reply.echoed_fields))
 
 
@@ -54,7 +76,7 @@ def function_tools() -> list[Json]:
     ]
 
 
-def system_prompt(config: OpenAIConfig, params: EnvParams) -> str:
+def system_prompt(config: ChatConfig, params: EnvParams) -> str:
     """Return the policy's own system prompt, or the built-in one filled in for this environment."""
     return config.system_prompt or (TOOL_PROMPT if params.tool_mode else SYSTEM_PROMPT).format(
         form=Extraction(params).hint if params.answer_extractor else _FORMAT_HINT,

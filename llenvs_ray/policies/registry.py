@@ -9,6 +9,7 @@ from llenvs_ray.core.lru import LruCache
 from llenvs_ray.core.plugins import late_bound
 from llenvs_ray.core.policy_config import ModelConfig, PolicyConfig
 from llenvs_ray.env.policy import Policy
+from llenvs_ray.policies.caller import CallerPolicy
 from llenvs_ray.policies.harbor_agent import HarborAgentPolicy, check_agent
 from llenvs_ray.policies.model.client import ModelClient
 from llenvs_ray.policies.openai import OpenAIPolicy
@@ -33,6 +34,7 @@ POLICY_TYPES = {
     "scripted": PolicyType(ScriptedPolicy),
     "oracle": PolicyType(OraclePolicy),
     "openai": PolicyType(OpenAIPolicy),
+    "caller": PolicyType(CallerPolicy),
     "terminus-2": PolicyType(TerminusPolicy),
     "harbor": PolicyType(HarborAgentPolicy, check_agent, has_state=True),
     "python": PolicyType(

@@ -164,9 +164,9 @@ def _compare_siblings(folder: DatasetFolder, one_in: int) -> SiblingDuplicates:
     A branch's start is its state and its arm. A collected trajectory's start is its task.
     """
     starts: dict[str, str] = {}
-    for batch in _batches(folder, "rollouts", ("rollout_id", "task_checksum", "state_id", "arm", "error")):
-        for rollout_id, task, state, arm, error in zip(*batch.to_pydict().values(), strict=True):
-            start = f"{state or task} {arm}"
+    for batch in _batches(folder, "rollouts", ("rollout_id", "task_checksum", "state_id", "arm", "policy_id", "error")):
+        for rollout_id, task, state, arm, policy_id, error in zip(*batch.to_pydict().values(), strict=True):
+            start = f"{state or task} {arm} {policy_id}"
             if not error and len(starts) < 2 * MAX_COMPARED and not zlib.crc32(start.encode()) % one_in:
                 starts[rollout_id] = start
     reply_hashes: dict[str, int] = defaultdict(int)

@@ -11,14 +11,27 @@ from llenvs_ray.sampling.intervals import Mean
 
 _COLUMNS = (
     *("rollout_id", "task_name", "task_checksum", "kind", "reward", "error", "error_message", "restore_method"),
-    *("restore_faithful", "seconds", "start_seconds", "grade_seconds"),
+    *(
+        "restore_faithful",
+        "seconds",
+        "start_seconds",
+        "grade_seconds",
+        "policy_id",
+        "revision",
+        "mixed_revisions",
+        "arm",
+    ),
 )
 
 
 @dataclass
 class TaskStatistics:
-    """The statistics of one task. `graded`, `passed` and `total_reward` cover only its collected trajectories."""
+    """The statistics of one task. `graded`, `passed` and `total_reward` cover only its collected trajectories.
 
+    If several policies or revisions have played it, they cover those of the last one.
+    """
+
+    policy_id: str = ""
     graded: int = 0
     passed: int = 0
     total_reward: float = 0
@@ -50,6 +63,8 @@ class DatasetStatistics:
 
     rollouts: int = 0
     tasks: dict[tuple[str, str], TaskStatistics] = field(default_factory=lambda: defaultdict(TaskStatistics))
+    revisions: dict[str, dict[str, Mean]] = field(default_factory=dict)
+    """The rewards of each revision of a training run, by the kind of rollout."""
     errors: Counter[str] = field(default_factory=Counter)
     examples: dict[str, str] = field(default_factory=dict)
     """One example message for each error code."""
@@ -65,7 +80,15 @@ def compute_statistics(reader: Reader) -> DatasetStatistics:
         statistics.rollouts += 1
         task = statistics.tasks[row["task_name"], row["task_checksum"]]
         task.branches += row["kind"] == "branch"
-        if row["kind"] == "collect" and row["reward"] is not None:
+        is_sample = row["reward"] is not None and not (row["arm"] or row["mixed_revisions"])
+        if is_sample and row["revision"]:
+            means = statistics.revisions.setdefault(row["revision"], {})
+            before = means.get(row["kind"], Mean(0, 0))
+            means[row["kind"]] = Mean(before.total + row["reward"], before.n + 1)
+        if is_sample and row["kind"] == "collect":
+            if row["policy_id"] != task.policy_id and row["mixed_revisions"] is not None:  # A pool played it.
+                task.graded, task.passed, task.total_reward = 0, 0, 0
+            task.policy_id = row["policy_id"]
             task.graded += 1
             task.passed += row["reward"] >= 1
             task.total_reward += row["reward"]

@@ -51,10 +51,16 @@ def choose_trajectories(reader: Reader, drops: Sequence[ValueDrop]) -> tuple[dic
         drops_by_rollout[drop.row["rollout_id"]].append(drop)
     order = list(dict.fromkeys([*drops_by_rollout, *sorted(tasks, key=lambda each: (rank_in_task[each], tasks[each]))]))
     chosen = {each: ShownTrajectory(each, tasks[each], drops_by_rollout[each]) for each in order[:MAX_TRAJECTORIES]}
+    # A pool can have values of several policies for one trajectory. Those of the one that came last are shown.
+    policy_of = {
+        row["rollout_id"]: row["policy_id"] for name in ("q_values", "values") for row in reader.rows(name, only=chosen)
+    }
     for row in reader.rows("values", only=chosen):
-        chosen[row["rollout_id"]].values[row["step"]] = row
+        if row["policy_id"] == policy_of[row["rollout_id"]]:
+            chosen[row["rollout_id"]].values[row["step"]] = row
     for row in reader.rows("q_values", only=chosen):
-        chosen[row["rollout_id"]].q_values[row["step"]].append(row)
+        if row["policy_id"] == policy_of[row["rollout_id"]]:
+            chosen[row["rollout_id"]].q_values[row["step"]].append(row)
     for row in reader.rows("rollouts", only=chosen):
         chosen[row["rollout_id"]].row = row
     for rollout_id, turns in reader.turns(chosen).items():

@@ -90,6 +90,12 @@ class Arm:
         if self.action is None and row["first_action"] is not None:
             self.action, self.example = row["first_action"], row["rollout_id"]
 
+    def include(self, row: Row) -> None:
+        """Count a rollout at once. This is for a caller that sets the size itself, and keeps to index order."""
+        self.add(row | {"rollout_index": self.goal})
+        self.stopped_by = None
+        self.advance(self.goal + 1)
+
     def advance(self, budget: int) -> bool:
         """Count what is stored, and set the next goal. True once no more rollouts are wanted."""
         width = self.branch.target_width

@@ -5,6 +5,7 @@ together are as likely to be wrong as one test at 5%.
 """
 
 from collections import defaultdict
+from collections.abc import Collection
 from itertools import pairwise
 
 from llenvs_ray.core.rows import Row, state_columns
@@ -37,6 +38,15 @@ def derived_rows(sampler: TrajectorySampler) -> dict[str, list[Row]]:
         advantages += _last_advantage(valued[-1], sampler.ending[0], sampler.ending[1])
     q_values = [_q_value(arm, free[step], rivals, risk) for step, rivals in forced.items() for arm in rivals]
     return {"values": values, "q_values": q_values, "advantages": advantages}
+
+
+def state_rows(arms: Collection[Arm]) -> dict[str, list[Row]]:
+    """Return the value and the Q-values of one state under one policy, apart from any trajectory."""
+    rivals, example = [arm for arm in arms if arm.name], next(iter(arms))
+    free = next((arm for arm in arms if not arm.name), Arm(example.branch, example.state, None))
+    risk = FALSE_FINDING_RATE / max(len(rivals) * (len(rivals) - 1), 1)
+    values = [_estimate(free, "value") | _brackets(free)] if free.goal else []
+    return {"values": values, "q_values": [_q_value(arm, free, rivals, risk) for arm in rivals]}
 
 
 def _estimate(arm: Arm, name: str) -> Row:

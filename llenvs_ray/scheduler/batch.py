@@ -9,6 +9,7 @@ from typing import Self
 from llenvs_ray.core.ids import digest
 from llenvs_ray.core.records import TaskKey
 from llenvs_ray.core.states import SavedState
+from llenvs_ray.env.caller import Answer, Prompt
 from llenvs_ray.env.request import Request
 from llenvs_ray.sandbox.prepared_task import PreparedTask
 from llenvs_ray.scheduler.queue import Lane, RolloutQueue, Ticket
@@ -26,6 +27,8 @@ class Callbacks[R]:
     tokens_used: Callable[[int | None], None] | None = None
     stopped: Callable[[Exception], None] | None = None
     """Gets the error with which the batch has failed. It must not raise."""
+    asked: Callable[[Prompt, Callable[[Answer], None]], None] | None = None
+    """Gets each prompt for the caller, with a function that sends the answer if that attempt still runs."""
 
 
 class Batch[R]:
@@ -106,7 +109,7 @@ class Batch[R]:
         """Whether nothing more will be reported, unless more is submitted."""
         return not ((self.has_queued and not self.is_halted) or self.n_unfinished)
 
-    async def wait(self, timeout: float) -> None:
+    async def wait(self, timeout: float | None) -> None:
         """Wait until a request ends or the time is up. Raises the error with which the batch has failed."""
         if not self._error:
             with suppress(TimeoutError):
@@ -134,7 +137,7 @@ class Batch[R]:
     def requirements_of(self, ticket: Ticket) -> Requirements:
         request = ticket.request
         if (task := request.prepared.task.key) not in self._requirements:
-            self._requirements[task] = Requirements.of(request.prepared, request.containers)
+            self._requirements[task] = Requirements.of(request.prepared, request.containers, request.cpu_share)
         return self._requirements[task]
 
     def report_state(self, state: SavedState) -> None:
@@ -142,6 +145,9 @@ class Batch[R]:
 
     def report_tokens(self, tokens: int | None) -> None:
         self._call(self._callbacks.tokens_used, tokens)
+
+    def report_prompt(self, prompt: Prompt, send: Callable[[Answer], None]) -> None:
+        self._call(self._callbacks.asked, prompt, send)
 
     def report_result(self, request: Request[R], result: R) -> None:
         self.drop()

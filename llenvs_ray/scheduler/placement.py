@@ -19,7 +19,7 @@ from llenvs_ray.scheduler.sizing import SMALLEST, Requirements, share_of
 
 _MIN_LOOKAHEAD = 16
 _ROUNDING = 1e-6
-_REMEMBERED_TRAJECTORIES = 100_000
+_REMEMBERED_TRAJECTORIES = 20_000
 
 
 @dataclass(eq=False)

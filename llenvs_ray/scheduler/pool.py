@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any, Protocol, Self
 
 from llenvs_ray.actors.events import (
@@ -16,6 +17,7 @@ from llenvs_ray.actors.events import (
     AttemptCancelled,
     AttemptFinished,
     AttemptLost,
+    CallerAsked,
     ClusterFailed,
     Emit,
     Event,
@@ -29,7 +31,9 @@ from llenvs_ray.actors.events import (
 from llenvs_ray.core.allocation import Resources
 from llenvs_ray.core.errors import LlenvsError, MachineError
 from llenvs_ray.core.states import SavedState
+from llenvs_ray.env.caller import Answer
 from llenvs_ray.env.request import AttemptResult, Request
+from llenvs_ray.env.weights import Weights
 from llenvs_ray.scheduler.batch import Batch, Callbacks
 from llenvs_ray.scheduler.placement import Placement
 from llenvs_ray.scheduler.queue import RolloutQueue, Ticket
@@ -46,6 +50,10 @@ class Workers(Protocol):
     def submit(self, node_id: str, assignments: Sequence[Assignment]) -> None: ...
 
     def cancel(self, node_id: str, ticket: int) -> None: ...
+
+    def answer(self, node_id: str, ticket: int, step: int, answer: Answer) -> None: ...
+
+    async def set_weights(self, weights: Weights) -> None: ...
 
     def rescale(self) -> None: ...
 
@@ -134,6 +142,10 @@ class WorkerPool:
                     self._attempt_ended.clear()
                     await self._attempt_ended.wait()
 
+    async def set_weights(self, weights: Weights) -> None:
+        """Pause or resume the rollouts' policies. For a pause, this returns once none is choosing an action."""
+        await self._workers.set_weights(weights)
+
     def set_max_containers(self, max_containers: int | None) -> None:
         self._max_containers = max_containers
         self._placement.set_max_containers(max_containers)
@@ -211,6 +223,9 @@ class WorkerPool:
                         _batch_of(ticket).report_state(ticket.last_state)
                 case TokensUsed(number, tokens):
                     _batch_of(self._queue.taken[number]).report_tokens(tokens)
+                case CallerAsked(number, prompt):
+                    ticket = self._queue.taken[number]
+                    _batch_of(ticket).report_prompt(prompt, partial(self._answer, ticket, ticket.attempt, prompt.step))
                 case AttemptFinished(number, result):
                     self._end_attempt(self._queue.taken[number], result)
                 case AttemptLost(number, error):
@@ -231,6 +246,10 @@ class WorkerPool:
                     self._fail(error)
         self._dispatch_soon()
 
+    def _answer(self, ticket: Ticket, attempt: int, step: int, answer: Answer) -> None:
+        if not self.error and ticket.number in self._queue.taken and ticket.attempt == attempt:
+            self._workers.answer(self._placement.node_of(ticket), ticket.number, step, answer)
+
     def _end_attempt(self, ticket: Ticket, result: AttemptResult[Any]) -> None:
         if ticket.lane.is_cancelled:
             self._end_request(ticket)
@@ -241,8 +260,7 @@ class WorkerPool:
         if self._queue.finish(ticket, retry=result.retry, error=result.error):
             batch.report_result(request, result.value)
             return
-        if request.resumes:
-            ticket.request = replace(request, start=ticket.last_state)
+        ticket.request = replace(request, start=request.next_start(ticket.last_state))
         ticket.last_state = ticket.request.start
         self._is_sweep_due |= batch.is_halted
 

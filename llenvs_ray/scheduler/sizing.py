@@ -22,11 +22,11 @@ class Requirements(NamedTuple):
     memory_mb: float = 0
 
     @classmethod
-    def of(cls, prepared: PreparedTask, containers: int) -> Self:
+    def of(cls, prepared: PreparedTask, containers: int, cpu_share: float = 1) -> Self:
         """A sidecar or a copy for grading counts as much memory as the task's own container."""
         task = prepared.task
         memory_mb = (task.memory_mb or _DEFAULT_MEMORY_MB) * containers / _MEMORY_SHARE
-        return cls(containers, max(task.cpus or 1, 1) * _CPU_SHARE, memory_mb)
+        return cls(containers, max(task.cpus or 1, 1) * _CPU_SHARE * cpu_share, memory_mb)
 
     @classmethod
     def mean(cls, several: Collection["Requirements"]) -> Self:

@@ -20,6 +20,7 @@ from llenvs_ray.env.episode import SaveOptions
 from llenvs_ray.env.policy import Decision
 from llenvs_ray.env.request import AttemptContext
 from llenvs_ray.env.rollout import RolloutRequest, RolloutSettings
+from llenvs_ray.env.weights import WeightsGate
 from llenvs_ray.sandbox.output import CommandResult
 
 SNAPSHOT = Checkpoint(Restore("snapshot_fs", True), "snapshot")
@@ -83,7 +84,9 @@ class Lab:
             settings=RolloutSettings(policy=OracleConfig(type="oracle"), **settings),
             forced=forced and Decision(forced),
         )
-        context = AttemptContext(1, "node", lambda _: SimpleNamespace(act=act), self.states.append, print, print)
+        context = AttemptContext(
+            1, "node", lambda _: SimpleNamespace(act=act), self.states.append, print, print, WeightsGate(), None
+        )
         self.result = await request.run(context)
         assert self.live == 0
         return self.result.value

@@ -92,7 +92,10 @@ async def test_a_cancelled_request_is_not_tried_again(workers, prepared):
 @pytest.mark.parametrize("resumes", [True, False])
 async def test_a_branch_saves_states_under_its_start_and_a_retry_resumes_or_starts_over(workers, prepared, resumes):
     start, saved = state_after("one"), []
-    pool_on(workers).submit(NamedRequest(prepared=prepared, name="a", start=start, resumes=resumes), saved.append)
+    pool_on(workers).submit(
+        NamedRequest(prepared=prepared, name="a", start=start, resumes="from_last_state" if resumes else "never"),
+        saved.append,
+    )
     await workers.settled()
     ticket = workers.running["a"].ticket
     workers.emit([StateSaved(ticket, state_after("one", "two")), StateSaved(ticket, state_after("one", "two", "3"))])

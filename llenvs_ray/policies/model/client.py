@@ -28,7 +28,7 @@ from llenvs_ray.policies.model.endpoint import Endpoint
 from llenvs_ray.policies.model.failures import TIMED_OUT, Diagnosis, RequestError
 from llenvs_ray.policies.model.keys import ApiKeys
 from llenvs_ray.policies.model.replies import UNPARSABLE, ModelReply
-from llenvs_ray.policies.model.transport import Json, open_transport
+from llenvs_ray.policies.model.transport import Continuation, Json, open_transport
 
 _FIRST_BACKOFF, _MAX_BACKOFF, _POLL_SECONDS = 0.5, 30.0, 1.0
 _DEPRIORITIZED_SECONDS = 30
@@ -66,7 +66,13 @@ class ModelClient:
         self._outage_began = math.inf
 
     async def complete(
-        self, policy_input: PolicyInput, messages: list[Json], *, tools: Sequence[Json] = (), purpose: str = "action"
+        self,
+        policy_input: PolicyInput,
+        messages: list[Json],
+        *,
+        tools: Sequence[Json] = (),
+        purpose: str = "action",
+        continuation: Continuation | None = None,
     ) -> ModelReply:
         """Return the model's reply to `messages`.
 
@@ -75,6 +81,7 @@ class ModelClient:
         """
         seed = policy_input.seed if purpose == "action" else derive_seed(policy_input.seed, purpose)
         request = {"messages": messages, "seed": seed} | ({"tools": list(tools)} if tools else {})
+        request |= {"continuation": continuation} if continuation else {}
         attempts = _Attempts()
         while True:
             endpoint = self._choose_endpoint(policy_input.affinity_key)

@@ -12,7 +12,7 @@ from contextlib import suppress
 from datetime import UTC, datetime
 from email.utils import parsedate_to_datetime
 from importlib import import_module
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import httpx
 
@@ -29,6 +29,13 @@ _KEEPALIVE_SECONDS = 2
 the client drops idle connections sooner."""
 _MAX_RESPONSE_BYTES = 256 * 2**20
 _CONNECTION_ERRORS = (ConnectionRefusedError, httpx.ConnectError, httpx.ConnectTimeout, httpx.ProxyError)
+
+
+class Continuation(NamedTuple):
+    """The token ids of a conversation up to the end of a reply, and the number of messages that follow it."""
+
+    ids: list[int]
+    n_new_messages: int
 
 
 class Transport(Protocol):

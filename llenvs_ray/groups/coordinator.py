@@ -1,0 +1,221 @@
+"""Admits callers' requests, and looks after them, the dataset and the leases for as long as a pool is open."""
+
+import asyncio
+import math
+import time
+from collections.abc import Callable
+
+from llenvs_ray.core.config import Job
+from llenvs_ray.core.errors import JobError, LlenvsError, MachineError, TokenCapError
+from llenvs_ray.core.lru import LruCache
+from llenvs_ray.core.policy_config import PolicyConfig
+from llenvs_ray.dataset.folder import WEIGHTS
+from llenvs_ray.env.episode import SaveOptions
+from llenvs_ray.env.rollout import RolloutSettings
+from llenvs_ray.env.weights import Weights
+from llenvs_ray.groups.group import Group
+from llenvs_ray.groups.plan import GroupPlan, group_id_of, policy_for, revision_for
+from llenvs_ray.groups.record import Record
+from llenvs_ray.groups.requests import (
+    BalancedRequest,
+    ConflictError,
+    EpisodeRequest,
+    GroupRequest,
+    NotFoundError,
+    QueueFullError,
+    Reply,
+)
+from llenvs_ray.groups.results import StartState
+from llenvs_ray.groups.tasks import PoolTasks
+from llenvs_ray.jobs.progress import TICK_SECONDS, Observer, Progress, ProgressPublisher, RunState
+from llenvs_ray.node.disk import is_full
+from llenvs_ray.policies.conversation import PromptFormat
+from llenvs_ray.scheduler.pool import WorkerPool
+
+GRACE_SECONDS = 10
+"""For this long a request outlives its caller's connection, so that the caller can connect again."""
+_SWEEP_SECONDS = 600
+"""How often stray snapshot files are removed. It also allows for the clock of a file server."""
+_CACHED_SETTINGS = 64
+
+type VetPolicy = Callable[[Job, PolicyConfig], PolicyConfig]
+"""Returns the policy to play in place of the one that a request asks for, or raises `JobError`."""
+
+
+class Coordinator:
+    def __init__(self, job: Job, tasks: PoolTasks, workers: WorkerPool, record: Record, observer: Observer) -> None:
+        self.job, self.tasks, self.states = job, tasks, record.states
+        self._workers, self._record, self._observer = workers, record, observer
+        self._groups: dict[str, tuple[Group, asyncio.Task[None]]] = {}
+        self._settings = LruCache[tuple[str, bool], RolloutSettings](_CACHED_SETTINGS)
+        self._weights, self._paused_at = Weights(revision=record.folder.read_json(WEIGHTS).get("revision")), math.inf
+        self._progress = ProgressPublisher(record.folder, observer, workers, tasks.preparer)
+        self._n_before = record.n_rollouts
+        self.error: LlenvsError | None = None
+        """Why it takes no more requests."""
+
+    def submit(self, request: EpisodeRequest, vet: VetPolicy = lambda _, policy: policy) -> Group:
+        """Start playing a request, or return the group that plays it already. Raises `JobError` to refuse it."""
+        if self.error:
+            raise self.error
+        if (group_id := group_id_of(self.job, request)) in self._groups:
+            return self._groups[group_id][0]
+        limits, n = self.job.service, request.n if isinstance(request, GroupRequest) else 1
+        if n > (most := min(limits.max_group, limits.max_queue)):
+            raise JobError(f"`n` is {n}, and `service.max_group` and `service.max_queue` allow at most {most}.")
+        plan: GroupPlan | LlenvsError
+        try:
+            plan = self._plan(group_id, request, vet)
+        except NotFoundError as error:
+            if not self._record.values.has_group(group_id):
+                raise
+            plan = error
+        if self._n_unfinished + n > limits.max_queue:
+            raise QueueFullError(
+                f"{self._n_unfinished} rollouts are unfinished, and `service.max_queue` is {limits.max_queue}."
+            )
+        group = Group(group_id, request, plan, self._record, self._observer)
+        playing = asyncio.create_task(group.play(self.tasks.prepare, self._workers))
+        playing.add_done_callback(lambda _: self._groups.pop(group_id))
+        self._groups[group_id] = group, playing
+        return group
+
+    def reply(self, group_id: str, reply: Reply) -> None:
+        group, _ = self._groups.get(group_id, (None, None))
+        if group and group.n_unfinished:
+            group.reply(reply, self._weights)
+        elif group or self._record.values.has_group(group_id):
+            raise ConflictError("The episode is over, and takes no more replies.")
+        else:
+            raise NotFoundError(f"There is no episode {group_id!r:.100}.")
+
+    def cancel(self, request_id: str | None) -> int:
+        """Cancel the requests of that name, or all. Returns the number of rollouts."""
+        groups = (group for group, _ in self._groups.values() if request_id in (None, group.request.request_id))
+        return sum(group.cancel("Its caller cancelled it.") for group in groups)
+
+    def leave(self, group_id: str) -> int:
+        """Cancel a request as soon as nobody listens to it, without waiting for its caller to come back."""
+        group, _ = self._groups.get(group_id, (None, None))
+        return group.leave() if group else 0
+
+    def balanced(self, request: BalancedRequest) -> list[StartState]:
+        return self.states.balanced(request.count, request.task and self.tasks.find(request.task).key.name)
+
+    async def pause(self) -> None:
+        self._paused_at = min(self._paused_at, time.monotonic())
+        self._weights = self._weights._replace(number=self._weights.number + 1, is_paused=True)
+        await self._workers.set_weights(self._weights)
+
+    async def resume(self, revision: str | None) -> None:
+        weights = self._weights._replace(number=self._weights.number + 1, is_paused=False)
+        if revision is not None:
+            self._record.folder.write_json(WEIGHTS, {"revision": revision})
+            weights = weights._replace(revision=revision, revised_at=weights.number)
+        self._weights, self._paused_at = weights, math.inf
+        await self._workers.set_weights(weights)
+
+    async def keep_up(self) -> None:
+        """Do the periodic work until this is cancelled. Raises if the pool cannot go on."""
+        sweeping = asyncio.create_task(self._sweep())
+        try:
+            while True:
+                self._check_can_go_on()
+                self._cancel_abandoned()
+                self.states.expire()
+                # A policy may have filled a disk that the dataset shares. If that lasts, the workers refuse to go on.
+                if not (self._workers.n_running and is_full(self.job.output)):
+                    if self._record.is_flush_due:
+                        await self._record.flush()
+                    self._publish("running")
+                if (await asyncio.wait([sweeping], timeout=TICK_SECONDS))[0]:
+                    sweeping.result()
+        except Exception as error:
+            self.error = error if isinstance(error, LlenvsError) else MachineError(f"The pool failed: {error!r}")
+            await self.stop_playing()
+            raise
+        finally:
+            sweeping.cancel()
+            await asyncio.wait([sweeping])
+
+    async def stop_playing(self) -> None:
+        """Drop what is unfinished without storing it, so that a caller who asks a later pool again gets it played."""
+        self.error = self.error or MachineError("The pool is closed.")
+        playing = [task for _, task in self._groups.values()]
+        for group, task in self._groups.values():
+            group.fail(self.error)
+            task.cancel()
+        await asyncio.gather(*playing, return_exceptions=True)
+
+    async def close(self) -> None:
+        await self.stop_playing()
+        await self.tasks.close()
+        await self._workers.cancelled_work_ended()
+        await self._record.flush()
+        self._publish("stopped")
+
+    @property
+    def _n_unfinished(self) -> int:
+        return sum(group.n_unfinished for group, _ in self._groups.values())
+
+    def _plan(self, group_id: str, request: EpisodeRequest, vet: VetPolicy) -> GroupPlan:
+        start = self.states.get(request.state_id) if request.state_id else None
+        task = self.tasks.find(start.key.task if start else request.task or "")
+        policy = vet(self.job, policy_for(self.job, request))
+        settings = self._settings.get_or_create(
+            (policy.model_dump_json(), request.save_states), lambda: self._settings_for(policy, request.save_states)
+        )
+        prompt_format = PromptFormat.of(policy, self.job.environment.params)
+        return GroupPlan(
+            group_id, request, task, start, settings, prompt_format, revision_for(request, policy, self._weights)
+        )
+
+    def _settings_for(self, policy: PolicyConfig, save_states: bool) -> RolloutSettings:
+        job, store = self.job, self._record.snapshots.store
+        return RolloutSettings(
+            policy=policy,
+            store=store,
+            replay_cache_bytes=0 if job.restore == "replay" else job.snapshots.cache_bytes,
+            save=SaveOptions(store, job.restore, after_agents=False) if save_states else None,
+            count_unfaithful=bool(job.branch and job.branch.count_unfaithful),
+            artifacts_root=self._record.folder.artifacts if job.keep_artifacts == "all" else None,
+        )
+
+    def _check_can_go_on(self) -> None:
+        if self._workers.error:
+            raise self._workers.error
+        if (cap := self.job.max_total_tokens) and (used := self._record.tokens) >= cap:
+            raise TokenCapError(f"The job has used {used} tokens, and `max_total_tokens` is {cap}. Raise it to go on.")
+
+    def _cancel_abandoned(self) -> None:
+        limit = self.job.service.idle_sec
+        for group, _ in self._groups.values():
+            if group.seconds_unattended > GRACE_SECONDS:
+                group.cancel("Its caller went away.")
+            elif group.dialogue.seconds_waited > limit:
+                group.cancel(f"Its caller did not reply within `service.idle_sec`, {limit:g} s.")
+            elif time.monotonic() - self._paused_at > limit:
+                group.cancel(f"The pool has been paused for over `service.idle_sec`, {limit:g} s. Call `resume`.")
+
+    async def _sweep(self) -> None:
+        while True:
+            oldest = min((group.began for group, _ in self._groups.values()), default=time.time())
+            await self._record.snapshots.remove_unheld(oldest - _SWEEP_SECONDS)
+            await asyncio.sleep(_SWEEP_SECONDS)
+            self.tasks.forget_failures()
+
+    def _publish(self, state: RunState) -> None:
+        record, known = self._record, self._record.n_rollouts + self._n_unfinished
+        self._progress.n_finished = record.n_rollouts - self._n_before
+        self._progress.publish(
+            Progress(
+                state=state,
+                stored=record.n_rollouts,
+                known=known,
+                expected=known,
+                errors=dict(record.errors),
+                tokens=record.tokens,
+                is_service=True,
+                is_paused=self._weights.is_paused,
+            )
+        )

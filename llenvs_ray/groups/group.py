@@ -1,0 +1,194 @@
+"""The rollouts of one request, from its arrival until each has been stored and handed to whoever listens."""
+
+import asyncio
+import time
+from collections import defaultdict
+from collections.abc import AsyncGenerator, Awaitable, Callable
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+from llenvs_ray.core.errors import CancelledRolloutError, LlenvsError, MachineError, RolloutError
+from llenvs_ray.core.rollouts import Rollout
+from llenvs_ray.core.states import SavedState
+from llenvs_ray.dataset.reader import History
+from llenvs_ray.env.caller import Answer, Prompt
+from llenvs_ray.env.weights import Weights
+from llenvs_ray.groups.dialogue import Dialogue
+from llenvs_ray.groups.plan import GroupPlan, rollout_ids_of
+from llenvs_ray.groups.record import Record
+from llenvs_ray.groups.requests import EpisodeRequest, Reply
+from llenvs_ray.groups.results import NumberedPrompt, RolloutResult
+from llenvs_ray.jobs.progress import Observer
+from llenvs_ray.sandbox.prepared_task import PreparedTask
+from llenvs_ray.scheduler.batch import Callbacks
+from llenvs_ray.scheduler.pool import WorkerPool
+from llenvs_ray.tasks.task import Task
+
+type Prepare = Callable[[Task], Awaitable[PreparedTask | RolloutError]]
+
+
+class Group:
+    def __init__(
+        self, group_id: str, request: EpisodeRequest, plan: GroupPlan | LlenvsError, record: Record, observer: Observer
+    ) -> None:
+        """`plan` may be why the request cannot be played, which does not matter if all of it is stored already."""
+        self._plan = plan
+        self.id, self.request, self._record, self._observer = group_id, request, record, observer
+        self.dialogue, self.began = Dialogue(), time.time()
+        self._unfinished = set(rollout_ids_of(group_id, request))
+        self._results: list[RolloutResult] = []
+        self._error: LlenvsError | None = None
+        self._saved = defaultdict[str, list[SavedState]](list)
+        """The states of each unfinished rollout, in the order of their saving. Their snapshots are held."""
+        self._changed, self._cancelled = asyncio.Event(), asyncio.Future[Any]()
+        self._n_listeners, self._left_at, self._is_left = 0, time.monotonic(), False
+
+    @property
+    def n_unfinished(self) -> int:
+        return 0 if self._error else len(self._unfinished)
+
+    @property
+    def seconds_unattended(self) -> float:
+        return 0 if self._n_listeners else time.monotonic() - self._left_at
+
+    def cancel(self, reason: str) -> int:
+        """Have the unfinished rollouts stored as errors, and return their number."""
+        if self._cancelled.done():
+            return 0
+        self._cancelled.set_result(reason)
+        return self.n_unfinished
+
+    def leave(self) -> int:
+        self._is_left = True
+        return 0 if self._n_listeners else self.cancel("Its caller left it unfinished.")
+
+    def fail(self, error: LlenvsError) -> None:
+        """Have the listeners get this error in place of the unfinished rollouts."""
+        if self.n_unfinished:
+            self._error = error
+            self._announce()
+
+    def reply(self, reply: Reply, weights: Weights) -> None:
+        if isinstance(self._plan, GroupPlan):
+            revision = reply.revision or self._plan.revision.under(weights)
+            self.dialogue.reply(reply.model_copy(update={"revision": revision}))
+
+    async def events(self, quiet_seconds: float | None = None) -> AsyncGenerator[NumberedPrompt | RolloutResult | None]:
+        """Yield every result once it is durable, each prompt that waits, and None after `quiet_seconds` of neither."""
+        n_results, last_prompt = 0, -1
+        self._n_listeners += 1
+        try:
+            while n_results < len(self._results) or self.n_unfinished:
+                if results := self._results[n_results:]:
+                    await self._record.journal.durable()
+                    for result in results:
+                        yield result
+                    n_results += len(results)
+                elif (prompt := self.dialogue.prompt) and prompt.number > last_prompt:
+                    last_prompt = prompt.number
+                    yield prompt
+                elif not await self._has_changed_within(quiet_seconds):
+                    yield None
+            if self._error:
+                raise self._error
+        finally:
+            self._n_listeners, self._left_at = self._n_listeners - 1, time.monotonic()
+            if self._is_left:
+                self.leave()
+
+    async def play(self, prepare: Prepare, workers: WorkerPool) -> None:
+        try:
+            if self._record.values.has_group(self.id):
+                await self._take_stored()
+            if self._unfinished:
+                if isinstance(plan := self._plan, LlenvsError):
+                    raise plan
+                await self._play_rest(plan, prepare, workers)
+        except LlenvsError as error:
+            self.fail(error)
+        except Exception as error:
+            self.fail(MachineError(f"The pool failed: {error!r}"))
+            raise
+        finally:
+            for rollout_id in list(self._saved):
+                self._release(rollout_id)
+            self._record.values.close_group(self.id)
+
+    async def _take_stored(self) -> None:
+        for row, result in await self._record.stored_results(self._unfinished):
+            self._record.values.add(row)
+            self._publish(result)
+
+    async def _play_rest(self, plan: GroupPlan, prepare: Prepare, workers: WorkerPool) -> None:
+        playing: asyncio.Future[Any] = asyncio.create_task(self._play_on_workers(plan, prepare, workers))
+        try:
+            await asyncio.wait([playing, self._cancelled], return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            playing.cancel()
+            await asyncio.wait([playing])
+        error = CancelledRolloutError(self._cancelled.result()) if playing.cancelled() else playing.result()
+        for spec in plan.specs if error else ():
+            if error and spec.rollout_id in self._unfinished:
+                self._store(plan, Rollout.failed(spec, error))
+
+    async def _play_on_workers(self, plan: GroupPlan, prepare: Prepare, workers: WorkerPool) -> RolloutError | None:
+        """Returns the error of a task that cannot start."""
+        record, start_snapshot = self._record, plan.start.checkpoint.snapshot_id if plan.start else None
+        await record.share_snapshot(start_snapshot)
+        record.snapshots.hold(start_snapshot)
+        callbacks = Callbacks[Rollout](
+            lambda _, rollout: self._store(plan, rollout), self._on_state, record.count_tokens, asked=self._on_prompt
+        )
+        try:
+            if isinstance(prepared := await prepare(plan.task), RolloutError):
+                return prepared
+            with workers.open_batch(callbacks) as batch:
+                specs = [spec for spec in plan.specs if spec.rollout_id in self._unfinished]
+                batch.submit(prepared, (plan.request_for(prepared, spec) for spec in specs))
+                while self._unfinished:
+                    await batch.wait(None)
+        finally:
+            record.snapshots.release(start_snapshot)
+        return None
+
+    def _on_state(self, state: SavedState) -> None:
+        self._record.snapshots.hold(state.checkpoint.snapshot_id)
+        self._saved[state.key.rollout_id].append(state)
+
+    def _on_prompt(self, prompt: Prompt, send: Callable[[Answer], None]) -> None:
+        self.dialogue.ask(prompt, send)
+        self._announce()
+
+    def _store(self, plan: GroupPlan, rollout: Rollout) -> None:
+        saved = self._saved.get(rollout_id := rollout.spec.rollout_id)
+        last = saved[-1] if saved else plan.start
+        if not rollout.node:  # No worker has reported how far it got.
+            rollout = replace(rollout, first_step=last.step if last else 0)
+        while last and last.step > rollout.first_step:  # An earlier attempt got further than the last.
+            last = last.parent
+        turns = [*(last.prefix if last else ()), *rollout.turns]
+        row = plan.row_for(rollout, turns)
+        state_ids = self._record.add(row, last, rollout.first_step, rollout.turns)
+        self._release(rollout_id)
+        self._observer.finished(rollout)
+        self._publish(RolloutResult.of(History(row, turns, plan.task.instruction, plan.prompt_format), state_ids))
+
+    def _release(self, rollout_id: str) -> None:
+        for state in self._saved.pop(rollout_id, ()):
+            self._record.snapshots.release(state.checkpoint.snapshot_id)
+
+    def _publish(self, result: RolloutResult) -> None:
+        self._unfinished.remove(result.rollout_id)
+        self._results.append(result)
+        self._announce()
+
+    def _announce(self) -> None:
+        self._changed.set()
+        self._changed.clear()
+
+    async def _has_changed_within(self, seconds: float | None) -> bool:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                return await self._changed.wait()
+        return False

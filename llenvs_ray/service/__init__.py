@@ -1,0 +1,1 @@
+"""A pool behind HTTP. `client/` has the other end."""
