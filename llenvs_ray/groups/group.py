@@ -70,7 +70,7 @@ class Group:
             self._announce()
 
     def reply(self, reply: Reply, weights: Weights) -> None:
-        if isinstance(self._plan, GroupPlan):
+        if isinstance(self._plan, GroupPlan) and not self._cancelled.done():
             revision = reply.revision or self._plan.revision.under(weights)
             self.dialogue.reply(reply.model_copy(update={"revision": revision}))
 

@@ -106,16 +106,16 @@ class LeasedStates:
 
     def balanced(self, count: int, task: str | None) -> list[StartState]:
         """Return the states from which a group is likeliest to have both passes and failures. Ties are random."""
-        query = """select id, task, step, pass_rate, n from states where expires > ?1 and promise is not null
-            and (?2 is null or task = ?2) order by promise desc, random() limit ?3"""
+        query = """select id, task, step, pass_rate, n from states where expires > ? and promise is not null
+            and task = coalesce(?, task) order by promise desc, random() limit ?"""
         found = [StartState(*row) for row in self._database.execute(query, (time.monotonic(), task, count)).fetchall()]
         for state in found:
             self.renew(state.state_id)
         return found
 
     def _forget_unneeded(self, state_id: str | None) -> None:
-        query = """delete from states where id = ?1 and expires is null
-            and not exists (select 1 from states where parent = ?1) returning parent"""
+        query = """delete from states where id = ? and expires is null
+            and not exists (select 1 from states child where child.parent = states.id) returning parent"""
         while deleted := self._database.execute(query, (state_id,)).fetchone():
             self._database.execute("delete from contents where id = ?", (state_id,))
             (state_id,) = deleted

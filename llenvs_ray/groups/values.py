@@ -59,10 +59,11 @@ class PoolValues:
         numbers, self._changed_files = sorted(self._changed_files), set()
         for number in numbers:
             tables: dict[str, list[Row]] = {"values": [], "q_values": []}
-            query = "select policy, revision, arms from tallies where rowid >= ?1 and rowid < ?1 + ?2"
-            for policy_id, revision, arms in self._database.execute(
-                query, (number * _TALLIES_PER_FILE, _TALLIES_PER_FILE)
-            ):
+            query, first = (
+                "select policy, revision, arms from tallies where rowid >= ? and rowid < ?",
+                number * _TALLIES_PER_FILE,
+            )
+            for policy_id, revision, arms in self._database.execute(query, (first, first + _TALLIES_PER_FILE)):
                 for table, rows in state_rows(self._unpacked(arms).values()).items():
                     tables[table] += [row | {"policy_id": policy_id, "revision": revision} for row in rows]
             yield from ((table, f"pool-{number:08}.parquet", rows) for table, rows in tables.items() if rows)

@@ -1,0 +1,2 @@
+FROM localhost/llenvs-ray-base
+COPY pkg /usr/local/bin/

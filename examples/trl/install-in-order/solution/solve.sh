@@ -1,0 +1,5 @@
+#!/bin/bash
+pkg fetch
+pkg build
+pkg check
+pkg install
