@@ -40,7 +40,7 @@ SERVER = f"""
 install -d -o {USER} /export; echo '/export 10.7.0.0/24(rw,no_subtree_check,fsid=0)' >/etc/exports
 printf '[nfsd]\\ngrace-time=10\\nlease-time=10\\n' >>/etc/nfs.conf; systemctl start nfs-server; slurmctld
 """
-ROLLOUTS = 24
+ROLLOUTS, SLOTS = 24, 4
 JOB = {
     "output": "out",
     "environment": {"params": {"dataset_path": "t", "image_store": "images", "exec_timeout": 600}},
@@ -48,7 +48,7 @@ JOB = {
     "branch": {
         "states": [1],
         "rollouts_per_state": ROLLOUTS,
-        "policy": {"type": "scripted", "commands": ["nproc; sleep 20"]},
+        "policy": {"type": "scripted", "commands": ["nproc; sleep 30"]},
     },
     "slurm": {"options": ["--mem=5000M"]},
 }
@@ -92,9 +92,13 @@ def test_the_generated_script_stores_every_rollout_once_though_a_node_is_powered
     def is_over():
         return not first.as_root("sleep 10; squeue --noheader --states=PD,R")
 
+    def has_begun_second_round():
+        sleepers.update(second.as_root("sleep 3; pgrep -xf 'sleep 30' || true").split())
+        return len(sleepers) > SLOTS or (not sleepers and is_over())
+
+    sleepers = set()
     try:
-        wait_for(lambda: is_over() or second.as_root("pgrep -c -x sleep || true").strip() != "0", 1800)
-        second.as_root("sleep 45")  # Its first rollouts have ended, and others have begun.
+        wait_for(has_begun_second_round, 1800)
         second.power_off()
         wait_for(is_over, 1500)
     finally:
