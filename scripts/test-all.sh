@@ -11,7 +11,7 @@ pass() {
     .venv/bin/pytest -n 3 "$@" || status=1
 }
 
-(($#)) || scripts/setup-model.sh
+(($#)) || { scripts/setup-model.sh && scripts/setup-trainers.sh; }
 scripts/setup-cluster.sh
 if ((EUID == 0)); then
     need chromium

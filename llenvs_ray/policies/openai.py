@@ -14,7 +14,8 @@ from llenvs_ray.policies.fences import extract_command, may_start_bash
 from llenvs_ray.policies.model.client import ModelClient
 from llenvs_ray.policies.model.echoed_fields import add_to_memory, with_echoed_fields
 from llenvs_ray.policies.model.replies import REJECTION_NOTICES, ModelReply, context_token_ids, mark_context_rewritten
-from llenvs_ray.policies.model.transport import Continuation, Json
+from llenvs_ray.policies.model.token_apis import Continuation
+from llenvs_ray.policies.model.transport import Json
 from llenvs_ray.sandbox.actions.extraction import Extraction
 from llenvs_ray.sandbox.actions.tool_calls import calls_to_text, tool_definitions
 

@@ -28,7 +28,8 @@ from llenvs_ray.policies.model.endpoint import Endpoint
 from llenvs_ray.policies.model.failures import TIMED_OUT, Diagnosis, RequestError
 from llenvs_ray.policies.model.keys import ApiKeys
 from llenvs_ray.policies.model.replies import UNPARSABLE, ModelReply
-from llenvs_ray.policies.model.transport import Continuation, Json, open_transport
+from llenvs_ray.policies.model.token_apis import Continuation
+from llenvs_ray.policies.model.transport import Json, open_transport
 
 _FIRST_BACKOFF, _MAX_BACKOFF, _POLL_SECONDS = 0.5, 30.0, 1.0
 _DEPRIORITIZED_SECONDS = 30

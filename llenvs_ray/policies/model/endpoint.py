@@ -96,7 +96,10 @@ class Endpoint:
     def check_token_ids(self, reply: ModelReply) -> None:
         """Raise `JobError` if the policy has `token_ids: true` and the reply has no token ids."""
         if self._config.token_ids and None in (reply.call.prompt_token_ids, reply.call.completion_token_ids):
-            raise JobError(f"The model server at {self.url} gives no token ids, which `token_ids: true` requires.")
+            advice = "With llama.cpp, set `api: tokens`."
+            raise JobError(
+                f"The model server at {self.url} gives no token ids, which `token_ids: true` requires. {advice}"
+            )
 
     def diagnose(self, failure: RequestError, request: Json) -> Diagnosis:
         return Diagnosis(failure, {"messages": []} | self._settings | request, self._required_fields)

@@ -12,7 +12,7 @@ from contextlib import suppress
 from datetime import UTC, datetime
 from email.utils import parsedate_to_datetime
 from importlib import import_module
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 import httpx
 
@@ -21,6 +21,7 @@ from llenvs_ray.core.errors import JobError
 from llenvs_ray.core.policy_config import ModelConfig
 from llenvs_ray.policies.model.failures import BAD_RESPONSE, TIMED_OUT, UNREACHABLE, RequestError
 from llenvs_ray.policies.model.proxies import bypass_proxy_for_local
+from llenvs_ray.policies.model.token_apis import LlamaCpp, Post, Vllm, complete_by_ids, with_llama_ids
 
 type Json = dict[str, Any]
 _CONNECT_SECONDS = 10
@@ -29,13 +30,6 @@ _KEEPALIVE_SECONDS = 2
 the client drops idle connections sooner."""
 _MAX_RESPONSE_BYTES = 256 * 2**20
 _CONNECTION_ERRORS = (ConnectionRefusedError, httpx.ConnectError, httpx.ConnectTimeout, httpx.ProxyError)
-
-
-class Continuation(NamedTuple):
-    """The token ids of a conversation up to the end of a reply, and the number of messages that follow it."""
-
-    ids: list[int]
-    n_new_messages: int
 
 
 class Transport(Protocol):
@@ -57,7 +51,9 @@ def open_transport(config: ModelConfig, key: str) -> Transport:
         except (httpx.InvalidURL, ValueError) as error:
             raise JobError(f"The `base_url` {url} is not a valid address: {error}.") from None
     bypass_proxy_for_local(httpx.URL(url).host for url in config.base_url)
-    return _HttpTransport(key) if config.api == "chat" else _LiteLLMTransport(config, key)
+    if not config.is_direct:
+        return _LiteLLMTransport(config, key)
+    return _HttpTransport(key) if config.api == "chat" else _TokenTransport(key)
 
 
 class _HttpTransport:
@@ -69,7 +65,8 @@ class _HttpTransport:
         )
 
     async def send(self, url: str, body: Json) -> Any:
-        return await self._request("POST", f"{url.rstrip('/')}/chat/completions", body)
+        response = await self._request("POST", f"{url.rstrip('/')}/chat/completions", body)
+        return await with_llama_ids(LlamaCpp(self._poster(url), body), response)
 
     async def models(self, url: str) -> list[str]:
         with suppress(RequestError, TimeoutError, LookupError, TypeError):
@@ -80,6 +77,9 @@ class _HttpTransport:
 
     async def close(self) -> None:
         await self._http.aclose()
+
+    def _poster(self, url: str) -> Post:
+        return lambda path, body: self._request("POST", url.rstrip("/").removesuffix("/v1") + path, body)
 
     async def _request(self, method: str, url: str, body: Json | None = None) -> Any:
         content = bytearray()
@@ -96,6 +96,24 @@ class _HttpTransport:
         if not response.is_success:
             raise RequestError(response.status_code, text, _retry_after(response.headers))
         return _parse_body(text)
+
+
+class _TokenTransport(_HttpTransport):
+    def __init__(self, key: str) -> None:
+        super().__init__(key)
+        self._vllm_urls: set[str] = set()
+
+    async def send(self, url: str, body: Json) -> Any:
+        """Only llama.cpp has the route that it asks first."""
+        if url not in self._vllm_urls:
+            try:
+                return await complete_by_ids(LlamaCpp(self._poster(url), body))
+            except RequestError as error:
+                if error.status != 404:
+                    raise
+        response = await complete_by_ids(Vllm(self._poster(url), body))
+        self._vllm_urls.add(url)
+        return response
 
 
 class _LiteLLMTransport:
