@@ -3,4 +3,5 @@
 import sys
 from pathlib import Path
 
-sys.path.append(str(Path(__file__).parent.parent / "tests"))  # The benchmarks use the helpers in tests/support.
+# The benchmarks use the helpers in tests/support, and the client.
+sys.path += [str(Path(__file__).parent.parent / folder) for folder in ("tests", "client")]

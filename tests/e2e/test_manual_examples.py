@@ -7,11 +7,13 @@ from support.jobs import JobRun
 from support.manual import PAGES, blocks, shell_lines
 from support.model_server import steps_taken
 from support.paths import ROOT, STARTER
+from support.service import Service
 from typer.testing import CliRunner
 
 from llenvs_ray.cli.app import app
 
 PYTHON, FIRST_JOB = ROOT / "docs/python.md", ROOT / "docs/first-job.md"
+README, TRAINING = ROOT / "README.md", ROOT / "docs/training.md"
 
 
 def test_the_python_page_runs_and_its_judge_scores(monkeypatch, capsys, model_server):
@@ -49,6 +51,18 @@ def test_the_first_job_runs_and_the_other_pages_read_its_dataset(tmp_path, monke
 
     Path("runs/demo").symlink_to("first")
     for page in PAGES:
-        if page != PYTHON:
+        if page not in (PYTHON, README, TRAINING):
             exec("\n".join(blocks(page, "python")), {"__name__": "__main__"})
     assert "step 0: 1.0 from 4 rollouts\nstep 1: 1.0 from 4 rollouts\n" in capsys.readouterr().out
+
+
+def test_the_pages_on_training_run_against_a_service(tmp_path, monkeypatch, capsys, model_server):
+    model_server.respond = lambda request: "SUBMIT" if steps_taken(request) else "ls"
+    monkeypatch.chdir(tmp_path)
+    Path("tasks").symlink_to(STARTER / "tasks")
+    service = Service(tmp_path, [], {})
+    service.path, service.output = tmp_path / "train.yaml", tmp_path / "runs/train"
+    service.path.write_text(blocks(TRAINING, "yaml")[0].replace("http://localhost:8000/v1", model_server.url))
+    with service:
+        exec("\n".join(blocks(README, "python") + blocks(TRAINING, "python")), {"__name__": "__main__"})
+    assert capsys.readouterr().out.endswith("\n0.0\n[0.0, 0.0]\n") and len(service.table("rollouts", status="ok")) == 39

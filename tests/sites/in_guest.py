@@ -25,6 +25,7 @@ def online_task(folder, condition):
 
 def doctor_says(job, expect=0):
     lines = cli("doctor", job.path, expect=expect, prefix=["env"]).stdout.splitlines()
+    print(*lines, sep="\n")
     return {name.rpartition(":")[2]: verdict for name, verdict in (line.split(maxsplit=1) for line in lines)}
 
 
