@@ -130,7 +130,8 @@ def measure_memory(folder: Path, size: int = 100_000) -> Iterator[Result]:
     early, whole = max(kb for n, kb in samples if n <= size // 10), max(kb for _, kb in samples)
     restart = seconds(lambda: service.serve(prefix=program))
     service.stop()
-    detail = f"{early / 1e3:.0f} and {whole / 1e3:.0f} MB; {size / took:.0f} rollouts a second; a restart takes {restart:.0f} s"
+    detail = f"{early / 1e3:.0f} and {whole / 1e3:.0f} MB; {size / took:.0f} rollouts a second"
+    detail += f"; a restart takes {restart:.0f} s"
     yield Result(
         f"The service's peak memory over {size:,} rollouts, against the first tenth", detail, whole / early, 1.1, False
     )

@@ -3,11 +3,13 @@
 import math
 import re
 import shlex
+from collections import ChainMap
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import yaml
+from dotenv.parser import parse_stream
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
 from llenvs_ray.core.bounded_yaml import BoundedLoader
@@ -42,8 +44,16 @@ def _variables(value: object) -> object:
     return value
 
 
-def _dependencies(value: object) -> object:
+def _as_list(value: object) -> object:
+    return [value] if isinstance(value, str) else value
+
+
+def _by_name(value: object) -> object:
     return {str(name): {} for name in value} if isinstance(value, list) else value
+
+
+def _env_file(value: object) -> object:
+    return {"path": value} if isinstance(value, str) else value
 
 
 def _volume(value: object) -> object:
@@ -128,22 +138,40 @@ class Volume(_Section):
     read_only: bool = False
 
 
+class EnvFile(_Section):
+    path: str
+    required: bool = True
+
+
+class NetworkUse(_Section):
+    aliases: list[Name] = []
+
+
+class NetworkSection(_Section):
+    name: str | None = None
+    driver: Literal["bridge"] = "bridge"
+    internal: bool = False
+
+
 class ServiceSection(_Section):
     image: str | None = None
     build: Annotated[Build, BeforeValidator(lambda v: {"context": v} if isinstance(v, str) else v)] | None = None
     command: Words | None = None
     entrypoint: Words | None = None
     environment: Variables = {}
+    env_file: Annotated[list[Annotated[EnvFile, BeforeValidator(_env_file)]], BeforeValidator(_as_list)] = []
     working_dir: str | None = None
     user: str | None = None
-    tmpfs: Annotated[list[str], BeforeValidator(lambda v: [v] if isinstance(v, str) else v)] = []
+    tmpfs: Annotated[list[str], BeforeValidator(_as_list)] = []
     volumes: list[Annotated[Volume, BeforeValidator(_volume)]] = []
-    depends_on: Annotated[dict[str, Dependency], BeforeValidator(_dependencies)] = {}
+    depends_on: Annotated[dict[str, Dependency], BeforeValidator(_by_name)] = {}
     healthcheck: HealthcheckSection | None = None
     deploy: Deploy = Deploy()
     cpus: Cpus = 0
     mem_limit: Megabytes = None
     network_mode: str = "bridge"
+    networks: Annotated[dict[Name, NetworkUse], BeforeValidator(_by_name)] = {}
+    shm_size: Megabytes = None
     hostname: Name | None = None
     container_name: Name | None = None
     restart: Annotated[str, Field(pattern=r"^(no|always|unless-stopped|on-failure(:[0-9]+)?)$")] = "no"
@@ -163,6 +191,7 @@ class ComposeFile(_Section):
     name: str | None = None
     services: dict[Name, ServiceSection]
     volumes: dict[Name, _Section] = {}
+    networks: dict[Name, NetworkSection] = {}
 
 
 class _Loader(BoundedLoader):
@@ -196,3 +225,21 @@ def read_compose_file(path: Path, variables: Mapping[str, str]) -> ComposeFile:
             for e in error.errors()
         ]
         raise ValueError(", ".join(problems[:10])) from None
+
+
+def read_env_file(path: Path, variables: Mapping[str, str]) -> dict[str, str | None]:
+    """A value can name `variables` and earlier lines, unless it is in single quotes."""
+    if path.stat().st_size > _MAX_BYTES:
+        raise ValueError(f"{path.name} is over {_MAX_BYTES} bytes")
+    found: dict[str, str] = {}
+    known, without_value = dict(variables), dict[str, None]()
+    with path.open(encoding="utf-8-sig") as file:
+        for name, value, original, is_malformed in parse_stream(file):
+            if is_malformed:
+                raise ValueError(f"{path.name} has a line that is not NAME=value: {original.string.strip():.60}")
+            if name and value is None:
+                without_value[name] = value
+            elif name and value is not None:
+                is_literal = original.string.partition("=")[2].lstrip().startswith("'")
+                found[name] = value if is_literal else interpolate(value, ChainMap(known, found))
+    return {**without_value, **found}

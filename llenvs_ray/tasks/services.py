@@ -15,9 +15,12 @@ from llenvs_ray.tasks.compose_file import (
     ComposeFile,
     Condition,
     HealthcheckSection,
+    NetworkSection,
+    NetworkUse,
     ServiceSection,
     Volume,
     read_compose_file,
+    read_env_file,
 )
 from llenvs_ray.tasks.images import Healthcheck, ImageSource, health_argv
 from llenvs_ray.tasks.variables import interpolate
@@ -25,6 +28,7 @@ from llenvs_ray.tasks.variables import interpolate
 COMPOSE_FILE = "docker-compose.yaml"
 MAIN = "main"
 MAX_SERVICES = 32
+_USUAL_SHM_MB = 64
 _LOGS = {"VERIFIER_LOGS": "/logs/verifier", "AGENT_LOGS": "/logs/agent", "ARTIFACTS": "/logs/artifacts"}
 _HOST_LOGS = "/harbor-trial-logs"
 """A placeholder for Harbor's log folders on the host. Its mounts are dropped, as logs are read over the channel."""
@@ -62,7 +66,10 @@ class ComposeService:
     healthcheck: Healthcheck | None
     cpus: float | None
     memory_mb: int | None
-    has_network: bool
+    networks: frozenset[str]
+    """It reaches the services with which it shares one."""
+    has_way_out: bool
+    """Whether one of those is not internal."""
     hostname: str | None
     aliases: tuple[str, ...]
     """The further names by which the other services find it."""
@@ -91,6 +98,9 @@ def load_services(task: HarborTask, env: Mapping[str, str]) -> dict[str, Compose
     for name, target in _LOGS.items():
         variables |= {f"ENV_{name}_PATH": target, f"HOST_{name}_PATH": _HOST_LOGS}
     try:
+        if (folder / ".env").is_file():
+            defaults = read_env_file(_checked(folder, ".env"), variables).items()
+            variables = {name: value for name, value in defaults if value is not None} | variables
         file = read_compose_file(folder / COMPOSE_FILE, variables)
         sections, reader = {MAIN: ServiceSection(), **file.services}, _Reader(file, task, variables)
         return {name: reader.service(name, sections[name]) for name in _start_order(sections)}
@@ -122,12 +132,18 @@ class _Reader:
         only_waits = _IDLE_COMMAND.fullmatch(words) or (keeps_input_open and _BARE_SHELL.fullmatch(words))
         volumes = [volume for volume in section.volumes if self._needs_mount(name, volume)]
         volumes += [Volume(type="tmpfs", target=each.partition(":")[0]) for each in section.tmpfs]
+        volumes += [Volume(type="tmpfs", target="/dev/shm")] * ((section.shm_size or 0) > _USUAL_SHM_MB)
+        networks = {} if section.network_mode == "none" else section.networks or {"default": NetworkUse()}
+        declared = {"default": NetworkSection()} | self._file.networks
+        if undeclared := networks.keys() - declared.keys():
+            raise ValueError(f"the network {min(undeclared)} is not declared under `networks`")
+        aliases = [alias for use in networks.values() for alias in use.aliases]
         return ComposeService(
             name=name,
             image=self._image(name, section),
             entrypoint=section.entrypoint,
             command=None if name == MAIN and only_waits else section.command,
-            env=self._completed(section.environment),
+            env=self._completed(self._from_env_files(section) | section.environment),
             workdir=section.working_dir,
             user=section.user,
             mounts=tuple(map(self._mount, volumes)),
@@ -135,9 +151,10 @@ class _Reader:
             healthcheck=_healthcheck(section.healthcheck) if section.healthcheck else None,
             cpus=limits.cpus or section.cpus or None,
             memory_mb=limits.memory or section.mem_limit,
-            has_network=section.network_mode != "none",
+            networks=frozenset(networks),
+            has_way_out=any(not declared[each].internal for each in networks),
             hostname=section.hostname,
-            aliases=tuple(filter(None, (section.hostname, section.container_name))),
+            aliases=tuple(filter(None, (section.hostname, section.container_name, *aliases))),
             restart="no" if name == MAIN or section.restart == "no" else _restart_policy(section.restart),
             keeps_input_open=keeps_input_open,
         )
@@ -152,12 +169,21 @@ class _Reader:
         return None
 
     def _built(self, build: Build) -> ImageSource:
-        is_whole_task = self._located(build.context) == self._task_folder
-        context = self._task_folder if is_whole_task else self._checked(build.context)
-        if not (dockerfile := self._checked(os.path.join(build.context, build.dockerfile))).is_file():
+        is_whole_task = _located(self._environment, build.context) == self._task_folder
+        context = self._task_folder if is_whole_task else _checked(self._environment, build.context)
+        if not (dockerfile := _checked(self._environment, os.path.join(build.context, build.dockerfile))).is_file():
             raise ValueError(f"{dockerfile.relative_to(self._task_folder)} is not a file")
         source = ImageSource.built(context, self._timeout, os.path.relpath(dockerfile, context))
         return source.with_settings(self._completed(build.args), build.target, _GRADING if is_whole_task else ())
+
+    def _from_env_files(self, section: ServiceSection) -> dict[str, str | None]:
+        found: dict[str, str | None] = {}
+        for each in section.env_file:
+            if (path := _checked(self._environment, each.path)).is_file():
+                found |= read_env_file(path, self._variables)
+            elif each.required:
+                raise ValueError(f"the `env_file` {each.path} is not a file")
+        return found
 
     def _completed(self, declared: Mapping[str, str | None]) -> dict[str, str]:
         """Look up the variables that are named without a value. One that is not set is left out."""
@@ -168,7 +194,7 @@ class _Reader:
     def _needs_mount(self, service: str, volume: Volume) -> bool:
         if not volume.source:  # An anonymous volume needs no mount, because no other container can share it.
             return volume.type == "tmpfs"
-        is_tests = volume.type == "bind" and self._located(volume.source) == self._task_folder / "tests"
+        is_tests = volume.type == "bind" and _located(self._environment, volume.source) == self._task_folder / "tests"
         # The verifier gets the tests at that place anyway, and the policy must not.
         is_for_verifier = is_tests and (service, os.path.normpath(volume.target)) == (MAIN, "/tests")
         return volume.source != _HOST_LOGS and not is_for_verifier
@@ -178,23 +204,25 @@ class _Reader:
         if volume.type == "volume" and source not in self._file.volumes:
             raise ValueError(f"the volume {source} is not declared under `volumes`")
         if volume.type == "bind":
-            source = str(self._checked(source).relative_to(self._task_folder))
+            source = str(_checked(self._environment, source).relative_to(self._task_folder))
         return Mount(volume.type, source, volume.target, volume.read_only)
 
-    def _located(self, path: str) -> Path:
-        relative = f".{path.removeprefix(_CONTEXT_DIR)}" if f"{path}/".startswith(f"{_CONTEXT_DIR}/") else path
-        return Path(os.path.normpath(self._environment / os.path.expanduser(relative)))
 
-    def _checked(self, path: str) -> Path:
-        """Follow a path's links. It must lead neither to the host's files nor to the tests or the solution."""
-        found, shown = self._located(path).resolve(), path.replace(_CONTEXT_DIR, "${CONTEXT_DIR}")
-        if found.is_relative_to(environment := self._environment.resolve()):
-            return self._environment / found.relative_to(environment)
-        if not found.is_relative_to(top := self._task_folder.resolve()):
-            raise ValueError(f"the path {shown} is outside the task's folder")
-        if any(found.is_relative_to(each) or each.is_relative_to(found) for each in _grading_folders(top)):
-            raise ValueError(f"the path {shown} would show the tests or the solution to the policy")
-        return self._task_folder / found.relative_to(top)
+def _located(environment: Path, path: str) -> Path:
+    relative = f".{path.removeprefix(_CONTEXT_DIR)}" if f"{path}/".startswith(f"{_CONTEXT_DIR}/") else path
+    return Path(os.path.normpath(environment / os.path.expanduser(relative)))
+
+
+def _checked(environment: Path, path: str) -> Path:
+    """Follow a path's links. It must lead neither to the host's files nor to the tests or the solution."""
+    found, shown = _located(environment, path).resolve(), path.replace(_CONTEXT_DIR, "${CONTEXT_DIR}")
+    if found.is_relative_to(real := environment.resolve()):
+        return environment / found.relative_to(real)
+    if not found.is_relative_to(top := environment.parent.resolve()):
+        raise ValueError(f"the path {shown} is outside the task's folder")
+    if any(found.is_relative_to(each) or each.is_relative_to(found) for each in _grading_folders(top)):
+        raise ValueError(f"the path {shown} would show the tests or the solution to the policy")
+    return environment.parent / found.relative_to(top)
 
 
 def _grading_folders(task_folder: Path) -> list[Path]:

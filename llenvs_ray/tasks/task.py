@@ -155,7 +155,7 @@ def _build_task(harbor: HarborTask, content: str) -> Task:
         services, image, why_needs_harbor = {}, ImageSource(content), why_needs_harbor or str(error)
     network, main = config.network_mode == NetworkMode.PUBLIC, services.get(MAIN)
     if main and len(services) == 1:
-        network, services = network and main.has_network, services if main.needs_project else {}
+        network, services = network and main.has_way_out, services if main.needs_project else {}
     return Task(harbor, TaskKey(harbor.name, content), image, env, network, services, main, why_needs_harbor)
 
 

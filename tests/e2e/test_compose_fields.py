@@ -97,3 +97,18 @@ async def test_a_sidecar_restarts_by_its_policy_on_its_own_files_also_in_a_copy(
     for each in (live, copy):
         await do(each, f'touch /data/stop; until [ "$({starts})" = 3 ]; do sleep .1; done')
     assert await do(await lab.copy(copy, "snapshot_exact"), f"{starts}; wc -l </data/once") == "3\n2"
+
+
+@pytest.mark.portable
+async def test_services_reach_only_their_own_networks_and_a_large_shm_is_kept_in_a_copy(lab):
+    db = {"image": BASE, "command": SERVE, "networks": ["back"], "healthcheck": {"test": "curl localhost"}}
+    web = db | {"networks": {"front": {"aliases": ["shop"]}, "back": None}, "depends_on": ["db"]}
+    web["healthcheck"] = {"test": "curl db && curl localhost && getent hosts db >/srv/db"}
+    services = {"main": {"networks": ["front"], "shm_size": "200m"}, "web": web, "db": db}
+    file = {"services": services, "networks": {"front": {"internal": True}, "back": {"internal": True}}}
+    live = await lab.start(files={FILE: json.dumps(file), "task.toml": f'[environment]\ndocker_image = "{BASE}"'})
+    await do(live, "head -c 70M /dev/zero >/dev/shm/big")
+    look = "read db _ < <(curl -s shop/db); curl -sm 5 $db; echo ${db%.*} $?; getent hosts db; ls /sys/class/net"
+    for each in (live, await lab.copy(live, "snapshot_exact")):
+        assert (await do(each, look)).split() == ["10.213.0", "7", "lo", "services"]
+        assert await do(each, "stat -c %s /dev/shm/big") == str(70 * 2**20)

@@ -2,13 +2,16 @@
 
 import re
 import shlex
+import subprocess
 import sys
 
 import psutil
 import pytest
+from support.files import write_files
 from support.host import processes_naming
-from support.jobs import JobRun, cli
-from support.paths import TESTS
+from support.jobs import JobRun, cli, scripted
+from support.paths import ROOT, TESTS
+from support.service import Service
 from support.slurm_cluster import ADDRESS, Slurm
 from support.tasks import passes_if, write_task
 from support.waiting import wait_for
@@ -65,3 +68,27 @@ def test_a_job_on_two_nodes_is_signalled_requeues_and_finishes(tmp_path, tmp_pat
     assert max(map(int, re.findall(r"(\d+) running", text))) <= 8
     assert sorted(path.name for path in folder.iterdir()) == ["job.yaml", "out"]
     assert not processes_naming(f"gcs-address={ADDRESS}") and not processes_naming("server = ModelServer(8000")
+
+
+CALLER = """import sys, llenvs_ray_client
+client, sleeper = llenvs_ray_client.Client.from_folder(sys.argv[1]), {"type": "scripted", "commands": ["sleep 3"]}
+(parent,) = client.rollouts(task="t")
+assert {each.reward for each in client.rollouts(state_id=parent.state_ids[1], n=32, policy=sleeper)} == {1}"""
+
+
+@pytest.mark.root
+@pytest.mark.parametrize("nodes", [{"n1", "n2"}, {"n1"}], ids=["both", "one_left_out"])
+def test_the_service_runs_on_the_nodes_that_pass_their_check(tmp_path, tmp_path_factory, nodes):
+    unfit = "import os\nif os.environ.get('SLURMD_NODENAME') == 'n2': os.environ['LLENVS_RAY_SCRATCH'] = '/proc/none'"
+    site = write_files(tmp_path / "site", {"sitecustomize.py": "" if "n2" in nodes else unfit})
+    settings = {"options": [f"--chdir={tmp_path}"], "setup": [f"export PYTHONPATH={site}"]}
+    job = Service(tmp_path, write_task(tmp_path / "t", passes_if("[ -e /a ]")), scripted("touch /a"), slurm=settings)
+    with Slurm(tmp_path_factory.mktemp("slurm")) as slurm:
+        options = ("--nodes=2", "--cpus=2", "--time=30", "--submit", "--serve")
+        cli("slurm", job.path, *options, prefix=slurm.within, env=slurm.env)
+        assert wait_for(lambda: job.address, 240)["url"].startswith(f"http://{ADDRESS}:")
+        subprocess.run([*slurm.within, sys.executable, "-c", CALLER, job.output], cwd=ROOT / "client", check=True)
+        slurm("scancel", "--batch", "--signal=USR1", "1")
+        wait_for(lambda: "Restarts=1" in slurm("scontrol", "show", "job", "1"))
+    assert {row["node"] for row in job.table("rollouts")} == nodes and len(job.table("rollouts")) == 33
+    assert ("n2 is left out" in (tmp_path / "out-1.log").read_text()) == ("n2" not in nodes)

@@ -13,9 +13,13 @@ from llenvs_ray.tasks.task import load_task
     [
         *(
             (f"services: {{main: {{{field}: [x]}}}}", f"`services.main.{field}` is not supported")
-            for field in ("networks", "secrets", "configs", "profiles", "devices")
+            for field in ("secrets", "configs", "profiles", "devices")
         ),
-        ("services: {}\nnetworks: {back: {}}", "`networks` is not supported"),
+        ("services: {}\nnetworks: {back: {external: true}}", "`networks.back.external` is not supported"),
+        ("services: {main: {networks: [back]}}", "back is not declared"),
+        ("services: {main: {env_file: /etc/environment}}", "outside the task's folder"),
+        ("services: {main: {env_file: ../tests/test.sh}}", "would show the tests or the solution"),
+        ("services: {main: {env_file: absent}}", "absent is not a file"),
         ("services: {}\nvolumes: {data: {external: true}}", "`volumes.data.external` is not supported"),
         ("services: {main: {volumes: [/var/run/docker.sock:/sock]}}", "outside the task's folder"),
         ("services: {main: {volumes: [~/.ssh:/keys]}}", "outside the task's folder"),
@@ -90,3 +94,14 @@ def test_a_build_argument_from_the_host_makes_another_image(tmp_path, monkeypatc
         monkeypatch.setenv("VERSION", version)
         images.add(load_task(task).image.identity)
     assert len(images) == 2
+
+
+def test_variables_come_from_env_files_also_as_windows_saves_them(tmp_path):
+    compose = "services: {main: {env_file: [a.env, {path: absent, required: false}], environment: {LAST: own}}}"
+    lines = ["\ufeffFIRST=${GIVEN}", "# A comment", "", 'export SECOND="$FIRST é"', "KEPT='$FIRST'", "LAST=file"]
+    files = {"environment/a.env": "\r\n".join(lines), "environment/.env": "GIVEN=1"}
+    task = load_task(write_files(compose_task(tmp_path, compose), files))
+    assert task.main.env == {"FIRST": "1", "SECOND": "1 é", "KEPT": "$FIRST", "LAST": "own"}
+    assert "secret" in str(
+        load_task(write_files(tmp_path, {"environment/a.env": "A=$OPENAI_API_KEY"})).why_needs_harbor
+    )

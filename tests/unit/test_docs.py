@@ -80,7 +80,9 @@ def test_the_commands_flags_and_keys_in_the_text_exist():
                 case ["llenvs-ray", name, *rest] if name.isalpha():
                     flags = {flag for parameter in COMMANDS[name].params for flag in parameter.opts}
                     assert set(re.findall(r"--[a-z-]+", " ".join(rest))) <= {*flags, "--help"}, (page.name, words)
-                case [first, *_] if re.fullmatch(r"\w+(\.\w+)+(?<!\.py)(?<!\.sh)(?<!\.md)", key := first.rstrip(":")):
+                case [first, *_] if re.fullmatch(
+                    r"\w+(\.\w+)+(?<!\.py)(?<!\.sh)(?<!\.md)(?<!\.json)", key := first.rstrip(":")
+                ):
                     assert key in keys or key.partition(".")[0] not in Job.model_fields, (page.name, key)
 
 

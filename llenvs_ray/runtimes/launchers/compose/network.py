@@ -11,6 +11,7 @@ import socket
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from typing import NamedTuple
 
 from llenvs_ray.core.errors import RuntimeCallError
 from llenvs_ray.runtimes.linux import kernel
@@ -23,19 +24,34 @@ _FIRST_PORT_INDEX = 100
 """The kernel can take a second to bring up a veth pair whose ends have the same interface index."""
 
 
+class Member(NamedTuple):
+    aliases: Sequence[str]
+    """The further names of a service."""
+    networks: frozenset[str]
+
+
 def service_addresses(names: Iterable[str]) -> dict[str, ipaddress.IPv4Address]:
     return {name: SUBNET[number] for number, name in enumerate(names, 2)}
 
 
-def hosts_lines(aliases: Mapping[str, Sequence[str]]) -> str:
-    """`aliases` has the further names of each service on the network."""
-    addresses = service_addresses(aliases).items()
-    return "".join(f"{address}\t{' '.join([name, *aliases[name]])}\n" for name, address in addresses)
+def hosts_lines(own: str, members: Mapping[str, Member]) -> str:
+    """Name the services that share a network with this one."""
+    addresses = service_addresses(members).items()
+    reached = ((name, address) for name, address in addresses if members[name].networks & members[own].networks)
+    return "".join(f"{address}\t{' '.join([name, *members[name].aliases])}\n" for name, address in reached)
 
 
 def lone_hosts_line(name: str, aliases: Sequence[str]) -> str:
     """A service that is not on the network still finds its own names."""
     return f"127.0.1.1\t{' '.join([name, *aliases])}\n"
+
+
+def own_commands(own: str, members: Mapping[str, Member]) -> list[str]:
+    """Return the commands for `ip` that give a service its address, and no route to the services of other networks."""
+    addresses = service_addresses(members)
+    apart = (name for name, member in members.items() if not member.networks & members[own].networks)
+    commands = [f"address add {addresses[own]}/{SUBNET.prefixlen} dev {DEVICE}", f"link set {DEVICE} up"]
+    return commands + [f"route add unreachable {addresses[name]}" for name in apart]
 
 
 def run_ip(commands: Sequence[str], prefix: Sequence[str] = ()) -> None:
@@ -44,9 +60,9 @@ def run_ip(commands: Sequence[str], prefix: Sequence[str] = ()) -> None:
 
 
 class Bridge:
-    def __init__(self, namespaces: Mapping[str, int]) -> None:
+    def __init__(self, namespaces: Mapping[str, int], members: Mapping[str, Member]) -> None:
         """`namespaces` has each service's network namespace. The bridge starts out down."""
-        self._socket = _in_thread(partial(_wire, namespaces))
+        self._socket = _in_thread(partial(_wire, namespaces, members))
         """It is all that keeps the bridge's namespace alive."""
 
     def connect(self) -> None:
@@ -59,7 +75,7 @@ class Bridge:
         self._socket.close()
 
 
-def _wire(namespaces: Mapping[str, int]) -> socket.socket:
+def _wire(namespaces: Mapping[str, int], members: Mapping[str, Member]) -> socket.socket:
     addresses = service_addresses(namespaces)
     hardware = {name: f"02:00:{address.packed.hex(':')}" for name, address in addresses.items()}
     os.unshare(os.CLONE_NEWNET)
@@ -71,7 +87,7 @@ def _wire(namespaces: Mapping[str, int]) -> socket.socket:
         run_ip(wiring)
         for name, namespace in namespaces.items():
             os.setns(namespace)
-            own = [f"address add {addresses[name]}/{SUBNET.prefixlen} dev {DEVICE}", f"link set {DEVICE} up"]
+            own = own_commands(name, members)
             # Without fixed neighbours, a look-up that fails while the bridge is down would be reported to a process.
             others = (other for other in namespaces if other != name)
             run_ip(own + [f"neighbour add {addresses[each]} lladdr {hardware[each]} dev {DEVICE}" for each in others])

@@ -11,6 +11,7 @@ from llenvs_ray.runtimes.daemon.client import DaemonClient
 from llenvs_ray.runtimes.daemon.node_daemon import NodeDaemon, RootSpec
 from llenvs_ray.runtimes.launchers.base import removed_on_failure
 from llenvs_ray.runtimes.launchers.compose import service, supervisor
+from llenvs_ray.runtimes.launchers.compose.network import Member
 from llenvs_ray.runtimes.launchers.compose.startup import Startup
 from llenvs_ray.runtimes.launchers.compose.supervisor import ProjectOptions, ProjectSupervisor, ServicePlan
 from llenvs_ray.runtimes.launchers.compose.volumes import ServiceMount
@@ -42,8 +43,7 @@ class NativeProject(DaemonContainer):
                 options=native_options(spec, templates[name], (own, blobs) if own and blobs else None),
                 mounts=[ServiceMount(each.kind, each.source, each.target, each.read_only) for each in declared.mounts],
                 has_exited=not own,
-                aliases=declared.aliases,
-                has_network=declared.has_network,
+                member=Member(declared.aliases, declared.networks),
                 restart=declared.restart,
                 keeps_input_open=declared.keeps_input_open,
             )

@@ -19,7 +19,7 @@ from llenvs_ray.runtimes.daemon.node_daemon import NodeDaemon, RootSpec
 from llenvs_ray.runtimes.daemon.supervisor import Launched, Supervisor
 from llenvs_ray.runtimes.launchers import spec_templates
 from llenvs_ray.runtimes.launchers.compose.lockstep import in_lockstep
-from llenvs_ray.runtimes.launchers.compose.network import SUBNET, Bridge, hosts_lines, lone_hosts_line
+from llenvs_ray.runtimes.launchers.compose.network import SUBNET, Bridge, Member, hosts_lines, lone_hosts_line
 from llenvs_ray.runtimes.launchers.compose.service import Membership, RestartPolicy, ServiceOptions, ServiceSupervisor
 from llenvs_ray.runtimes.launchers.compose.volumes import ServiceMount, Volumes
 from llenvs_ray.runtimes.launchers.native.networks import network_pool
@@ -47,8 +47,7 @@ class ServicePlan:
     mounts: Sequence[ServiceMount]
     has_exited: bool
     """Whether the service had ended in the original of a copy. It then gets only its address."""
-    aliases: Sequence[str]
-    has_network: bool
+    member: Member
     restart: RestartPolicy
     keeps_input_open: bool
 
@@ -85,8 +84,8 @@ class ProjectSupervisor(Supervisor[ProjectOptions]):
         for name, plan in {main: plans[main], **plans}.items():
             networks[name] = network_pool(daemon).take("private" if plan.options.private_network else "loopback")
             self._resources.callback(networks[name].close)
-        connected = {name: plans[name].aliases for name in networks if plans[name].has_network}
-        self._bridge = Bridge({name: networks[name].namespaces[-1] for name in connected})
+        connected = {name: plans[name].member for name in networks if plans[name].member.networks}
+        self._bridge = Bridge({name: networks[name].namespaces[-1] for name in connected}, connected)
         self._resources.callback(self._bridge.close)
         mounts, is_copy = [mount for plan in plans.values() for mount in plan.mounts], plans[main].options.is_copy
         self._volumes = Volumes(daemon, self.name, self.options.task_folder, mounts, is_copy=is_copy)
@@ -97,7 +96,7 @@ class ProjectSupervisor(Supervisor[ProjectOptions]):
             self._memberships[name] = Membership(
                 is_sidecar=name != main,
                 network=networks[name],
-                hosts=hosts_lines(connected) if plan.has_network else lone_hosts_line(name, plan.aliases),
+                hosts=hosts_lines(name, connected) if name in connected else lone_hosts_line(name, plan.member.aliases),
                 restart=plan.restart,
                 keeps_input_open=plan.keeps_input_open,
                 files=self._volumes.open_for(plan.mounts, image, template.plan.user),

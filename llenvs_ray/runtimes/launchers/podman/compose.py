@@ -19,6 +19,7 @@ from llenvs_ray.runtimes.base import (
 )
 from llenvs_ray.runtimes.daemon.client import DaemonClient
 from llenvs_ray.runtimes.daemon.node_daemon import NodeDaemon
+from llenvs_ray.runtimes.launchers.compose.network import Member
 from llenvs_ray.runtimes.launchers.compose.startup import Startup
 from llenvs_ray.runtimes.launchers.podman.bind_mounts import copy_bind_sources
 from llenvs_ray.runtimes.launchers.podman.container import PodmanContainer
@@ -55,9 +56,9 @@ class PodmanProject:
         )
         # The services are set up one at a time, because the first to use a volume fills it from its image.
         pids = {name: await self._members[name].initialise() for name in services}
-        aliases = {name: services[name].aliases for name in self._members if services[name].has_network}
-        if aliases:
-            await self._daemon.call(connect_services, {name: pids[name] for name in aliases}, aliases)
+        members = {name: Member(services[name].aliases, services[name].networks) for name in self._members}
+        if connected := {name: member for name, member in members.items() if member.networks}:
+            await self._daemon.call(connect_services, {name: pids[name] for name in connected}, connected)
         await Startup(self._task, self._members).run()
 
     @property
