@@ -12,8 +12,9 @@ from llenvs_ray.core.config import Job
 from llenvs_ray.core.errors import JobError
 from llenvs_ray.core.files import script_text
 from llenvs_ray.dataset.folder import DatasetFolder
+from llenvs_ray.dataset.reader import Reader
 from llenvs_ray.jobs.setup import open_runtimes, runnable_tasks
-from llenvs_ray.jobs.stored_states import stored_trajectories
+from llenvs_ray.jobs.stored_states import StoredTrajectory, unchanged_tasks
 from llenvs_ray.restore.restoring import restore
 from llenvs_ray.restore.store import SnapshotStore
 from llenvs_ray.runtimes.base import users_script
@@ -26,20 +27,19 @@ _FAITHFUL = {True: "faithful", None: "not checked in full", False: "NOT FAITHFUL
 
 async def open_shell(job: Job, state_id: str) -> int:
     """Returns the shell's exit status."""
-    folder = DatasetFolder(job.output)
-    if len(found := [key for key in folder.read_checkpoints() if key.state_id.startswith(state_id)]) != 1:
-        raise JobError(f"{len(found)} states have an id that starts with {state_id!r}. See {job.output}/states.")
-    state = found[0]
-    if not (trajectories := stored_trajectories(job, await runnable_tasks(job), found)):
-        raise JobError(f"Task {state.task.name} is gone. Say where it is: environment.params.dataset_path=FOLDER.")
-    with open_runtimes(job, Catalog((trajectories[0].task,), {})) as runtimes:
-        prepared = await trajectories[0].prepare(job, TaskPreparer(runtimes, job.environment, folder.read_moves()))
-        sandbox, restored = await restore(prepared, trajectories[0].states[state.step], SnapshotStore(folder.snapshots))
+    folder, (state, row) = DatasetFolder(job.output), Reader(job.output).saved_state(state_id)
+    if not (task := unchanged_tasks(await runnable_tasks(job), [state.key]).get(state.key.task)):
+        raise JobError(f"Task {state.key.task.name} is gone. Say where it is: environment.params.dataset_path=FOLDER.")
+    moved, is_leased = [task.key] if row["moved"] else folder.read_moves(), row["moved"] is not None
+    with open_runtimes(job, Catalog((task,), {})) as runtimes:
+        prepared = await StoredTrajectory(task, state.path).prepare(job, TaskPreparer(runtimes, job.environment, moved))
+        store = SnapshotStore(folder.leased_snapshots if is_leased else folder.snapshots)
+        sandbox, restored = await restore(prepared, state, store)
         try:
             how = f"by {restored.method}, {_FAITHFUL[restored.faithful]}" + (
                 f" ({restored.reason})" if restored.reason else ""
             )
-            typer.echo(printable(f"Step {state.step} of {state.task.name}, {how}. Changes are not kept."), err=True)
+            typer.echo(printable(f"Step {state.step} of {task.key.name}, {how}. Changes are not kept."), err=True)
             exec_context, script = sandbox.exec_context, users_script() + script_text(__package__, "visit.sh")
             argv = [
                 "bash",

@@ -40,12 +40,15 @@ class Journal:
         self.size = self._n_added = self._n_durable = 0
         self._syncing = asyncio.Lock()
 
-    def add(self, states: Sequence[SavedState], row: Row, first_step: int, turns: Sequence[Turn]) -> None:
+    def add(
+        self, states: Sequence[SavedState], row: Row, first_step: int, turns: Sequence[Turn], *, is_moved: bool
+    ) -> None:
         """`states` are the rollout's own, and `turns` those after the last of them."""
         rollout_id = row["rollout_id"]
         state_steps = [tables.step_row(rollout_id, state.step - 1, state.turn) for state in states if state.turn]
         steps = [tables.step_row(rollout_id, step, turn) for step, turn in enumerate(turns, first_step)]
-        line = (json.dumps([[list(map(tables.state_row, states)), state_steps], [[row], steps]]) + "\n").encode()
+        state_rows = [tables.state_row(state) | {"moved": is_moved} for state in states]
+        line = (json.dumps([[state_rows, state_steps], [[row], steps]]) + "\n").encode()
         if not self._file:
             self._last_number = max(self._last_number + 1, time.time_ns() // 1000)
             self._file = self._journals / f"pool-{self._last_number:016}.jsonl"

@@ -4,7 +4,7 @@ import json
 import marshal
 import sqlite3
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
@@ -18,10 +18,11 @@ import pyarrow.compute as pc
 from llenvs_ray.core.errors import JobError, MachineError
 from llenvs_ray.core.records import TaskKey, Turn
 from llenvs_ray.core.rows import Row
+from llenvs_ray.core.states import SavedState
 from llenvs_ray.dataset.folder import STATUS, DatasetFolder
 from llenvs_ray.dataset.manifest import read_manifest
 from llenvs_ray.dataset.parquet import batches
-from llenvs_ray.dataset.tables import SCHEMAS, turn_from
+from llenvs_ray.dataset.tables import SCHEMAS, checkpoint_from, state_key_from, turn_from
 from llenvs_ray.policies.conversation import Exchange, PromptFormat, exchanges
 from llenvs_ray.policies.model.transport import Json
 
@@ -103,6 +104,29 @@ class Reader:
             turns[row["rollout_id"]].append(turn_from(row))
         return turns
 
+    def saved_state(self, id_start: str) -> tuple[SavedState, Row]:
+        """Return the one state whose id starts like this, with its ancestors, and its row."""
+        chunks = (batch for file in self._files["states"] for batch in batches(file, ("state_id", "rollout_id")))
+        found = [
+            row for chunk in chunks for row in chunk.filter(pc.starts_with(chunk["state_id"], id_start)).to_pylist()
+        ]
+        if len(found) != 1:
+            raise JobError(f"{len(found)} states have an id that starts with {id_start!r}. See {self.path}/states.")
+        lineage = _with_ancestors([found[0]["rollout_id"]], self._forks())
+        rows = {row["state_id"]: row for row in self.rows("states", None, lineage)}
+        steps = {(row["rollout_id"], row["step"] + 1): row for row in self.rows("steps", None, lineage)}
+        try:
+            path, state = [rows[found[0]["state_id"]]], None
+            while path[-1]["step"]:
+                path.append(rows[path[-1]["parent_state_id"]])
+            for row in reversed(path):
+                turn = turn_from(steps[row["rollout_id"], row["step"]]) if state else None
+                state = SavedState(state_key_from(row), state, turn, checkpoint_from(row))
+        except KeyError:
+            raise JobError(f"{self.path} lacks the history of state {id_start}. Put back a good copy.") from None
+        assert state
+        return state, path[0]
+
     def histories(self, only: Collection[str] | None = None, *, token_ids: bool = True) -> Iterator[History]:
         """Yield the history of each rollout whose id is in `only`, or of every rollout.
 
@@ -111,11 +135,12 @@ class Reader:
         read.
         """
         columns = None if token_ids else [name for name in SCHEMAS["steps"].names if name not in _NO_TOKENS]
-        forks, needed = self._forks(), None if only is None else set(only)
-        for parent in () if only is None else {row["parent_rollout_id"] for row in self.rows("rollouts", None, only)}:
-            while needed is not None and parent:
-                needed.add(parent)
-                parent = forks.get(parent)
+        forks, needed = self._forks(), None
+        if only is not None:
+            needed = {
+                *only,
+                *_with_ancestors((row["parent_rollout_id"] for row in self.rows("rollouts", None, only)), forks),
+            }
         try:
             with closing(sqlite3.connect("")) as spool:
                 spool.execute("create table steps (id, step, turn, size, primary key (id, step) on conflict replace)")
@@ -156,6 +181,15 @@ class Reader:
         instruction = self.manifest.instructions.get(TaskKey(row["task_name"], row["task_checksum"]), "")
         own_format = row["prompt_format"] and PromptFormat(**json.loads(row["prompt_format"]))
         return History(row, turns, instruction, own_format or self.manifest.prompt_formats[row["kind"]])
+
+
+def _with_ancestors(rollout_ids: Iterable[str | None], forks: Mapping[str, str]) -> set[str]:
+    found = set()
+    for rollout_id in rollout_ids:
+        while rollout_id and rollout_id not in found:
+            found.add(rollout_id)
+            rollout_id = forks.get(rollout_id)
+    return found
 
 
 def _to_spool_row(row: Row) -> tuple[str, int, bytes, int]:

@@ -66,6 +66,7 @@ SCHEMAS = {
         snapshot_step=_INT,
         **_RESTORE,
         dump_refusal=_TEXT,
+        moved=_BOOL,
         fingerprint=_TEXT,
         fs_restore_risk_now=_BOOL,
         fs_restore_risk_ever=_BOOL,

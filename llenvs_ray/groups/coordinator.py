@@ -75,7 +75,7 @@ class Coordinator:
                 f"{self._n_unfinished} rollouts are unfinished, and `service.max_queue` is {limits.max_queue}."
             )
         group = Group(group_id, request, plan, self._record, self._observer)
-        playing = asyncio.create_task(group.play(self.tasks.prepare, self._workers))
+        playing = asyncio.create_task(group.play(self.tasks, self._workers))
         playing.add_done_callback(lambda _: self._groups.pop(group_id))
         self._groups[group_id] = group, playing
         return group
@@ -160,6 +160,7 @@ class Coordinator:
 
     def _plan(self, group_id: str, request: EpisodeRequest, vet: VetPolicy) -> GroupPlan:
         start = self.states.get(request.state_id) if request.state_id else None
+        is_moved = self.states.is_moved(start.key.state_id) if start else None
         task = self.tasks.find(start.key.task if start else request.task or "")
         policy = vet(self.job, policy_for(self.job, request))
         settings = self._settings.get_or_create(
@@ -167,7 +168,14 @@ class Coordinator:
         )
         prompt_format = PromptFormat.of(policy, self.job.environment.params)
         return GroupPlan(
-            group_id, request, task, start, settings, prompt_format, revision_for(request, policy, self._weights)
+            group_id,
+            request,
+            task,
+            start,
+            is_moved,
+            settings,
+            prompt_format,
+            revision_for(request, policy, self._weights),
         )
 
     def _settings_for(self, policy: PolicyConfig, save_states: bool) -> RolloutSettings:

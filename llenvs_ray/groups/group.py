@@ -3,9 +3,10 @@
 import asyncio
 import time
 from collections import defaultdict
-from collections.abc import AsyncGenerator, Awaitable, Callable
+from collections.abc import AsyncGenerator, Callable
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from llenvs_ray.core.errors import CancelledRolloutError, LlenvsError, MachineError, RolloutError
@@ -19,13 +20,11 @@ from llenvs_ray.groups.plan import GroupPlan, rollout_ids_of
 from llenvs_ray.groups.record import Record
 from llenvs_ray.groups.requests import EpisodeRequest, Reply
 from llenvs_ray.groups.results import NumberedPrompt, RolloutResult
+from llenvs_ray.groups.tasks import PoolTasks
+from llenvs_ray.jobs.gvisor_fallback import refusal_of_rollout, refusal_of_state
 from llenvs_ray.jobs.progress import Observer
-from llenvs_ray.sandbox.prepared_task import PreparedTask
 from llenvs_ray.scheduler.batch import Callbacks
 from llenvs_ray.scheduler.pool import WorkerPool
-from llenvs_ray.tasks.task import Task
-
-type Prepare = Callable[[Task], Awaitable[PreparedTask | RolloutError]]
 
 
 class Group:
@@ -37,6 +36,7 @@ class Group:
         self.id, self.request, self._record, self._observer = group_id, request, record, observer
         self.dialogue, self.began = Dialogue(), time.time()
         self._unfinished = set(rollout_ids_of(group_id, request))
+        self._is_moved = False
         self._results: list[RolloutResult] = []
         self._error: LlenvsError | None = None
         self._saved = defaultdict[str, list[SavedState]](list)
@@ -97,14 +97,14 @@ class Group:
             if self._is_left:
                 self.leave()
 
-    async def play(self, prepare: Prepare, workers: WorkerPool) -> None:
+    async def play(self, tasks: PoolTasks, workers: WorkerPool) -> None:
         try:
             if self._record.values.has_group(self.id):
                 await self._take_stored()
             if self._unfinished:
                 if isinstance(plan := self._plan, LlenvsError):
                     raise plan
-                await self._play_rest(plan, prepare, workers)
+                await self._play_rest(plan, tasks, workers)
         except LlenvsError as error:
             self.fail(error)
         except Exception as error:
@@ -120,8 +120,8 @@ class Group:
             self._record.values.add(row)
             self._publish(result)
 
-    async def _play_rest(self, plan: GroupPlan, prepare: Prepare, workers: WorkerPool) -> None:
-        playing: asyncio.Future[Any] = asyncio.create_task(self._play_on_workers(plan, prepare, workers))
+    async def _play_rest(self, plan: GroupPlan, tasks: PoolTasks, workers: WorkerPool) -> None:
+        playing: asyncio.Future[Any] = asyncio.create_task(self._play_on_workers(plan, tasks, workers))
         try:
             await asyncio.wait([playing, self._cancelled], return_when=asyncio.FIRST_COMPLETED)
         finally:
@@ -132,17 +132,26 @@ class Group:
             if error and spec.rollout_id in self._unfinished:
                 self._store(plan, Rollout.failed(spec, error))
 
-    async def _play_on_workers(self, plan: GroupPlan, prepare: Prepare, workers: WorkerPool) -> RolloutError | None:
+    async def _play_on_workers(self, plan: GroupPlan, tasks: PoolTasks, workers: WorkerPool) -> RolloutError | None:
         """Returns the error of a task that cannot start."""
         record, start_snapshot = self._record, plan.start.checkpoint.snapshot_id if plan.start else None
         await record.share_snapshot(start_snapshot)
         record.snapshots.hold(start_snapshot)
-        callbacks = Callbacks[Rollout](
-            lambda _, rollout: self._store(plan, rollout), self._on_state, record.count_tokens, asked=self._on_prompt
-        )
         try:
-            if isinstance(prepared := await prepare(plan.task), RolloutError):
+            if isinstance(prepared := await tasks.prepare(plan.task, is_moved=plan.start_is_moved), RolloutError):
                 return prepared
+            self._is_moved, consider_moving = bool(prepared.moved_from), partial(tasks.consider_moving, prepared)
+
+            def saved(state: SavedState) -> None:
+                record.snapshots.hold(state.checkpoint.snapshot_id)
+                self._saved[state.key.rollout_id].append(state)
+                consider_moving(refusal_of_state(state))
+
+            def finished(_: object, rollout: Rollout) -> None:
+                consider_moving(refusal_of_rollout(rollout))
+                self._store(plan, rollout)
+
+            callbacks = Callbacks(finished, saved, record.count_tokens, asked=self._on_prompt)
             with workers.open_batch(callbacks) as batch:
                 specs = [spec for spec in plan.specs if spec.rollout_id in self._unfinished]
                 batch.submit(prepared, (plan.request_for(prepared, spec) for spec in specs))
@@ -151,10 +160,6 @@ class Group:
         finally:
             record.snapshots.release(start_snapshot)
         return None
-
-    def _on_state(self, state: SavedState) -> None:
-        self._record.snapshots.hold(state.checkpoint.snapshot_id)
-        self._saved[state.key.rollout_id].append(state)
 
     def _on_prompt(self, prompt: Prompt, send: Callable[[Answer], None]) -> None:
         self.dialogue.ask(prompt, send)
@@ -169,7 +174,7 @@ class Group:
             last = last.parent
         turns = [*(last.prefix if last else ()), *rollout.turns]
         row = plan.row_for(rollout, turns)
-        state_ids = self._record.add(row, last, rollout.first_step, rollout.turns)
+        state_ids = self._record.add(row, last, rollout.first_step, rollout.turns, is_moved=self._is_moved)
         self._release(rollout_id)
         self._observer.finished(rollout)
         self._publish(RolloutResult.of(History(row, turns, plan.task.instruction, plan.prompt_format), state_ids))

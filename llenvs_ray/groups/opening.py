@@ -36,7 +36,7 @@ async def open_coordinator(job: Job, observer: Observer) -> AsyncIterator[tuple[
         record = stack.enter_context(closing(Record(job, output.folder, {task.key for task in catalog.tasks})))
         preparer = TaskPreparer(runtimes, job.environment, output.moves, job.restore)
         images = StoredImages(job.output, record.examples)
-        tasks = PoolTasks(catalog, preparer, images, keeps_images=job.snapshots.with_images)
+        tasks = PoolTasks(job, catalog, preparer, images, record.states.moved_tasks(), observer.note)
         coordinator = Coordinator(job, tasks, workers, record, observer)
         stack.push_async_callback(coordinator.close)
         keeping_up = asyncio.create_task(coordinator.keep_up())

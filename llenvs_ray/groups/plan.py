@@ -71,6 +71,7 @@ class GroupPlan:
     request: EpisodeRequest
     task: Task
     start: SavedState | None
+    start_is_moved: bool | None
     settings: RolloutSettings
     prompt_format: PromptFormat
     revision: Revision

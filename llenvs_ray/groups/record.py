@@ -51,12 +51,14 @@ class Record:
         self._opened = self._flushed = time.monotonic()
         self._flushing, self._written = asyncio.Lock(), dict[str, int]()
 
-    def add(self, row: Row, last_state: SavedState | None, first_step: int, turns: Sequence[Turn]) -> list[str]:
+    def add(
+        self, row: Row, last_state: SavedState | None, first_step: int, turns: Sequence[Turn], *, is_moved: bool
+    ) -> list[str]:
         """Store a rollout, whose `turns` follow `last_state`. Returns the ids of the states that it saved."""
         own = [state for state in last_state.path if state.key.rollout_id == row["rollout_id"]] if last_state else []
-        self.journal.add(own, row, first_step, turns)
+        self.journal.add(own, row, first_step, turns, is_moved=is_moved)
         if own:
-            self.states.add_path(own[-1], row["rollout_id"])
+            self.states.add_path(own[-1], row["rollout_id"], is_moved=is_moved)
         self._count(row)
         return [state.key.state_id for state in own]
 

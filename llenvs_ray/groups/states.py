@@ -8,9 +8,10 @@ import pickle
 import sqlite3
 import time
 from collections.abc import Iterator
+from itertools import starmap
 
 from llenvs_ray.core.config import Job
-from llenvs_ray.core.records import Turn
+from llenvs_ray.core.records import TaskKey, Turn
 from llenvs_ray.core.states import Checkpoint, SavedState, StateKey
 from llenvs_ray.groups.requests import NotFoundError
 from llenvs_ray.groups.results import StartState
@@ -27,7 +28,7 @@ class LeasedStates:
         self._database, self._snapshots, self._limits = database, snapshots, job.service
         self._quota_bytes = job.snapshots.quota_bytes or _DEFAULT_QUOTA_BYTES
         self.n_leased = 0
-        columns = "id primary key, parent, task, step, snapshot, expires, promise, pass_rate, n"
+        columns = "id primary key, parent, task, checksum, step, snapshot, expires, is_moved, promise, pass_rate, n"
         database.executescript(f"""
             create table states ({columns});
             create table contents (id primary key, content);
@@ -55,28 +56,48 @@ class LeasedStates:
             limits = "`service.lease_sec`, `service.max_states` or `snapshots.quota_gb`"
             raise NotFoundError(f"The state {state_id!r} is unknown, or has expired by {limits}.")
 
+    def is_moved(self, state_id: str) -> bool:
+        """Whether the state was saved after its task had moved to gVisor."""
+        return bool(self._database.execute("select is_moved from states where id = ?", (state_id,)).fetchone()[0])
+
+    def moved_tasks(self) -> list[TaskKey]:
+        return list(
+            starmap(TaskKey, self._database.execute("select distinct task, checksum from states where is_moved"))
+        )
+
     def lease_end(self) -> float:
         return time.monotonic() + self._limits.lease_sec
 
-    def add_path(self, last: SavedState, rollout_id: str) -> None:
+    def add_path(self, last: SavedState, rollout_id: str, *, is_moved: bool) -> None:
         """Lease the states that a rollout saved. Its start may have expired meanwhile, and is then kept as history."""
         state: SavedState | None = last
         while state and not self._database.execute("select 1 from states where id = ?", state.key[:1]).fetchone():
             expires = self.lease_end() if state.key.rollout_id == rollout_id else None
             self.add(
-                state.key, state.parent.key.state_id if state.parent else None, state.turn, state.checkpoint, expires
+                state.key,
+                state.parent.key.state_id if state.parent else None,
+                state.turn,
+                state.checkpoint,
+                expires,
+                is_moved,
             )
             state = state.parent
 
     def add(
-        self, key: StateKey, parent: str | None, turn: Turn | None, checkpoint: Checkpoint, expires: float | None
+        self,
+        key: StateKey,
+        parent: str | None,
+        turn: Turn | None,
+        checkpoint: Checkpoint,
+        expires: float | None,
+        is_moved: bool,
     ) -> None:
         is_leased = expires not in (None, FOR_EVER)
         snapshot = checkpoint.snapshot_id if is_leased else None
         self._snapshots.hold(snapshot)
         promise = None if known_unfaithful(checkpoint) else _promise(0, 0)
-        row = key.state_id, parent, key.task.name, key.step, snapshot, expires, promise
-        self._database.execute("insert into states values (?, ?, ?, ?, ?, ?, ?, null, 0)", row)
+        row = key.state_id, parent, *key.task, key.step, snapshot, expires, is_moved, promise
+        self._database.execute("insert into states values (?, ?, ?, ?, ?, ?, ?, ?, ?, null, 0)", row)
         self._database.execute(
             "insert into contents values (?, ?)", (key.state_id, pickle.dumps((key, turn, checkpoint)))
         )

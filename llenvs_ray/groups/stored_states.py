@@ -26,7 +26,7 @@ def load_states(folder: DatasetFolder, states: LeasedStates, tasks: Collection[T
         for row, turn in _with_turns(file, expiries):
             if (key := tables.state_key_from(row)).task in tasks:
                 checkpoint = tables.checkpoint_from(row)
-                states.add(key, row["parent_state_id"], turn, checkpoint, expiries[key.state_id])
+                states.add(key, row["parent_state_id"], turn, checkpoint, expiries[key.state_id], bool(row["moved"]))
                 examples.setdefault(key.task, (key, checkpoint))
 
     # A state is stored after its ancestors. So going backwards, it is known by then whether one is needed.

@@ -1,12 +1,18 @@
-"""A pool's tasks: found by name, and prepared when the first request asks for them."""
+"""A pool's tasks: found by name, and prepared when the first request asks for them.
+
+A task that its own runtime cannot serve moves to gVisor for later groups. The states that it has stay on their runtime.
+"""
 
 import asyncio
 import difflib
 from collections import defaultdict
+from collections.abc import Callable, Iterable
 
+from llenvs_ray.core.config import Job
 from llenvs_ray.core.errors import JobError, RolloutError
 from llenvs_ray.core.records import TaskKey
 from llenvs_ray.groups.requests import NotFoundError
+from llenvs_ray.jobs.gvisor_fallback import is_movable, why_gvisor_fails
 from llenvs_ray.jobs.images import StoredImages
 from llenvs_ray.sandbox.prepared_task import PreparedTask
 from llenvs_ray.scheduler.preparation import TaskPreparer
@@ -15,8 +21,19 @@ from llenvs_ray.tasks.task import Task
 
 
 class PoolTasks:
-    def __init__(self, catalog: Catalog, preparer: TaskPreparer, images: StoredImages, *, keeps_images: bool) -> None:
-        self.preparer, self._images, self._keeps_images = preparer, images, keeps_images
+    def __init__(
+        self,
+        job: Job,
+        catalog: Catalog,
+        preparer: TaskPreparer,
+        images: StoredImages,
+        moved: Iterable[TaskKey],
+        note: Callable[[str], None],
+    ) -> None:
+        self.preparer, self._job, self._images, self._note = preparer, job, images, note
+        self._moved = set(moved)
+        self._under_gvisor: dict[TaskKey, PreparedTask] = {}
+        self._trials: dict[TaskKey, asyncio.Task[None]] = {}
         self._broken = {key.name: error for key, error in catalog.broken.items()}
         self._found = defaultdict[TaskKey | str, list[Task]](list)
         for task in catalog.tasks:
@@ -36,11 +53,21 @@ class PoolTasks:
         similar = "".join(f" Did you mean {each}?" for each in difflib.get_close_matches(str(name), self.names, 1))
         raise NotFoundError(f"The job has no task {name!r:.100}.{similar}")
 
-    async def prepare(self, task: Task) -> PreparedTask | RolloutError:
-        """A build goes on when the request that began it is cancelled."""
+    async def prepare(self, task: Task, *, is_moved: bool | None) -> PreparedTask | RolloutError:
+        """`is_moved` is that of the start state, if there is one. A build goes on when its request is cancelled."""
+        if is_moved is None and (trial := self._trials.get(task.key)):
+            await asyncio.shield(trial)
+        is_moved = task.key in self._moved if is_moved is None else is_moved
         if task.key not in self._preparing:
             self._preparing[task.key] = asyncio.create_task(self._prepare(task))
-        return await asyncio.shield(self._preparing[task.key])
+        prepared = await asyncio.shield(self._preparing[task.key])
+        if isinstance(prepared, RolloutError) or not is_moved or prepared.moved_from:
+            return prepared
+        return self._under_gvisor.setdefault(task.key, prepared.moved_to_gvisor())
+
+    def consider_moving(self, prepared: PreparedTask, refusal: str | None) -> None:
+        if refusal and prepared.task.key not in self._trials and is_movable(self._job, prepared):
+            self._trials[prepared.task.key] = asyncio.create_task(self._try_moving(prepared, refusal))
 
     def forget_failures(self) -> None:
         """A registry that was out of reach may be back."""
@@ -50,13 +77,21 @@ class PoolTasks:
                 del self._preparing[key]
 
     async def close(self) -> None:
-        for each in self._preparing.values():
+        for each in (running := [*self._preparing.values(), *self._trials.values()]):
             each.cancel()
-        await asyncio.gather(*self._preparing.values(), return_exceptions=True)
+        await asyncio.gather(*running, return_exceptions=True)
+
+    async def _try_moving(self, prepared: PreparedTask, refusal: str) -> None:
+        task = prepared.task.key
+        if obstacle := await why_gvisor_fails(prepared, "and serve it again"):
+            self._note(f"{task.name} {refusal}. It cannot move to gVisor. {obstacle}")
+        else:
+            self._note(f"Moving {task.name} to gVisor, for the groups that start it from now on. It {refusal}")
+            self._moved.add(task)
 
     async def _prepare(self, task: Task) -> PreparedTask | RolloutError:
         if not isinstance(prepared := await self.preparer.prepare(task), RolloutError):
             prepared = await self._images.as_saved(prepared)
-            if self._keeps_images:
+            if self._job.snapshots.with_images:
                 await self._images.keep(prepared)
         return prepared

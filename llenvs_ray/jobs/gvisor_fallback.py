@@ -58,15 +58,13 @@ class GvisorFallback:
         Where the trajectory's end decides which states are branched, a refusal only counts once a branch meets it. A
         job without `branch` saves all its states for a later job to branch.
         """
-        branch, verdict = self._job.branch, known_unfaithful(state.checkpoint)
+        branch = self._job.branch
         is_branched = not branch or (state.step in branch.steps and not branch.needs_finished_trajectory)
-        self._store_or_hold(prepared, _no_dump(verdict.dump_refusal) if verdict and is_branched else None, store)
+        self._store_or_hold(prepared, refusal_of_state(state) if is_branched else None, store)
 
     def on_rollout(self, prepared: PreparedTask, rollout: Rollout, store: Callable[[], None]) -> None:
-        """Like `on_state`. Any error but an unfaithful restore, such as a full disk, may have caused the refusal."""
-        restore, is_undisturbed = rollout.restore, rollout.error in (None, UnfaithfulRestoreError.code)
-        refusal = _no_dump(restore.dump_refusal) if restore and not restore.faithful and is_undisturbed else None
-        self._store_or_hold(prepared, _NO_USERS if rollout.error == OtherUserError.code else refusal, store)
+        """Like `on_state`."""
+        self._store_or_hold(prepared, refusal_of_rollout(rollout), store)
 
     def keep_in_place(self, task: TaskKey) -> None:
         """Do not move the task in this run."""
@@ -95,7 +93,7 @@ class GvisorFallback:
 
     def _store_or_hold(self, prepared: PreparedTask, refusal: str | None, store: Callable[[], None]) -> None:
         task = prepared.task.key
-        if refusal and task not in self._candidates and self._applies_to(prepared):
+        if refusal and task not in self._candidates and task not in self._staying and is_movable(self._job, prepared):
             self._candidates[task] = _Candidate(refusal, test := asyncio.create_task(self._why_no_move(prepared)))
             test.add_done_callback(lambda _: self._wake())
         if candidate := self._candidates.get(task):
@@ -103,25 +101,42 @@ class GvisorFallback:
         else:
             store()
 
-    def _applies_to(self, prepared: PreparedTask) -> bool:
-        if self._job.restore != "auto" or prepared.moved_from or prepared.task.key in self._staying:
-            return False
-        return may_move(self._job.environment, prepared.task)
-
     async def _why_no_move(self, prepared: PreparedTask) -> str | None:
         if self._job.source and not (self._source and self._source.has_only_imports(prepared.task.key)):
             return "Its trajectories are those of `branch.from`, so this job cannot start it over. Collect it again."
         if DatasetFolder(self._job.output).pool_files("states"):
             return "A pool has played on this dataset, so the task cannot start over. Use a new `output`."
-        moved = prepared.moved_to_gvisor()
-        try:
-            check_supported(moved.container_spec(entrypoint=True))
-        except TaskError as error:
-            return str(error)
-        if why := await why_no_snapshot(moved.runtime, moved.image, memory=True):
-            again = "with `--retry-errors`" if self._job.branch else "into a new `output`"
-            return f"gVisor gives none either: {why.rstrip('.')}. Run `llenvs-ray setup`, and then the job {again}."
-        return None
+        again = "with `--retry-errors`" if self._job.branch else "into a new `output`"
+        return await why_gvisor_fails(prepared, f"and then the job {again}")
+
+
+def refusal_of_state(state: SavedState) -> str | None:
+    """Return why gVisor should take the task over, as words that follow its name."""
+    verdict = known_unfaithful(state.checkpoint)
+    return _no_dump(verdict.dump_refusal) if verdict else None
+
+
+def refusal_of_rollout(rollout: Rollout) -> str | None:
+    """Any error but an unfaithful restore, such as a full disk, may itself have caused a refused dump."""
+    if rollout.error == OtherUserError.code:
+        return _NO_USERS
+    restore, is_undisturbed = rollout.restore, rollout.error in (None, UnfaithfulRestoreError.code)
+    return _no_dump(restore.dump_refusal) if restore and not restore.faithful and is_undisturbed else None
+
+
+def is_movable(job: Job, prepared: PreparedTask) -> bool:
+    return job.restore == "auto" and not prepared.moved_from and may_move(job.environment, prepared.task)
+
+
+async def why_gvisor_fails(prepared: PreparedTask, after_setup: str) -> str | None:
+    """Try a dump and a restore there. `after_setup` ends the sentence that advises installing it."""
+    moved = prepared.moved_to_gvisor()
+    try:
+        check_supported(moved.container_spec(entrypoint=True))
+    except TaskError as error:
+        return str(error)
+    why = await why_no_snapshot(moved.runtime, moved.image, memory=True)
+    return why and f"gVisor gives none either: {why.rstrip('.')}. Run `llenvs-ray setup`, {after_setup}."
 
 
 def _no_dump(why: str | None) -> str | None:

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from support.commands import atif_files, command, exported
-from support.jobs import scripted
+from support.jobs import cli, scripted
 from support.model_server import ModelServer, error, steps_taken
 from support.service import Service, ids_of, trained_text, with_ids
 from support.tasks import passes_if, write_task
@@ -69,6 +69,7 @@ def test_groups_start_from_a_task_and_from_states_of_any_depth_and_train_on_thei
     service.stored(first, branch, twig)
     rows = {row["rollout_id"]: row for row in exported(service.output, tmp_path, "tokens")}
     assert [[rows[each.rollout_id]] for each in (first, branch, twig)] == [first.samples, branch.samples, twig.samples]
+    assert cli("shell", service.output, branch.state_ids[1], typed="cat /log").stdout == "a\nb\n"
     assert DatasetReader(service.output).conversation(twig.rollout_id) == twig.messages
     assert len(atif_files(service.output, tmp_path / "atif")[twig.rollout_id]["steps"]) == 5
 

@@ -11,6 +11,7 @@ import pytest
 from support.host import remove_from_outside
 from support.jobs import JobRun, scripted
 from support.paths import ROOT
+from support.refused_dumps import IS_GVISOR, REFUSED
 from support.service import Service
 from support.tasks import passes_if, write_task
 from support.waiting import wait_for
@@ -143,3 +144,14 @@ async def test_a_pool_starts_from_the_states_of_a_job_and_of_an_earlier_pool_and
     ]
     methods = DatasetReader(later).table("rollouts")["restore_method"].drop_null().to_pylist()
     assert methods == ["snapshot_fs"] * 4
+
+
+def test_after_a_refused_dump_later_groups_run_under_gvisor_and_earlier_states_stay_where_they_were(tmp_path):
+    task = write_task(tmp_path / "t", passes_if(IS_GVISOR))
+    with Service(tmp_path, task, scripted(REFUSED)) as service:
+        (before,), (after,) = (service.client.rollouts(task="t") for _ in range(2))
+        service.stop()
+        starts = [{"state_id": each} for each in (*before.state_ids, after.state_ids[1])] + [{"task": "t"}]
+        client = service.serve().client
+        rollouts = [client.rollouts(**start, policy=scripted())[0] for start in starts]
+    assert [each.error or each.reward for each in (before, after, *rollouts)] == [0, 1, 0, "restore_unfaithful", 1, 1]
