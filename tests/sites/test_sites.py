@@ -54,7 +54,8 @@ def test_a_diskless_node_with_podman_hpc():
 
 
 def test_apptainer_alone():
-    with booted("bookworm") as guest:
+    # On a CPU without XSAVE, gVisor reads other features from one start to the next, and then refuses to restore.
+    with booted("bookworm", "-cpu", "Westmere,+xsave,+xsaveopt") as guest:
         guest.as_root(": >/etc/subuid; : >/etc/subgid; cd /usr/bin; rm podman crun slirp4netns newuidmap newgidmap")
         site = {"session": "export LLENVS_RAY_TOOLS=~/tools", "options": "--image-store ~/images"}
         own = ["test_one_user_installs_packages", "test_one_user_keeps_a_process_and_a_network_under_gvisor"]
