@@ -17,7 +17,7 @@ from benchmarks.common import Result
 
 EXAMPLE, SEEDS, MODEL_CALLS, N_SPANS = ROOT / "examples/trl", range(3), 7500, 5
 _BY_STEP = """select sum(n_steps), sum(reward) filter (kind = 'collect'), count_if(kind = 'collect')
-    from '{}/rollouts/*.parquet' group by revision order by revision[6:]::int"""
+    from '{}/rollouts/*.parquet' group by revision order by split_part(revision, '/step-', 2)::int"""
 
 
 def measure(folder: Path) -> Iterator[Result]:

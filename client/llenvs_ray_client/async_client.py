@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 class AsyncClient:
     def __init__(self, url: str, token: str, *, retry_sec: float = 120) -> None:
         """`retry_sec` is for how long a call keeps trying a service that does not answer."""
-        self._address, self._http = Address(url, token, retry_sec), httpx.AsyncClient(**protocol.HTTP_OPTIONS)
+        self._address, self._http = Address(url, token, retry_sec), httpx.AsyncClient(**protocol.http_options())
 
     @classmethod
     def from_folder(cls, output: str | Path, *, retry_sec: float = 120) -> Self:

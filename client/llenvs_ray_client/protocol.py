@@ -2,10 +2,12 @@
 
 import json
 import random
+import ssl
 import time
 import uuid
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from typing import Any, TypedDict
 
@@ -13,16 +15,23 @@ import httpx
 
 from llenvs_ray_client.results import Json, Rollout, parsed
 
-HTTP_OPTIONS: Json = {
-    # A stream has a line every few seconds, but a service that reads a large dataset can fall silent for longer.
-    "timeout": httpx.Timeout(300, connect=10),
-    "limits": httpx.Limits(max_connections=None, max_keepalive_connections=32),
-    "trust_env": False,  # The token must not go to a proxy.
-}
 PAUSE_TIMEOUT = httpx.Timeout(3600, connect=10)
 LEAVING_TIMEOUT = httpx.Timeout(5)
 _RETRY_SECONDS = 1.0
+_MAX_FAILURES = 3
+"""A request that the service takes, and then cannot play, is tried this many times."""
 UNREACHABLE = 503
+
+
+@cache
+def http_options() -> Json:
+    return {
+        # A stream has a line every few seconds, but a service is silent while it starts on a large dataset.
+        "timeout": httpx.Timeout(300, connect=10),
+        "limits": httpx.Limits(max_connections=None, max_keepalive_connections=32),
+        "trust_env": False,  # The token must not go to a proxy.
+        "verify": ssl.create_default_context(),  # Making one for each client would take longer than a step.
+    }
 
 
 class ServiceError(Exception):
@@ -60,7 +69,7 @@ class Address:
 
     def request(self, path: str, body: Json | None) -> Json:
         """Return the arguments for httpx."""
-        if not self.url and not self.reread():
+        if not (self.url or self.reread()[0]):
             raise ServiceError(UNREACHABLE, f"There is no {self._file}. Is `llenvs-ray serve` running?")
         headers = {"Authorization": f"Bearer {self._token}", "Content-Type": "application/json"}
         # httpx's own encoding fails on a lone surrogate, which a model can produce.
@@ -72,14 +81,16 @@ class Address:
             "content": content,
         }
 
-    def reread(self) -> bool:
-        """Return whether the folder names another service now."""
-        before = self.url, self._token
+    @property
+    def current(self) -> tuple[str, str]:
+        return self.url, self._token
+
+    def reread(self) -> tuple[str, str]:
         if self._file:
             with suppress(FileNotFoundError):
                 content = json.loads(self._file.read_bytes())
                 self.url, self._token = content["url"], content["token"]
-        return (self.url, self._token) != before
+        return self.current
 
 
 def address_in(folder: str | Path, retry_sec: float) -> Address:
@@ -90,7 +101,7 @@ class Retries:
     """Decides whether one request is sent again. That is safe, because the service plays it only once."""
 
     def __init__(self, address: Address) -> None:
-        self._address = address
+        self._address, self._tried = address, address.current
         self._failing_since: float | None = None
 
     def succeeded(self) -> None:
@@ -100,7 +111,8 @@ class Retries:
         """Return the seconds to wait before the next try, or raise `ServiceError`."""
         if not isinstance(error, ServiceError):
             error = ServiceError(UNREACHABLE, f"The service at {self._address.url} does not answer: {error!r}.")
-        if error.status in (401, UNREACHABLE) and self._address.reread():
+        if error.status in (401, UNREACHABLE) and self._address.reread() != self._tried:
+            self._tried = self._address.current
             return 0
         if error.status == 429:
             self.succeeded()
@@ -116,7 +128,7 @@ class EventReader:
 
     def __init__(self, fields: Mapping[str, Any]) -> None:
         self.body: Json = {**fields, "request_id": fields.get("request_id") or uuid.uuid4().hex}
-        self.id = ""
+        self.id, self._n_failures = "", 0
         self._seen: set[int] = set()
         self._pieces: list[bytes] = []
 
@@ -137,7 +149,9 @@ class EventReader:
             if "prompt" in line:
                 events.append(line["prompt"])
             elif "error" in line:
-                self._failure = ServiceError(line["error"]["status"], line["error"]["detail"])
+                self._n_failures, status = self._n_failures + 1, line["error"]["status"]
+                is_lasting = status == UNREACHABLE and self._n_failures >= _MAX_FAILURES
+                self._failure = ServiceError(500 if is_lasting else status, line["error"]["detail"])
             elif "rollout" in line and line["rollout"]["index"] not in self._seen:
                 self._seen.add(line["rollout"]["index"])
                 events.append(parsed(Rollout, line["rollout"]))

@@ -3,6 +3,7 @@
 import asyncio
 import uuid
 from collections import defaultdict
+from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -11,7 +12,7 @@ from skyrl.train.generators.base import GeneratorInput, GeneratorInterface, Gene
 
 from llenvs_ray_client.async_client import AsyncClient
 from llenvs_ray_client.protocol import Start
-from llenvs_ray_client.token_play import AbortedError, Completion, Sample, TokenPlayer, start_of
+from llenvs_ray_client.token_play import AbortedError, Completion, Sample, TokenPlayer, new_run_name, start_of
 
 
 class LlenvsGenerator(GeneratorInterface):  # type: ignore[misc]
@@ -26,19 +27,18 @@ class LlenvsGenerator(GeneratorInterface):  # type: ignore[misc]
         save_states: bool = True,
     ) -> None:
         """`output` is the service's folder. The other arguments are those that SkyRL gives its own generator."""
-        self._output, self._engine, self._model, self._save_states = (
-            output,
-            inference_engine_client,
-            policy_model_name,
-            save_states,
-        )
+        self._output, self._save_states, self._run = output, save_states, new_run_name()
+        self._engine, self._model = inference_engine_client, policy_model_name
         self._player = TokenPlayer(
             tokenizer, generator_cfg.chat_template_kwargs, max_context=generator_cfg.max_input_length + 1
         )
 
     async def generate(self, input_batch: GeneratorInput) -> GeneratorOutput:
         metadata, ids = input_batch.get("batch_metadata"), input_batch.get("trajectory_ids")
-        shared: Start = {"revision": metadata and f"step-{metadata.global_step}", "save_states": self._save_states}
+        shared: Start = {
+            "revision": metadata and f"{self._run}/step-{metadata.global_step}",
+            "save_states": self._save_states,
+        }
         params, starts = input_batch.get("sampling_params"), list(map(start_of, input_batch["prompts"]))
         async with AsyncClient.from_folder(self._output) as client:
             tasks = [asyncio.ensure_future(self._play(client, start | shared, params)) for start in starts]
@@ -48,7 +48,6 @@ class LlenvsGenerator(GeneratorInterface):  # type: ignore[misc]
                 for task in tasks:
                     task.cancel()
                 await asyncio.gather(*tasks, return_exceptions=True)
-        has_logprobs = params is not None and params.get("logprobs") is not None
         return {
             "prompt_token_ids": [each.prompt_ids for each in samples],
             "response_ids": [each.response_ids for each in samples],
@@ -57,9 +56,7 @@ class LlenvsGenerator(GeneratorInterface):  # type: ignore[misc]
             "stop_reasons": [
                 "stop" if each.rollout.stop_reason != "context_overflow" else "length" for each in samples
             ],
-            "rollout_logprobs": [each.logprobs or [0.0] * len(each.response_ids) for each in samples]
-            if has_logprobs
-            else None,
+            "rollout_logprobs": [each.logprobs for each in samples] if _has_logprobs(params) else None,
             "rollout_metrics": {"generate/share_without_reward": fmean(each.reward is None for each in samples)},
             "trajectory_ids": ids,
         }
@@ -76,7 +73,11 @@ class LlenvsGenerator(GeneratorInterface):  # type: ignore[misc]
                 reply["response_ids"][0], (reply.get("response_logprobs") or [None])[0], reason == "length"
             )
 
-        return await self._player.play(client, start, generate)
+        return await replace(self._player, needs_logprobs=_has_logprobs(params)).play(client, start, generate)
+
+
+def _has_logprobs(params: dict[str, Any] | None) -> bool:
+    return params is not None and params.get("logprobs") is not None
 
 
 def _rewards(samples: list[Sample], groups: list[str]) -> list[float]:

@@ -45,6 +45,11 @@ class Sample(NamedTuple):
     rollout: Rollout
 
 
+def new_run_name() -> str:
+    """A part of each revision's label, which keeps two runs' steps of the same number apart."""
+    return uuid.uuid4().hex[:8]
+
+
 def start_of(prompt: str | Sequence[Mapping[str, Any]]) -> Start:
     """A prompt is a task's name or a state's id, as text or as the content of its last message."""
     text = (prompt if isinstance(prompt, str) else prompt[-1]["content"]).strip()
@@ -61,6 +66,8 @@ class TokenPlayer:
     max_response: float = math.inf
     """The most tokens after those, in replies and observations. The episode is then graded as it stands."""
     max_context: float = math.inf
+    needs_logprobs: bool = False
+    """Whether to mask a rollout that lacks some."""
 
     async def play(self, client: AsyncClient, start: Start, generate: Generate) -> Sample:
         prompt_length, request_id = None, uuid.uuid4().hex
@@ -126,10 +133,10 @@ class TokenPlayer:
 
     def _sample_of(self, rollout: Rollout) -> Sample:
         """Trainers take one sequence for each rollout. Where the context was rewritten, it is the last."""
-        if rollout.reward is None or not rollout.samples:
+        row = rollout.samples[-1] if rollout.samples else None
+        if rollout.reward is None or not row or (self.needs_logprobs and row["response_logprobs"] is None):
             filler = [self.tokenizer.eos_token_id]
             return Sample(filler, filler, [0], [0.0], None, rollout)
-        row = rollout.samples[-1]
         ids = row["prompt_ids"], row["response_ids"], row["response_mask"]
         return Sample(*ids, row["response_logprobs"], rollout.reward, rollout)
 

@@ -14,10 +14,10 @@ from typing import Any
 from llenvs_ray_client.async_client import AsyncClient
 from llenvs_ray_client.protocol import Start
 from llenvs_ray_client.results import Json
-from llenvs_ray_client.token_play import Completion, Sample, TokenPlayer, start_of
+from llenvs_ray_client.token_play import Completion, Sample, TokenPlayer, new_run_name, start_of
 
 _Waiting = tuple[list[int], "Future[Completion]"]
-_POLL_SECONDS = 0.005
+_POLL_SECONDS, _LEAST_WAIT_SECONDS = 0.005, 0.1
 
 
 def task_reward(*, task_reward: list[float | None], **_: Any) -> list[float | None]:
@@ -32,29 +32,33 @@ class RolloutFunc:
         `from_states` is the share of the groups that start at a balanced state of their task, not at its beginning.
         """
         self._output, self._from_states, self._save_states = output, from_states, save_states
-        self._generation_seconds = 1.0
+        self._generation_seconds, self._run = 1.0, ""
 
     def __call__(self, prompts: Sequence[Any], trainer: Any) -> Json:
         """The episodes are played in another thread. This one runs the model, on all prompts that are waiting."""
+        self._run = self._run or f"{_most_of_all_processes(trainer, [int(new_run_name(), 16)])[0]:08x}"
         waiting: queue.SimpleQueue[_Waiting] = queue.SimpleQueue()
         finished: list[Sample] = []
         stop: Future[None] = Future()
         with ThreadPoolExecutor(1) as thread:
             playing = thread.submit(asyncio.run, self._play_all(prompts, trainer, waiting, finished, stop))
             try:
-                while self._generate(trainer, self._next_batch(waiting, lambda: len(prompts) - len(finished), playing)):
-                    pass
+                while True:  # All processes must generate together, and equally many replies.
+                    batch = self._next_batch(waiting, lambda: len(prompts) - len(finished), playing)
+                    size, is_playing = _most_of_all_processes(trainer, [len(batch), int(not playing.done())])
+                    if size:
+                        self._generate(trainer, batch, size)
+                    elif not is_playing:
+                        break
             finally:
                 stop.cancel()
         samples = playing.result()
-        has_logprobs = trainer.use_vllm
+        logprobs = [each.logprobs or [math.nan] * len(each.response_ids) for each in samples]  # TRL skips a NaN.
         return {
             "prompt_ids": [each.prompt_ids for each in samples],
             "completion_ids": [each.response_ids for each in samples],
             "env_mask": [each.response_mask for each in samples],
-            "logprobs": [each.logprobs or [None] * len(each.response_ids) for each in samples]
-            if has_logprobs
-            else None,
+            "logprobs": logprobs if trainer.use_vllm else None,
             "task_reward": [each.reward for each in samples],
             "rollout": [each.rollout for each in samples],
         }
@@ -68,12 +72,11 @@ class RolloutFunc:
         stop: "Future[None]",
     ) -> list[Sample]:
         """Cancelling `stop` ends the episodes."""
-        context = getattr(trainer.model.config, "max_position_embeddings", math.inf) - (
-            trainer.max_completion_length or 0
-        )
+        context = getattr(trainer.model.config, "max_position_embeddings", math.inf)
+        context -= trainer.max_completion_length or 0
         tokenizer = getattr(trainer.processing_class, "tokenizer", trainer.processing_class)
         player = TokenPlayer(tokenizer, trainer.chat_template_kwargs, max_context=context)
-        shared: Start = {"revision": f"step-{trainer.state.global_step}", "save_states": self._save_states}
+        shared: Start = {"revision": f"{self._run}/step-{trainer.state.global_step}", "save_states": self._save_states}
 
         async def generate(prompt: list[int], room: float) -> Completion:
             waiting.put((prompt, completion := Future[Completion]()))
@@ -99,10 +102,8 @@ class RolloutFunc:
             return starts
         if len(starts) % size:
             raise ValueError("With `from_states`, each process's batch must hold whole groups of `num_generations`.")
-        draw, taken = (
-            random.Random(f"{trainer.args.seed} {trainer.state.global_step} {trainer.args.process_index}"),
-            set[str](),
-        )
+        draw = random.Random(f"{trainer.args.seed} {trainer.state.global_step} {trainer.args.process_index}")
+        taken: set[str] = set()
         for first in range(0, len(starts), size):
             if draw.random() < self._from_states and (task := starts[first].get("task")):
                 states = await client.balanced_states(len(taken) + 1, task=task)
@@ -114,25 +115,19 @@ class RolloutFunc:
     def _next_batch(
         self, waiting: "queue.SimpleQueue[_Waiting]", n_unfinished: Callable[[], int], playing: "Future[Any]"
     ) -> list[_Waiting]:
-        """Wait for the slower episodes, but no longer than the model took. Some may not have a container yet."""
+        """Wait for the slower episodes, but no longer than the model took.
+
+        Some may get a container only once others have ended, which can be those of another process.
+        """
         batch: list[_Waiting] = []
-        deadline = math.inf
-        while not playing.done() and not (batch and (len(batch) >= n_unfinished() or time.monotonic() > deadline)):
+        deadline = time.monotonic() + max(self._generation_seconds, _LEAST_WAIT_SECONDS)
+        while not (playing.done() or 0 < n_unfinished() <= len(batch) or time.monotonic() > deadline):
             with suppress(queue.Empty):
                 batch.append(waiting.get(timeout=_POLL_SECONDS))
-                deadline = min(deadline, time.monotonic() + self._generation_seconds)
         return [each for each in batch if each[1].set_running_or_notify_cancel()]
 
-    def _generate(self, trainer: Any, batch: list[_Waiting]) -> bool:
-        """Return whether any process had a prompt. All processes must generate together, and equally many replies."""
-        prompts, accelerator = [prompt for prompt, _ in batch], trainer.accelerator
-        if accelerator.num_processes > 1:
-            import torch
-
-            size = int(accelerator.gather(torch.tensor([len(prompts)], device=accelerator.device)).max())
-            prompts += [[trainer.eos_token_ids[0]]] * (size - len(prompts))
-        if not prompts:
-            return False
+    def _generate(self, trainer: Any, batch: list[_Waiting], size: int) -> None:
+        prompts = [prompt for prompt, _ in batch] + [trainer.eos_token_ids[:1]] * (size - len(batch))
         began = time.monotonic()
         replies, logprobs, *_ = trainer._generate_single_turn(prompts, None, {}, 1)
         self._generation_seconds = time.monotonic() - began
@@ -140,4 +135,10 @@ class RolloutFunc:
             ids, limit = replies[number], trainer.max_completion_length or math.inf
             is_cut_off = len(ids) >= limit and ids[-1] not in trainer.eos_token_ids
             completion.set_result(Completion(ids, logprobs and logprobs[number], is_cut_off))
-        return True
+
+
+def _most_of_all_processes(trainer: Any, numbers: list[int]) -> list[int]:
+    import torch
+
+    own = torch.tensor([numbers], device=trainer.accelerator.device)
+    return list(trainer.accelerator.gather(own).amax(dim=0).tolist())

@@ -2,6 +2,8 @@
 
 import time
 import uuid
+from collections import Counter
+from dataclasses import replace
 from typing import Any
 
 import numpy
@@ -23,6 +25,7 @@ class LlenvsAgentLoop(AgentLoopBase):  # type: ignore[misc]
 
     async def run(self, sampling_params: dict[str, Any], **row: Any) -> AgentLoopOutput:
         session, metrics, weights = uuid.uuid4().hex, AgentLoopMetrics(), list[dict[str, Any]]()
+        needs_logprobs = bool(sampling_params.get("logprobs"))
 
         async def generate(prompt: list[int], room: float) -> Completion:
             began, limit = time.monotonic(), int(min(room, sampling_params.get("max_tokens") or room))
@@ -34,11 +37,12 @@ class LlenvsAgentLoop(AgentLoopBase):  # type: ignore[misc]
             weights.append(reply.extra_fields)
             is_cut_off = len(reply.token_ids) >= limit and reply.token_ids[-1] != self.tokenizer.eos_token_id
             step = reply.extra_fields.get("global_steps")
-            return Completion(reply.token_ids, reply.log_probs, is_cut_off, None if step is None else f"step-{step}")
+            revision = None if step is None else f"{self.config.trainer.experiment_name}/step-{step}"
+            return Completion(reply.token_ids, reply.log_probs, is_cut_off, revision)
 
         async with AsyncClient.from_folder(self._output) as client:
             start = start_of(row["raw_prompt"]) | {"save_states": self._save_states}
-            sample = await self._player.play(client, start, generate)
+            sample = await replace(self._player, needs_logprobs=needs_logprobs).play(client, start, generate)
         steps = {
             name: pick((each[name] for each in weights if each.get(name) is not None), default=None)
             for name, pick in (("min_global_steps", min), ("max_global_steps", max))
@@ -47,9 +51,7 @@ class LlenvsAgentLoop(AgentLoopBase):  # type: ignore[misc]
             prompt_ids=sample.prompt_ids,
             response_ids=sample.response_ids,
             response_mask=sample.response_mask,
-            response_logprobs=(sample.logprobs or [0.0] * len(sample.response_ids))
-            if sampling_params.get("logprobs")
-            else None,
+            response_logprobs=sample.logprobs if needs_logprobs else None,
             reward_score=sample.reward or 0.0,  # verl needs a number. `masked_grpo` ignores that of a masked rollout.
             num_turns=len(sample.rollout.messages),
             metrics=metrics,
@@ -63,6 +65,6 @@ def masked_grpo(token_level_rewards: Any, response_mask: Any, index: Any, config
     is_trained = response_mask.any(dim=-1).tolist()
     groups = numpy.array([str(uid) if is_trained[row] else f"masked {row}" for row, uid in enumerate(index)])
     normalises = config.get("norm_adv_by_std_in_grpo", True) if config else True
-    return compute_grpo_outcome_advantage(
-        token_level_rewards, response_mask, groups, norm_adv_by_std_in_grpo=normalises
-    )
+    sizes = Counter(groups)  # verl would take the reward of a rollout without siblings for its advantage.
+    rewards = token_level_rewards * token_level_rewards.new_tensor([[sizes[each] > 1] for each in groups])
+    return compute_grpo_outcome_advantage(rewards, response_mask, groups, norm_adv_by_std_in_grpo=normalises)

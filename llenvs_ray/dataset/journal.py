@@ -42,8 +42,8 @@ class Journal:
 
     def add(
         self, states: Sequence[SavedState], row: Row, first_step: int, turns: Sequence[Turn], *, is_moved: bool
-    ) -> None:
-        """`states` are the rollout's own, and `turns` those after the last of them."""
+    ) -> str:
+        """`states` are the rollout's own, and `turns` those after the last of them. Returns the journal's name."""
         rollout_id = row["rollout_id"]
         state_steps = [tables.step_row(rollout_id, state.step - 1, state.turn) for state in states if state.turn]
         steps = [tables.step_row(rollout_id, step, turn) for step, turn in enumerate(turns, first_step)]
@@ -56,6 +56,10 @@ class Journal:
             file.truncate(self.size)  # A full disk may have cut the last line short.
             file.write(line)
         self.size, self._n_added = self.size + len(line), self._n_added + 1
+        return self._file.stem
+
+    def is_unconverted(self, name: str) -> bool:
+        return (self._journals / f"{name}.jsonl").exists()
 
     async def durable(self) -> None:
         """Return once all that was added is on the disk. Callers that wait together share one write."""

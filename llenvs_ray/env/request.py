@@ -56,9 +56,9 @@ class Request[R](ABC):
         return self.prepared.peak_containers
 
     @property
-    def cpu_share(self) -> float:
-        """How much it computes, compared with a usual rollout."""
-        return 1
+    def waits_for_caller(self) -> bool:
+        """Whether a caller steps it. That caller may keep many open, and wait for one before it steps the others."""
+        return False
 
     def next_start(self, last_state: SavedState | None) -> SavedState | None:
         """Return where to begin again after an attempt that got as far as `last_state`."""

@@ -62,9 +62,8 @@ class RolloutRequest(Request[Rollout]):
     """None stands for the policy's own."""
 
     @property
-    def cpu_share(self) -> float:
-        """A caller may keep a whole batch of episodes open, and step them together."""
-        return 1 / 8 if self.settings.policy.type == "caller" else 1
+    def waits_for_caller(self) -> bool:
+        return self.settings.policy.type == "caller"
 
     async def run(self, context: AttemptContext) -> AttemptResult[Rollout]:
         return await _Attempt(self, context).run()
@@ -140,6 +139,8 @@ class _Attempt:
             episode.renew_budget()
         if episode.time_left <= 0:
             raise NeverActedError(f"The steps before step {len(episode.turns)} used up the episode's time.")
+        if len(episode.turns) >= self._prepared.params.max_steps:
+            raise NeverActedError(f"`max_steps` leaves no step at step {len(episode.turns)}.")
         episode.rollout_id, episode.save_options = self._spec.rollout_id, settings.save
         episode.on_state = self._context.on_state
         episode.trial.takes_process_rewards = settings.process_rewards

@@ -20,7 +20,6 @@ from llenvs_ray.groups.requests import (
     BalancedRequest,
     ConflictError,
     EpisodeRequest,
-    GroupRequest,
     NotFoundError,
     QueueFullError,
     Reply,
@@ -36,7 +35,7 @@ GRACE_SECONDS = 10
 """For this long a request outlives its caller's connection, so that the caller can connect again."""
 _SWEEP_SECONDS = 600
 """How often stray snapshot files are removed. It also allows for the clock of a file server."""
-_CACHED_SETTINGS = 64
+_CACHED_SETTINGS = _REMEMBERED_REVISIONS = 64
 
 type VetPolicy = Callable[[Job, PolicyConfig], PolicyConfig]
 """Returns the policy to play in place of the one that a request asks for, or raises `JobError`."""
@@ -48,7 +47,9 @@ class Coordinator:
         self._workers, self._record, self._observer = workers, record, observer
         self._groups: dict[str, tuple[Group, asyncio.Task[None]]] = {}
         self._settings = LruCache[tuple[str, bool], RolloutSettings](_CACHED_SETTINGS)
-        self._weights, self._paused_at = Weights(revision=record.folder.read_json(WEIGHTS).get("revision")), math.inf
+        stored = record.folder.read_json(WEIGHTS)
+        self._weights, self._paused_at = Weights(revision=stored.get("revision")), math.inf
+        self._replaced: list[str] = stored.get("replaced", [])
         self._progress = ProgressPublisher(record.folder, observer, workers, tasks.preparer)
         self._n_before = record.n_rollouts
         self.error: LlenvsError | None = None
@@ -60,21 +61,15 @@ class Coordinator:
             raise self.error
         if (group_id := group_id_of(self.job, request)) in self._groups:
             return self._groups[group_id][0]
-        limits, n = self.job.service, request.n if isinstance(request, GroupRequest) else 1
+        limits, n = self.job.service, request.size
         if n > (most := min(limits.max_group, limits.max_queue)):
             raise JobError(f"`n` is {n}, and `service.max_group` and `service.max_queue` allow at most {most}.")
-        plan: GroupPlan | LlenvsError
-        try:
-            plan = self._plan(group_id, request, vet)
-        except NotFoundError as error:
-            if not self._record.values.has_group(group_id):
-                raise
-            plan = error
+        plan = self._plan(group_id, request, vet)
         if self._n_unfinished + n > limits.max_queue:
             raise QueueFullError(
                 f"{self._n_unfinished} rollouts are unfinished, and `service.max_queue` is {limits.max_queue}."
             )
-        group = Group(group_id, request, plan, self._record, self._observer)
+        group = Group(plan, self._record, self._observer)
         playing = asyncio.create_task(group.play(self.tasks, self._workers))
         playing.add_done_callback(lambda _: self._groups.pop(group_id))
         self._groups[group_id] = group, playing
@@ -83,15 +78,15 @@ class Coordinator:
     def reply(self, group_id: str, reply: Reply) -> None:
         group, _ = self._groups.get(group_id, (None, None))
         if group and group.n_unfinished:
-            group.reply(reply, self._weights)
-        elif group or self._record.values.has_group(group_id):
+            group.reply(reply)
+        elif group or self._record.batches.of(group_id):
             raise ConflictError("The episode is over, and takes no more replies.")
         else:
             raise NotFoundError(f"There is no episode {group_id!r:.100}.")
 
     def cancel(self, request_id: str | None) -> int:
         """Cancel the requests of that name, or all. Returns the number of rollouts."""
-        groups = (group for group, _ in self._groups.values() if request_id in (None, group.request.request_id))
+        groups = (group for group, _ in self._groups.values() if request_id in (None, group.plan.request.request_id))
         return sum(group.cancel("Its caller cancelled it.") for group in groups)
 
     def leave(self, group_id: str) -> int:
@@ -110,8 +105,13 @@ class Coordinator:
     async def resume(self, revision: str | None) -> None:
         weights = self._weights._replace(number=self._weights.number + 1, is_paused=False)
         if revision is not None:
-            self._record.folder.write_json(WEIGHTS, {"revision": revision})
-            weights = weights._replace(revision=revision, revised_at=weights.number)
+            following = [group for group, _ in self._groups.values() if group.plan.revision.as_of is not None]
+            earlier = dict.fromkeys([*self._replaced, weights.revision, *(group.revision for group in following)])
+            replaced = [each for each in earlier if each and each != revision][-_REMEMBERED_REVISIONS:]
+            self._record.folder.write_json(WEIGHTS, {"revision": revision, "replaced": replaced})
+            weights, self._replaced = weights._replace(revision=revision, revised_at=weights.number), replaced
+            for group in following:
+                group.set_weights(weights)
         self._weights, self._paused_at = weights, math.inf
         await self._workers.set_weights(weights)
 
@@ -175,7 +175,7 @@ class Coordinator:
             is_moved,
             settings,
             prompt_format,
-            revision_for(request, policy, self._weights),
+            revision_for(request, policy, self._weights, self._replaced),
         )
 
     def _settings_for(self, policy: PolicyConfig, save_states: bool) -> RolloutSettings:

@@ -10,15 +10,17 @@ from functools import partial
 from typing import Any
 
 from llenvs_ray.core.errors import CancelledRolloutError, LlenvsError, MachineError, RolloutError
+from llenvs_ray.core.records import Turn
 from llenvs_ray.core.rollouts import Rollout
+from llenvs_ray.core.rows import Row
 from llenvs_ray.core.states import SavedState
 from llenvs_ray.dataset.reader import History
 from llenvs_ray.env.caller import Answer, Prompt
 from llenvs_ray.env.weights import Weights
 from llenvs_ray.groups.dialogue import Dialogue
-from llenvs_ray.groups.plan import GroupPlan, rollout_ids_of
+from llenvs_ray.groups.plan import GroupPlan
 from llenvs_ray.groups.record import Record
-from llenvs_ray.groups.requests import EpisodeRequest, Reply
+from llenvs_ray.groups.requests import Reply
 from llenvs_ray.groups.results import NumberedPrompt, RolloutResult
 from llenvs_ray.groups.tasks import PoolTasks
 from llenvs_ray.jobs.gvisor_fallback import refusal_of_rollout, refusal_of_state
@@ -28,14 +30,11 @@ from llenvs_ray.scheduler.pool import WorkerPool
 
 
 class Group:
-    def __init__(
-        self, group_id: str, request: EpisodeRequest, plan: GroupPlan | LlenvsError, record: Record, observer: Observer
-    ) -> None:
-        """`plan` may be why the request cannot be played, which does not matter if all of it is stored already."""
-        self._plan = plan
-        self.id, self.request, self._record, self._observer = group_id, request, record, observer
+    def __init__(self, plan: GroupPlan, record: Record, observer: Observer) -> None:
+        self.id, self.plan, self._record, self._observer = plan.group_id, plan, record, observer
         self.dialogue, self.began = Dialogue(), time.time()
-        self._unfinished = set(rollout_ids_of(group_id, request))
+        self._unfinished = {spec.rollout_id for spec in plan.specs}
+        self.revision = self._revision_when_asked = plan.revision.label
         self._is_moved = False
         self._results: list[RolloutResult] = []
         self._error: LlenvsError | None = None
@@ -69,10 +68,15 @@ class Group:
             self._error = error
             self._announce()
 
-    def reply(self, reply: Reply, weights: Weights) -> None:
-        if isinstance(self._plan, GroupPlan) and not self._cancelled.done():
-            revision = reply.revision or self._plan.revision.under(weights)
+    def reply(self, reply: Reply) -> None:
+        """A reply that names no revision may be from any weights that were current while its prompt waited."""
+        if not self._cancelled.done():
+            revisions = {self._revision_when_asked: None, self.revision: None}
+            revision = reply.revision or (self.revision if len(revisions) == 1 else " or ".join(map(str, revisions)))
             self.dialogue.reply(reply.model_copy(update={"revision": revision}))
+
+    def set_weights(self, weights: Weights) -> None:
+        self.revision = self.plan.revision.under(weights)
 
     async def events(self, quiet_seconds: float | None = None) -> AsyncGenerator[NumberedPrompt | RolloutResult | None]:
         """Yield every result once it is durable, each prompt that waits, and None after `quiet_seconds` of neither."""
@@ -99,12 +103,9 @@ class Group:
 
     async def play(self, tasks: PoolTasks, workers: WorkerPool) -> None:
         try:
-            if self._record.values.has_group(self.id):
-                await self._take_stored()
+            await self._take_stored()
             if self._unfinished:
-                if isinstance(plan := self._plan, LlenvsError):
-                    raise plan
-                await self._play_rest(plan, tasks, workers)
+                await self._play_rest(tasks, workers)
         except LlenvsError as error:
             self.fail(error)
         except Exception as error:
@@ -116,25 +117,26 @@ class Group:
             self._record.values.close_group(self.id)
 
     async def _take_stored(self) -> None:
-        for row, result in await self._record.stored_results(self._unfinished):
+        for row, turns, state_ids in await self._record.stored_rollouts(self.id, self._unfinished):
             self._record.values.add(row)
-            self._publish(result)
+            self._publish(row, [*(self.plan.start.prefix if self.plan.start else ()), *turns], state_ids)
 
-    async def _play_rest(self, plan: GroupPlan, tasks: PoolTasks, workers: WorkerPool) -> None:
-        playing: asyncio.Future[Any] = asyncio.create_task(self._play_on_workers(plan, tasks, workers))
+    async def _play_rest(self, tasks: PoolTasks, workers: WorkerPool) -> None:
+        playing: asyncio.Future[Any] = asyncio.create_task(self._play_on_workers(tasks, workers))
         try:
             await asyncio.wait([playing, self._cancelled], return_when=asyncio.FIRST_COMPLETED)
         finally:
             playing.cancel()
             await asyncio.wait([playing])
         error = CancelledRolloutError(self._cancelled.result()) if playing.cancelled() else playing.result()
-        for spec in plan.specs if error else ():
+        for spec in self.plan.specs if error else ():
             if error and spec.rollout_id in self._unfinished:
-                self._store(plan, Rollout.failed(spec, error))
+                self._store(Rollout.failed(spec, error))
 
-    async def _play_on_workers(self, plan: GroupPlan, tasks: PoolTasks, workers: WorkerPool) -> RolloutError | None:
+    async def _play_on_workers(self, tasks: PoolTasks, workers: WorkerPool) -> RolloutError | None:
         """Returns the error of a task that cannot start."""
-        record, start_snapshot = self._record, plan.start.checkpoint.snapshot_id if plan.start else None
+        record, plan = self._record, self.plan
+        start_snapshot = plan.start.checkpoint.snapshot_id if plan.start else None
         await record.share_snapshot(start_snapshot)
         record.snapshots.hold(start_snapshot)
         try:
@@ -149,7 +151,7 @@ class Group:
 
             def finished(_: object, rollout: Rollout) -> None:
                 consider_moving(refusal_of_rollout(rollout))
-                self._store(plan, rollout)
+                self._store(rollout)
 
             callbacks = Callbacks(finished, saved, record.count_tokens, asked=self._on_prompt)
             with workers.open_batch(callbacks) as batch:
@@ -162,11 +164,13 @@ class Group:
         return None
 
     def _on_prompt(self, prompt: Prompt, send: Callable[[Answer], None]) -> None:
+        if not self.dialogue.prompt:
+            self._revision_when_asked = self.revision
         self.dialogue.ask(prompt, send)
         self._announce()
 
-    def _store(self, plan: GroupPlan, rollout: Rollout) -> None:
-        saved = self._saved.get(rollout_id := rollout.spec.rollout_id)
+    def _store(self, rollout: Rollout) -> None:
+        plan, saved = self.plan, self._saved.get(rollout_id := rollout.spec.rollout_id)
         last = saved[-1] if saved else plan.start
         if not rollout.node:  # No worker has reported how far it got.
             rollout = replace(rollout, first_step=last.step if last else 0)
@@ -177,15 +181,16 @@ class Group:
         state_ids = self._record.add(row, last, rollout.first_step, rollout.turns, is_moved=self._is_moved)
         self._release(rollout_id)
         self._observer.finished(rollout)
-        self._publish(RolloutResult.of(History(row, turns, plan.task.instruction, plan.prompt_format), state_ids))
+        self._publish(row, turns, state_ids)
 
     def _release(self, rollout_id: str) -> None:
         for state in self._saved.pop(rollout_id, ()):
             self._record.snapshots.release(state.checkpoint.snapshot_id)
 
-    def _publish(self, result: RolloutResult) -> None:
-        self._unfinished.remove(result.rollout_id)
-        self._results.append(result)
+    def _publish(self, row: Row, turns: list[Turn], state_ids: list[str]) -> None:
+        history = History(row, turns, self.plan.task.instruction, self.plan.prompt_format)
+        self._results.append(RolloutResult.of(history, state_ids))
+        self._unfinished.remove(row["rollout_id"])
         self._announce()
 
     def _announce(self) -> None:

@@ -1,6 +1,7 @@
 """Turns a caller's request into rollouts for the workers, and a finished rollout into its row."""
 
 import json
+from collections.abc import Collection
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from typing import Any
@@ -50,19 +51,21 @@ def policy_for(job: Job, request: EpisodeRequest) -> PolicyConfig:
     return policy
 
 
-def revision_for(request: EpisodeRequest, policy: PolicyConfig, weights: Weights) -> Revision:
-    """A policy that comes with a revision of its own is another model, which the trainer does not update."""
+def revision_for(
+    request: EpisodeRequest, policy: PolicyConfig, weights: Weights, replaced: Collection[str]
+) -> Revision:
+    """A policy that comes with a revision of its own is another model, which the trainer does not update.
+
+    A request that had to wait can name weights that have been `replaced` since.
+    """
     if request.policy and request.policy.get("revision") is not None:
         return Revision(request.revision or policy.default_revision)
-    return Revision(request.revision or weights.revision or policy.default_revision, weights.number)
+    asked = None if request.revision in replaced else request.revision
+    return Revision(asked or weights.revision or policy.default_revision, weights.number)
 
 
 def group_id_of(job: Job, request: EpisodeRequest) -> str:
     return digest("group", job.seed, request.model_dump(mode="json", exclude_none=True))
-
-
-def rollout_ids_of(group_id: str, request: EpisodeRequest) -> list[str]:
-    return [digest(group_id, index) for index in range(request.n if isinstance(request, GroupRequest) else 1)]
 
 
 @dataclass(frozen=True)
@@ -81,8 +84,15 @@ class GroupPlan:
         action, policy_id = self.request.first_action, self.settings.policy.policy_id_at(self.revision.label)
         arm = None if action is None else GIVEN + digest(self.request.model_dump(include={"first_action"}))[:12]
         return [
-            RolloutSpec(rollout_id, self.task.key, policy_id, index, self.start.key if self.start else None, arm)
-            for index, rollout_id in enumerate(rollout_ids_of(self.group_id, self.request))
+            RolloutSpec(
+                digest(self.group_id, index),
+                self.task.key,
+                policy_id,
+                index,
+                self.start.key if self.start else None,
+                arm,
+            )
+            for index in range(self.request.size)
         ]
 
     def request_for(self, prepared: PreparedTask, spec: RolloutSpec) -> RolloutRequest:

@@ -3,7 +3,7 @@
 import asyncio
 import sqlite3
 import time
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Collection, Sequence
 from contextlib import suppress
 
@@ -16,10 +16,9 @@ from llenvs_ray.core.states import SavedState
 from llenvs_ray.dataset import parquet
 from llenvs_ray.dataset.folder import LEASES, USAGE, DatasetFolder
 from llenvs_ray.dataset.journal import Journal
-from llenvs_ray.dataset.reader import Reader
-from llenvs_ray.groups.results import RolloutResult
 from llenvs_ray.groups.snapshots import HeldSnapshots
 from llenvs_ray.groups.states import LeasedStates
+from llenvs_ray.groups.stored_groups import GroupBatches, StoredRollout, read_rollouts
 from llenvs_ray.groups.stored_states import load_states
 from llenvs_ray.groups.values import PoolValues
 from llenvs_ray.jobs.output import OUTCOME_COLUMNS
@@ -42,6 +41,7 @@ class Record:
         self.snapshots = HeldSnapshots(self._database, SnapshotStore(folder.leased_snapshots))
         self.states = LeasedStates(self._database, self.snapshots, job)
         self.values = PoolValues(self._database, self.states, job.branch)
+        self.batches = GroupBatches(self._database)
         self.examples = load_states(folder, self.states, tasks)
         """One stored state of each task."""
         self.n_rollouts, self.errors = 0, Counter[str]()
@@ -56,10 +56,10 @@ class Record:
     ) -> list[str]:
         """Store a rollout, whose `turns` follow `last_state`. Returns the ids of the states that it saved."""
         own = [state for state in last_state.path if state.key.rollout_id == row["rollout_id"]] if last_state else []
-        self.journal.add(own, row, first_step, turns, is_moved=is_moved)
+        batch = self.journal.add(own, row, first_step, turns, is_moved=is_moved)
         if own:
             self.states.add_path(own[-1], row["rollout_id"], is_moved=is_moved)
-        self._count(row)
+        self._count(row, batch)
         return [state.key.state_id for state in own]
 
     def count_tokens(self, tokens: int | None) -> None:
@@ -82,17 +82,12 @@ class Record:
             with self.folder.writing(), suppress(SnapshotError):  # A restore names what is missing, and falls back.
                 await asyncio.to_thread(share, snapshot_id)
 
-    async def stored_results(self, rollout_ids: Collection[str]) -> list[tuple[Row, RolloutResult]]:
-        """Read those of these rollouts that are stored. This opens every file, so it is only for a repeated request."""
-
-        def read() -> list[tuple[Row, RolloutResult]]:
-            reader, state_ids = Reader(self.folder.path), defaultdict[str, list[str]](list)
-            for state in reader.rows("states", ("rollout_id", "state_id"), rollout_ids):
-                state_ids[state["rollout_id"]].append(state["state_id"])
-            return [(h.row, RolloutResult.of(h, state_ids[h.row["rollout_id"]])) for h in reader.histories(rollout_ids)]
-
-        await self.flush()
-        return await asyncio.to_thread(read)
+    async def stored_rollouts(self, group_id: str, rollout_ids: set[str]) -> list[StoredRollout]:
+        if not (batches := self.batches.of(group_id)):
+            return []
+        if self.journal.is_unconverted(max(batches)):
+            await self.flush()
+        return await asyncio.to_thread(read_rollouts, self.folder, batches, rollout_ids)
 
     @property
     def is_flush_due(self) -> bool:
@@ -127,7 +122,8 @@ class Record:
 
             await asyncio.to_thread(write)
 
-    def _count(self, row: Row) -> None:
+    def _count(self, row: Row, batch: str) -> None:
+        self.batches.add(row["group_id"], batch)
         self.n_rollouts += 1
         self.errors.update([row["error"]] if row["error"] else [])
         self.values.add(row)
@@ -136,5 +132,6 @@ class Record:
         for row in parquet.rows(self.folder.committed("values", derived=True), ("state_id", "value", "n")):
             if row["value"] is not None:
                 self.states.set_pass_rate(*row.values())
-        for row in parquet.rows(self.folder.pool_files("rollouts"), (*OUTCOME_COLUMNS, *_GROUP_COLUMNS)):
-            self._count(row)
+        for file in self.folder.pool_files("rollouts"):
+            for row in parquet.rows([file], (*OUTCOME_COLUMNS, *_GROUP_COLUMNS)):
+                self._count(row, file.stem.removesuffix("-rollouts"))

@@ -3,6 +3,7 @@
 from typing import Annotated, Any, Self
 
 from pydantic import AfterValidator, Field, JsonValue, StrictBool, model_validator
+from pydantic_core import PydanticSerializationError
 
 from llenvs_ray.core.errors import JobError
 from llenvs_ray.core.policy_config import ScriptedCall
@@ -50,8 +51,16 @@ class EpisodeRequest(Section):
     save_states: StrictBool = True
     """Whether to save the states that are reached, so that later rollouts can start from them."""
 
+    @property
+    def size(self) -> int:
+        return 1
+
     @model_validator(mode="after")
-    def _check_one_start(self) -> Self:
+    def _check_is_playable(self) -> Self:
+        try:
+            self.model_dump_json()
+        except PydanticSerializationError:
+            raise ValueError("has text that is not valid Unicode, or is nested too deeply") from None
         if (self.task is None) == (self.state_id is None):
             raise ValueError("takes one of `task` and `state_id`")
         return self
@@ -60,6 +69,10 @@ class EpisodeRequest(Section):
 class GroupRequest(EpisodeRequest):
     n: PositiveInt = 1
     """How many rollouts to play."""
+
+    @property
+    def size(self) -> int:
+        return self.n
 
 
 class Reply(Section):

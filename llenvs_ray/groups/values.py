@@ -34,14 +34,13 @@ class PoolValues:
             create table tallies (state, policy, revision, arms, primary key (state, policy));
         """)
 
-    def has_group(self, group_id: str) -> bool:
-        return bool(self._database.execute("select 1 from groups where id = ?", (group_id,)).fetchone())
-
     def add(self, row: Row) -> None:
         """Adding a rollout a second time changes nothing."""
+        if not row["state_id"]:
+            return
         query = "insert into groups values (?, 0) on conflict do update set id = id returning n_counted"
         (n_counted,) = self._database.execute(query, (group_id := row["group_id"],)).fetchone()
-        if not row["state_id"] or row["rollout_index"] < n_counted:
+        if row["rollout_index"] < n_counted:
             return
         (waiting := self._waiting.setdefault(group_id, {}))[row["rollout_index"]] = row
         while n_counted in waiting:

@@ -116,7 +116,7 @@ class SourceDataset:
 
     def _why_graded_otherwise(self) -> str | None:
         """An import is graded anew when it is replayed. Any other trajectory keeps the rewards that it has."""
-        if not (played := self._states.keys() - self._imported):
+        if not (played := self._states.keys() - self._imported) and not self._pool_states:
             return None
         branch, params, before = self._job.branch, self._job.environment.params, self.manifest.job.environment.params
         if self.manifest.setup_script_checksum != manifest.setup_checksum(self._job):
@@ -165,7 +165,12 @@ class SourceDataset:
         """A pool takes over the states of an earlier one when it first starts, and leases them like its own."""
         if self._pool_states and not (target.path / LEASES).exists():
             steps = (self._folder.path / "steps" / file.name for file in self._pool_states)
-            files = chain(self._folder.leased_snapshots.glob("?*.*"), steps, self._pool_states)
+            files = chain(
+                self._folder.leased_snapshots.glob("?*.*"),
+                (self._folder.path / images.FOLDER).glob("*.tar"),
+                steps,
+                self._pool_states,
+            )
             _copy_files(filter(Path.exists, files), target)
 
 

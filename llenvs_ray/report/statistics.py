@@ -18,7 +18,7 @@ _COLUMNS = (
         "grade_seconds",
         "policy_id",
         "revision",
-        "mixed_revisions",
+        "group_id",
         "arm",
     ),
 )
@@ -26,21 +26,25 @@ _COLUMNS = (
 
 @dataclass
 class TaskStatistics:
-    """The statistics of one task. `graded`, `passed` and `total_reward` cover only its collected trajectories.
+    """The statistics of one task. Its rewards are those of its trajectories, under the policy that came last."""
 
-    If several policies or revisions have played it, they cover those of the last one.
-    """
-
-    policy_id: str = ""
-    graded: int = 0
-    passed: int = 0
-    total_reward: float = 0
     branches: int = 0
     errors: int = 0
+    _by_policy: dict[str, tuple[int, int, float]] = field(default_factory=dict)
+
+    def add(self, reward: float, policy_id: str) -> None:
+        graded, passed, total = self._by_policy.get(policy_id, (0, 0, 0))
+        self._by_policy[policy_id] = graded + 1, passed + (reward >= 1), total + reward
 
     @property
     def pass_rate(self) -> Mean:
-        return Mean(self.passed, self.graded)
+        graded, passed, _ = next(reversed(self._by_policy.values()), (0, 0, 0))
+        return Mean(passed, graded)
+
+    @property
+    def mean_reward(self) -> float:
+        graded, _, total = next(reversed(self._by_policy.values()))
+        return total / graded
 
 
 @dataclass(frozen=True)
@@ -80,18 +84,13 @@ def compute_statistics(reader: Reader) -> DatasetStatistics:
         statistics.rollouts += 1
         task = statistics.tasks[row["task_name"], row["task_checksum"]]
         task.branches += row["kind"] == "branch"
-        is_sample = row["reward"] is not None and not (row["arm"] or row["mixed_revisions"])
+        is_sample = row["reward"] is not None and not row["arm"]
         if is_sample and row["revision"]:
             means = statistics.revisions.setdefault(row["revision"], {})
             before = means.get(row["kind"], Mean(0, 0))
             means[row["kind"]] = Mean(before.total + row["reward"], before.n + 1)
         if is_sample and row["kind"] == "collect":
-            if row["policy_id"] != task.policy_id and row["mixed_revisions"] is not None:  # A pool played it.
-                task.graded, task.passed, task.total_reward = 0, 0, 0
-            task.policy_id = row["policy_id"]
-            task.graded += 1
-            task.passed += row["reward"] >= 1
-            task.total_reward += row["reward"]
+            task.add(row["reward"], row["policy_id"] if row["group_id"] else "")
         if cause := row["error"]:
             task.errors += 1
             statistics.errors[cause] += 1

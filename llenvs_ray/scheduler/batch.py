@@ -137,7 +137,9 @@ class Batch[R]:
     def requirements_of(self, ticket: Ticket) -> Requirements:
         request = ticket.request
         if (task := request.prepared.task.key) not in self._requirements:
-            self._requirements[task] = Requirements.of(request.prepared, request.containers, request.cpu_share)
+            self._requirements[task] = Requirements.of(
+                request.prepared, request.containers, is_idle=request.waits_for_caller
+            )
         return self._requirements[task]
 
     def report_state(self, state: SavedState) -> None:

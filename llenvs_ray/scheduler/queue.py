@@ -4,7 +4,8 @@ Each task of each batch has a lane, and the lanes take turns, so that a run whic
 about equally. Within a lane, requests go by priority. Retries come before all else.
 
 A request that has met two shortages on its node waits until the rest of its batch has run, so that whichever keeps
-causing them is gone. After a third, it runs alone.
+causing them is gone. After a third, it runs alone. Episodes that a caller steps neither wait nor are waited for,
+because the caller may itself be waiting.
 """
 
 import heapq
@@ -110,7 +111,7 @@ class RolloutQueue:
         if self._alone and self._alone.number in self.taken:
             return None
         if self._deferred and not self._retries and self._is_recall_due():
-            if self.taken:
+            if not all(ticket.request.waits_for_caller for ticket in self.taken.values()):
                 return None
             self._recall_deferred()
         if not (self._retries or self._lanes):
@@ -136,7 +137,8 @@ class RolloutQueue:
         if is_worn_out or ticket.attempt - len(ticket.disturbances) >= MAX_ATTEMPTS:
             return False
         ticket.attempt += 1
-        (self._deferred if ticket.shortages >= 2 else self._retries).append(ticket)
+        is_deferred = ticket.shortages >= 2 and not ticket.request.waits_for_caller
+        (self._deferred if is_deferred else self._retries).append(ticket)
         return True
 
     def _is_recall_due(self) -> bool:

@@ -12,6 +12,8 @@ SLOTS_PER_WORKER = 16
 """A worker costs far more than a container, and spends most of its time waiting."""
 _CPU_SHARE = 0.5
 """A rollout waits about as much as it computes: for its model, and for its container to start."""
+_IDLE_CPU_SHARE = _CPU_SHARE / 8
+"""For an episode that a caller steps. A trainer keeps a whole batch of those open while its model runs."""
 _DEFAULT_MEMORY_MB = 512
 _MEMORY_SHARE = 0.8
 
@@ -22,11 +24,11 @@ class Requirements(NamedTuple):
     memory_mb: float = 0
 
     @classmethod
-    def of(cls, prepared: PreparedTask, containers: int, cpu_share: float = 1) -> Self:
+    def of(cls, prepared: PreparedTask, containers: int, *, is_idle: bool = False) -> Self:
         """A sidecar or a copy for grading counts as much memory as the task's own container."""
         task = prepared.task
         memory_mb = (task.memory_mb or _DEFAULT_MEMORY_MB) * containers / _MEMORY_SHARE
-        return cls(containers, max(task.cpus or 1, 1) * _CPU_SHARE * cpu_share, memory_mb)
+        return cls(containers, max(task.cpus or 1, 1) * (_IDLE_CPU_SHARE if is_idle else _CPU_SHARE), memory_mb)
 
     @classmethod
     def mean(cls, several: Collection["Requirements"]) -> Self:

@@ -252,13 +252,18 @@ def test_a_pause_costs_no_time_and_each_step_has_the_revision_that_chose_it(tmp_
             time.sleep(params["trajectory_timeout"])
             assert len(model_server.requests) == 2
             client.resume("new")
+            episode.reply("true")
             episode.reply("SUBMIT")
-        (mixed,), (later,) = playing.result(), client.rollouts(state_id=parent.state_ids[0])
+        (mixed,), (later,) = playing.result(), client.rollouts(state_id=parent.state_ids[0], revision="old")
         service.stored(episode.rollout, mixed, later)
-        for rollout, revisions in ((episode.rollout, "old new"), (mixed, "old old new"), (later, "new new new")):
+        for rollout, revisions in (
+            (episode.rollout, "old,old or new,new"),
+            (mixed, "old,old,new"),
+            (later, "new,new,new"),
+        ):
             assert [
                 step["revision"] for step in service.table("steps", rollout_id=rollout.rollout_id)
-            ] == revisions.split()
+            ] == revisions.split(",")
             assert (rollout.stop_reason, rollout.mixed_revisions) == ("submitted", rollout is not later)
         values = values_of(service, parent.state_ids[0], 2)
         assert [(values[each]["value"], values[each]["n_unclear"]) for each in ("old", "new")] == [(None, 1), (1, 0)]

@@ -55,6 +55,8 @@ def test_every_route_wants_the_token_which_only_its_owner_can_read(service):
         ({"task": "../t"}, 404, "no task"),
         ({"state_id": "' or 1 --"}, 404, "unknown, or has expired"),
         ({"state_id": "\ud800"}, 422, "state_id"),
+        ({"task": "t", "policy": {"system_prompt": "\ud800"}}, 422, "not valid Unicode"),
+        ({"task": "t", "first_action": "\ud800"}, 422, "not valid"),
         ({}, 422, "one of `task` and `state_id`"),
         ({"task": "t", "state_id": "s"}, 422, "one of `task` and `state_id`"),
         ({"task": "t", "n": 4}, 422, "at most 3"),

@@ -32,7 +32,7 @@ def test_the_example_raises_the_pass_rate(tmp_path):
     finally:
         service.stop()
     for row in service.table("rollouts"):
-        rewards[int(row["revision"].removeprefix("step-")) // 5].append(row["reward"])
+        rewards[int(row["revision"].partition("/step-")[2]) // 5].append(row["reward"])
     assert fmean(rewards[0]) < 0.2 and fmean(rewards[max(rewards)]) > 0.6
 
 
@@ -51,8 +51,11 @@ def test_an_adapter_trains_on_the_sampled_ids_alone_and_masks_a_rollout_without_
         "--master-addr=127.0.0.1",
         f"--master-port={unused_port()}",
     ]
-    with Service(tmp_path, tasks, {"type": "caller"}, {"tool_mode": trainer == "trl"}) as service:
+    with Service(
+        tmp_path, tasks, {"type": "caller"}, {"tool_mode": trainer == "trl"}, cluster={"max_containers": 1}
+    ) as service:
         arguments = [TESTS / "support/adapter_checks.py", trainer, service.output]
         run_python(environment, *two_processes * (trainer == "trl"), *arguments, cwd=tmp_path)
     played = [row for row in service.table("rollouts", status="ok") if row["policy_id"].startswith("caller")]
-    assert {(row["revision"], row["reward"]) for row in played} == {("step-0" if trainer == "trl" else "step-3", 1)}
+    ((revision, reward),) = {(row["revision"], row["reward"]) for row in played}
+    assert revision.endswith("/step-0" if trainer == "trl" else "/step-3") and reward == 1

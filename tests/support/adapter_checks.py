@@ -5,7 +5,6 @@ The service has the task `t`, which wants a file /good, and the task `unbuildabl
 
 import asyncio
 import importlib.util
-import os
 import sys
 from types import SimpleNamespace
 
@@ -70,7 +69,9 @@ async def verl():
 
     # This is verl's own worker, without the set-up that needs its model and its GPUs.
     worker, rollout = object.__new__(agent_loop.AgentLoopWorker), {"prompt_length": 200, "response_length": 100}
-    config = OmegaConf.create({"actor_rollout_ref": {"rollout": rollout}, "data": {}})
+    config = OmegaConf.create(
+        {"actor_rollout_ref": {"rollout": rollout}, "data": {}, "trainer": {"experiment_name": "a"}}
+    )
     vars(worker).update(config=config, rollout_config=config.actor_rollout_ref.rollout, tokenizer=tokenizer, tools=[])
     vars(worker).update(dict.fromkeys(["processor", "hf_model_type", "dataset_cls", "reward_loop_worker_handles"]))
     vars(worker).update(llm_client=Server(), distillation_enabled=False, mm_processor_kwargs={})
@@ -92,6 +93,8 @@ async def verl():
 
     batch["token_level_rewards"], data.non_tensor_batch["uid"] = batch["rm_scores"], numpy.array(["same"] * 5)
     assert compute_advantage(data, "grpo").batch["advantages"].any()
+    assert not compute_advantage(data, "masked_grpo", config={}).batch["advantages"].any()
+    data.non_tensor_batch["uid"] = numpy.array([*"aabbb"])
     assert not compute_advantage(data, "masked_grpo", config={}).batch["advantages"].any()
 
     Server.stop_reason, config.actor_rollout_ref.rollout.response_length = "completed", 20
@@ -178,13 +181,12 @@ async def trl():
         processing_class=tokenizer,
         args=trl.GRPOConfig(f"{output}.trl", max_steps=1, **settings),
         train_dataset=datasets.Dataset.from_dict({"prompt": ["t", "t"]}),
-        # The first process gets a rollout without a reward, and the second one only such, so it ends sooner.
-        rollout_func=lambda _, trainer: rollouts(["unbuildable" if rank else "t", "unbuildable"], trainer),
+        # The service has one container, for which the two processes have to take turns.
+        rollout_func=lambda _, trainer: rollouts(["t", "unbuildable"], trainer),
         reward_funcs=task_reward,
     ).train()
-    assert sorted(seen) == [([], 0), ([] if rank else replies[0] + replies[1], 0)], seen
+    assert sorted(seen) == [([], 0), (replies[0] + replies[1], 0)], seen
 
 
 assert not importlib.util.find_spec("llenvs_ray")
-rank = int(os.environ.get("RANK", 0))
 asyncio.run({"verl": verl, "skyrl": skyrl, "trl": trl}[trainer]())

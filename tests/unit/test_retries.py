@@ -1,9 +1,9 @@
 """How often, and when, the queue lets a failed request run again."""
 
 import itertools
-from types import SimpleNamespace
 
 import pytest
+from support.fakes import NamedRequest
 
 from llenvs_ray.scheduler.queue import (
     MAX_ATTEMPTS,
@@ -17,7 +17,7 @@ from llenvs_ray.scheduler.queue import (
 
 def queue_of(count):
     queue = RolloutQueue()
-    queue.add(Lane(None, (0, "")), (SimpleNamespace(name=n, priority=(n, 0, ""), start=None) for n in range(count)))
+    queue.add(Lane(None, (0, "")), (NamedRequest(prepared=None, name=n, priority=(n, 0, "")) for n in range(count)))
     return queue
 
 
@@ -65,8 +65,19 @@ def test_a_deferred_request_does_not_wait_for_ever_behind_another_batch():
     queue = queue_of(1)
     for _ in range(2):
         queue.finish(deferred := queue.take(), retry=True, error="disk_full")
-    queue.add(Lane("other", (1, "")), itertools.repeat(SimpleNamespace(name="other", priority=(0, 0, ""), start=None)))
+    queue.add(Lane("other", (1, "")), itertools.repeat(NamedRequest(prepared=None, name="other")))
     for _ in range(MAX_DEFERRED_TURNS - 1):
         queue.finish(queue.take())
     last = queue.take()
     assert queue.take() is None and queue.finish(last) and queue.take() is deferred
+
+
+def test_episodes_that_a_caller_steps_are_neither_deferred_nor_waited_for():
+    class Episode(NamedRequest):
+        waits_for_caller = True
+
+    (queue := queue_of(1)).add(Lane("caller", (1, "")), iter([Episode(prepared=None, name="episode")]))
+    for _ in range(2):
+        for ticket in take(queue).values():
+            queue.finish(ticket, retry=True, error="disk_full")
+    assert list(take(queue)) == ["episode", 0]
