@@ -28,7 +28,8 @@ def model():
 @pytest.fixture(scope="module")
 def service(tmp_path_factory, model):
     folder = tmp_path_factory.mktemp("service")
-    running = Service(folder, write_task(folder / "t"), model.policy, service={"max_queue": 4, "max_group": 3})
+    limits = {"service": {"max_queue": 4, "max_group": 3}, "cluster": {"max_containers": 4}}
+    running = Service(folder, write_task(folder / "t"), model.policy, **limits)
     running.serve(env={"OPENAI_API_KEY": KEY, "OTHER_KEY": "sk-of-another-program"})
     yield running
     running.stop()
