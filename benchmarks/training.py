@@ -15,13 +15,13 @@ from support.service import Service
 
 from benchmarks.common import Result
 
-EXAMPLE, SEEDS, MODEL_CALLS, N_SPANS = ROOT / "examples/trl", range(3), 7500, 5
+EXAMPLE, SEEDS, MODEL_CALLS, N_SPANS = ROOT / "examples/trl", range(3), 4800, 5
 _BY_STEP = """select sum(n_steps), sum(reward) filter (kind = 'collect'), count_if(kind = 'collect')
     from '{}/rollouts/*.parquet' group by revision order by split_part(revision, '/step-', 2)::int"""
 
 
 def measure(folder: Path) -> Iterator[Result]:
-    for name, share, steps in (("the task's start", 0, 30), ("saved states for half of the groups", 0.5, 42)):
+    for name, share, steps in (("the task's start", 0, 30), ("saved states for half of the groups", 0.5, 46)):
         curves = [_curve(folder / f"{share}-{seed}", steps, share, seed) for seed in SEEDS]
         detail = "; ".join(" ".join(f"{rate:.2f}" for rate in curve) for curve in curves)
         detail = f"for each seed, in spans of {MODEL_CALLS // N_SPANS} model calls: {detail}"

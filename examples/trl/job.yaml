@@ -4,7 +4,7 @@ output: ../../runs/trl
 environment:
   params:
     dataset_path: install-in-order
-    max_steps: 8
+    max_steps: 5
 policy: {type: caller}
 cluster:
   max_containers: 32

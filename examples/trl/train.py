@@ -36,7 +36,7 @@ with tempfile.TemporaryDirectory() as folder, Client.from_folder(output) as clie
         per_device_train_batch_size=32,
         num_generations=8,
         max_completion_length=1,
-        learning_rate=1e-3,
+        learning_rate=2e-3,
         lr_scheduler_type="constant",
         logging_steps=1,
         seed=int(seed),

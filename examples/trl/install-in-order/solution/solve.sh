@@ -1,5 +1,4 @@
 #!/bin/bash
 pkg fetch
 pkg build
-pkg check
 pkg install
