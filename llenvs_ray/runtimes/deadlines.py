@@ -136,6 +136,14 @@ async def in_thread[**P, T](work: Callable[P, T], *args: P.args, **kwargs: P.kwa
             unwanted.set()
 
 
+def children_of(pid: int) -> list[int]:
+    children: list[int] = []
+    for listing in Path(f"/proc/{pid}/task").glob("*/children"):
+        with suppress(OSError):  # The thread has ended.
+            children += map(int, listing.read_text().split())
+    return children
+
+
 def kill_tree(pid: int) -> None:
     """Kill a process, its group and its descendants. Each is stopped first, so that it cannot start another."""
     family, pending = [], [pid]
@@ -143,8 +151,7 @@ def kill_tree(pid: int) -> None:
         family.append(member := pending.pop())
         with suppress(OSError):
             os.kill(member, signal.SIGSTOP)
-            for children in Path(f"/proc/{member}/task").glob("*/children"):
-                pending += map(int, children.read_text().split())
+            pending += children_of(member)
     for target in (*family, -pid):
         with suppress(OSError):
             os.kill(target, signal.SIGKILL)

@@ -4,6 +4,7 @@ import asyncio
 import os
 import signal
 
+import psutil
 import pytest
 from support.host import leftovers, processes_naming
 from support.jobs import JobRun
@@ -97,6 +98,19 @@ async def test_a_shell_ends_with_its_tmux_and_the_next_command_runs_once(lab):
         await live.step(Decision(f"{command}; sleep .1"))
         await do(live, "echo ran >>/log; sleep .5")
         assert await do(live, "cat /log; rm /log; pgrep -cx bash") == "ran\n1", command
+
+
+@pytest.mark.portable
+async def test_a_sandbox_and_its_copy_leave_no_zombie(lab):
+    live = await lab.start()
+    await do(live, "sleep 999 &>/dev/null &")
+    copy = await lab.copy(live, "snapshot_exact")
+    found = processes_naming(f"{lab.runtime.session}/runsc/").items()
+    sandboxes = [psutil.Process(pid) for pid, command in found if command.startswith("runsc-sandbox")]
+    stubs = [stub for sandbox in sandboxes for stub in sandbox.children(recursive=True)]
+    assert len(sandboxes) == 2 and stubs
+    await asyncio.gather(live.sandbox.close(), copy.sandbox.close())
+    await asyncio.to_thread(wait_for, lambda: not any(stub.is_running() for stub in stubs), 30)
 
 
 @pytest.mark.portable

@@ -6,6 +6,7 @@ import os
 import shutil
 import signal
 import subprocess
+import threading
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
@@ -22,7 +23,7 @@ from llenvs_ray.runtimes.base import HOSTNAME, Capture, Container, ContainerSpec
 from llenvs_ray.runtimes.daemon.client import DaemonClient
 from llenvs_ray.runtimes.daemon.node_daemon import NodeDaemon, RootSpec
 from llenvs_ray.runtimes.daemon.supervisor import Launched, Supervisor
-from llenvs_ray.runtimes.deadlines import SHORT_SECONDS, seconds_for
+from llenvs_ray.runtimes.deadlines import SHORT_SECONDS, children_of, kill_tree, reap_orphans, seconds_for
 from llenvs_ray.runtimes.fifos import open_process_ends
 from llenvs_ray.runtimes.launchers import oci, user_network
 from llenvs_ray.runtimes.launchers.base import Launcher, check_network
@@ -104,6 +105,7 @@ class GvisorSupervisor(Supervisor[GvisorOptions]):
         self._runsc = ["runsc", f"--root={self._state}", "--ignore-cgroups"]
         # The sandbox and its file server. The daemon adopts both, so neither id is used again before it is reaped.
         self._pids: list[int] = []
+        self._stub_groups: set[int] = set()
         self._helpers: list[subprocess.Popen[bytes]] = []
         self._has_used_exec = False
 
@@ -128,6 +130,7 @@ class GvisorSupervisor(Supervisor[GvisorOptions]):
             self._call(*action, "--detach", f"--bundle={folder}", prefix=prefix, seconds=seconds, **streams)
         state = json.loads(next(self._state.glob("*.state")).read_bytes())
         self._pids = [state["sandbox"]["pid"], state["goferPid"]]
+        self._stub_groups = _stub_groups(self._pids[0])
         terminal = [*self.daemon.namespace_prefix, *self._exec_command()]
         handle = HostHandle(self.name, 0, [*terminal, "bash", "-c", _PRINT_STATS])
         return Launched(handle, None, terminal, writes_to_root=False)
@@ -169,6 +172,8 @@ class GvisorSupervisor(Supervisor[GvisorOptions]):
             helper.wait()
         for pid in self._pids:
             os.waitpid(pid, 0)
+        for group in self._stub_groups:
+            threading.Thread(target=_reap_group, args=(group,), daemon=True).start()
         shutil.rmtree(self._state, ignore_errors=True)
 
     @staticmethod
@@ -205,7 +210,26 @@ def _kill_sandboxes(session: str, sandbox_id: str = "") -> None:
         with suppress(OSError):
             argv = Path(f"/proc/{pid}/cmdline").read_bytes().split(b"\0")
             if any(argument.startswith((b"--root" + marker, b"--api-socket" + marker)) for argument in argv):
-                os.kill(int(pid), signal.SIGKILL)
+                kill_tree(int(pid))
+                reap_orphans([int(pid)])
+
+
+def _stub_groups(sandbox: int) -> set[int]:
+    """Return the process groups of a sandbox's stubs, the host processes in which it runs its programs.
+
+    They die with the sandbox, and the daemon then adopts them. Left unreaped, they would use up the node's process ids.
+    """
+    groups = set()
+    for child in children_of(sandbox):
+        with suppress(ProcessLookupError):
+            groups.add(os.getpgid(child))
+    return groups
+
+
+def _reap_group(group: int) -> None:
+    with suppress(ChildProcessError):
+        while True:
+            os.waitpid(-group, 0)
 
 
 def _oci_spec(spec: ContainerSpec, folder: Path) -> dict[str, Any]:
