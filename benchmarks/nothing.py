@@ -71,11 +71,16 @@ class IdleRuntime:
     short_folder: Path
     scratch: Path
     builds_images = True
+    dumps_under_seccomp = False
+    other_user_marks = None
     why_no_layers = None
     why_no_memory = "there are no processes"
 
     async def image(self, source: ImageSource) -> Image:
         return Image(source.identity)
+
+    async def retire(self, source: ImageSource, image: Image) -> None:
+        pass
 
     async def warm_up(self, spec: ContainerSpec) -> None:
         pass
