@@ -5,6 +5,7 @@ import sqlite3
 import time
 from collections import Counter
 from collections.abc import Collection, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 from llenvs_ray.core.concurrency import uninterrupted
@@ -26,7 +27,7 @@ from llenvs_ray.restore.store import SnapshotStore
 
 _FLUSH_SECONDS = (0.5, 60.0)
 """A batch covers a twentieth of the run so far, within these bounds."""
-_FLUSH_BYTES = 16 * 2**20
+_FLUSH_BYTES = 8 * 2**20
 _GROUP_COLUMNS = ("group_id", "policy_id", "revision", "mixed_revisions")
 
 
@@ -50,6 +51,8 @@ class Record:
         self._load_outcomes()
         self._opened = self._flushed = time.monotonic()
         self._flushing, self._written = asyncio.Lock(), dict[str, int]()
+        # One thread writes all batches, because the allocators keep what a thread has freed for that thread.
+        self._writer = ThreadPoolExecutor(1)
 
     def add(
         self, row: Row, last_state: SavedState | None, first_step: int, turns: Sequence[Turn], *, is_moved: bool
@@ -100,6 +103,7 @@ class Record:
         await uninterrupted(self._flush())
 
     def close(self) -> None:
+        self._writer.shutdown()
         self._database.close()
 
     async def _flush(self) -> None:
@@ -120,7 +124,7 @@ class Record:
                         self.folder.write_json(name, content)
                         self._written[name] = checksum
 
-            await asyncio.to_thread(write)
+            await asyncio.get_running_loop().run_in_executor(self._writer, write)
 
     def _count(self, row: Row, batch: str) -> None:
         self.batches.add(row["group_id"], batch)
