@@ -24,7 +24,7 @@ class Dialogue:
     @property
     def prompt(self) -> NumberedPrompt | None:
         """The prompt that waits for a reply."""
-        return NumberedPrompt(self._number, **vars(self._open[0])) if self._open else None
+        return NumberedPrompt(**vars(self._open[0]), number=self._number) if self._open else None
 
     @property
     def seconds_waited(self) -> float:

@@ -6,6 +6,7 @@ from typing import Any, Literal, Self
 
 from llenvs_ray.core.rows import Row
 from llenvs_ray.dataset.reader import History
+from llenvs_ray.env.caller import Prompt
 from llenvs_ray.exports.tokens import samples_of
 
 
@@ -47,14 +48,9 @@ class RolloutResult:
 
 
 @dataclass(frozen=True)
-class NumberedPrompt:
+class NumberedPrompt(Prompt):
     number: int
     """A reply names it. It differs from `step` after a branch's prefix, or a step that had to be played again."""
-    step: int
-    messages: list[dict[str, Any]]
-    tools: list[dict[str, Any]] | None
-    context_ids: list[int] | None
-    n_new_messages: int
 
 
 @dataclass(frozen=True)
